@@ -1,0 +1,75 @@
+"""Everything that a pool raises, apart from ValueError and TypeError for a wrong argument."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import gymnasium
+
+
+class EnvShardError(Exception):
+    """The base of EnvShard's errors."""
+
+
+class EpisodeError(EnvShardError):
+    """A failure of one episode, with what it takes to reproduce it on a local env."""
+
+    def __init__(
+        self,
+        message: str,
+        *,
+        env_id: int | None = None,
+        shard: str | None = None,
+        seed: int | None = None,
+        options: dict[str, Any] | None = None,
+        actions: Sequence[Any] | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.env_id = env_id
+        self.shard = shard
+        self.seed = seed
+        self.options = options
+        self.actions = actions
+
+
+class EnvError(EpisodeError):
+    """The env raised, or could not be made."""
+
+    remote_traceback: str = ""
+
+    def with_remote_traceback(self, text: str) -> "EnvError":
+        self.remote_traceback = text
+        if text:
+            self.add_note(f"On the shard:\n{text.rstrip()}")
+        return self
+
+
+class EpisodeLost(EpisodeError):
+    """An episode could not be rebuilt exactly."""
+
+
+class CapacityError(EnvShardError):
+    """The shards have too few free slots."""
+
+
+class AuthError(EnvShardError):
+    """A shard or the Kubernetes API refused the caller's credentials."""
+
+
+class Unavailable(EnvShardError):
+    """No usable shard could be reached."""
+
+
+class ProtocolError(EnvShardError):
+    """A peer sent something that the protocol does not allow."""
+
+
+class RemoteAttributeError(EnvError, AttributeError):
+    """The remote env has no such attribute."""
+
+
+class UsageError(EnvShardError, RuntimeError):
+    """A call came at the wrong time, such as a step after `close`. No env has moved."""
+
+
+class ResetNeeded(UsageError, gymnasium.error.ResetNeeded):
+    """An env was stepped outside an episode."""

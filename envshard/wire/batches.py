@@ -1,0 +1,51 @@
+"""A vector's batches as one encoded value for each env, and back, exactly as Gymnasium does it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from gymnasium.vector.utils import concatenate, create_empty_array, iterate
+
+from envshard.wire import values
+
+ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+
+
+def split(batched_space: spaces.Space[Any], batch: Any) -> list[bytes]:
+    """Encode each row. Raises ValueError or TypeError if `batch` is not laid out as the space is."""
+    if type(batch) is np.ndarray and batch.size and batch.ndim and batch.dtype.kind in "biuf":
+        if isinstance(batched_space, ARRAY_SPACES):
+            # Rows of one array share their header, so none needs a NumPy object of its own.
+            header = values.array_header(batch.dtype, batch.shape[1:] or None)
+            data = batch.tobytes()
+            width = len(data) // len(batch)
+            return [header + data[at : at + width] for at in range(0, len(data), width)]
+    try:
+        return [values.encode(row) for row in iterate(batched_space, batch)]
+    except LookupError as error:
+        raise ValueError(f"the batch lacks a part of {batched_space}: {error}") from None
+
+
+class Joiner:
+    """Batches encoded members of one space into new arrays."""
+
+    def __init__(self, space: spaces.Space[Any]) -> None:
+        self._space = space
+        self._header = b""
+        if isinstance(space, ARRAY_SPACES):
+            assert space.dtype is not None and space.shape is not None
+            self._dtype, self._shape = space.dtype, space.shape
+            self._header = values.array_header(space.dtype, space.shape)
+
+    def join(self, rows: Sequence[bytes]) -> Any:
+        header = self._header
+        if header and all([row.startswith(header) for row in rows]):
+            # Every row is an array of the space's own dtype and shape: copy each buffer once.
+            skip = len(header)
+            large = len(rows[0]) > 4096
+            buffers = [memoryview(row)[skip:] if large else row[skip:] for row in rows]
+            flat = np.frombuffer(bytearray().join(buffers), self._dtype)
+            return flat.reshape(len(rows), *self._shape)
+        members = [values.decode(row) for row in rows]
+        return concatenate(self._space, members, create_empty_array(self._space, len(rows)))

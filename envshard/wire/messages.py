@@ -1,0 +1,205 @@
+"""What clients and shards say to each other. Fields of type `bytes` hold encoded values.
+
+Fields travel by position. A later release may add fields at the end, with defaults, and nothing else.
+"""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from typing import Annotated, Literal
+
+import msgspec
+
+from envshard.errors import ProtocolError
+from envshard.wire import MAX_MESSAGE_BYTES, check_size
+
+Count = Annotated[int, msgspec.Meta(ge=0, le=2**53)]
+
+
+class Item(msgspec.Struct, array_like=True, gc=False, tag=str.lower):
+    """A message is an array of these."""
+
+
+class Hello(Item):
+    version: int
+    client: Annotated[str, msgspec.Meta(min_length=16, max_length=128)]
+    slots: list[Count]
+
+
+class Wait(Item):
+    count: Count
+    ticket: float
+
+
+class Open(Item):
+    slot: Count
+    kwargs: bytes
+    reuse: bool
+
+
+class Close(Item):
+    slot: Count
+
+
+class SlotRequest(Item):
+    slot: Count
+    seq: Count
+    announce: bool
+
+
+class Describe(SlotRequest):
+    pass
+
+
+class Reset(SlotRequest):
+    seed: bytes
+    options: bytes
+    drawn: bool = False
+    start: bytes | None = None
+
+
+class Step(SlotRequest):
+    action: bytes
+    then_reset: bool = False
+
+
+class Call(SlotRequest):
+    name: str
+    arguments: bytes
+
+
+Entry = bytes | Reset | Call
+
+
+class Replay(SlotRequest):
+    entries: list[Entry]
+
+
+class Welcome(Item):
+    version: int
+    incarnation: str
+    env: str
+    kwargs: bytes
+    spaces: bytes
+    client_kwargs: list[str]
+    capacity: Count
+    replayable: bool
+    slots: list[Count]
+
+
+class Load(Item):
+    others: Count
+    allowance: Count
+    draining: bool
+
+
+class Opened(Item):
+    slot: Count
+    granted: bool
+
+
+class Refusal(Item):
+    message: str
+
+
+class SlotReply(Item):
+    slot: Count
+    seq: Count
+
+
+class Running(SlotReply):
+    pass
+
+
+class Described(SlotReply):
+    spaces: bytes
+    details: bytes
+
+
+class Result(SlotReply):
+    observation: bytes
+    reward: float
+    terminated: bool
+    truncated: bool
+    info: bytes
+    checksum: int
+    start: bytes | None = None
+    restart: "Result | None" = None
+
+
+class Returned(SlotReply):
+    value: bytes
+    changed: bool
+
+
+class Replayed(SlotReply):
+    count: Count
+    checksum: int
+
+
+class Failed(SlotReply):
+    kind: Literal["raised", "attribute", "value", "request"]
+    message: str
+    traceback: str = ""
+
+
+class Death(msgspec.Struct):
+    """How a worker ended, and whose slot it was running, if anyone's."""
+
+    incarnation: str
+    cause: str
+    client: int = 0
+    slot: int = 0
+
+
+class Health(msgspec.Struct):
+    """The JSON of /healthz."""
+
+    name: str
+    incarnation: str
+    serving: bool
+    call_seconds: float
+    deaths: list[Death]
+
+
+Request = Hello | Wait | Open | Close | Describe | Reset | Step | Call | Replay
+Reply = Welcome | Load | Opened | Refusal | Running | Described | Result | Returned | Replayed | Failed
+
+_encode = msgspec.msgpack.Encoder().encode
+_requests = msgspec.msgpack.Decoder(list[Request]).decode
+_replies = msgspec.msgpack.Decoder(list[Reply]).decode
+_MALFORMED = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
+
+
+def encode(items: Sequence[Item]) -> Iterator[bytes]:
+    """One message, or as many as it takes to keep each under the limit."""
+    data = _encode(items)
+    if len(data) > MAX_MESSAGE_BYTES and len(items) > 1:
+        del data
+        yield from encode(items[: len(items) // 2])
+        yield from encode(items[len(items) // 2 :])
+    else:
+        yield data
+
+
+def check_fits(what: str, *parts: bytes) -> None:
+    """Raise ValueError unless one item with these parts fits a message."""
+    check_size(sum(map(len, parts)) + 1024, what, ValueError)
+
+
+def decode_requests(data: bytes | memoryview) -> list[Request]:
+    try:
+        return _requests(data)
+    except _MALFORMED as error:
+        raise ProtocolError(f"malformed message: {error}") from None
+
+
+def decode_replies(data: bytes | memoryview) -> list[Reply]:
+    try:
+        return _replies(data)
+    except _MALFORMED as error:
+        raise ProtocolError(f"malformed message: {error}") from None
+
+
+def client_mark(client: str) -> int:
+    """Names a client in /healthz, which anyone may read, without giving its id away."""
+    return int.from_bytes(hashlib.sha256(client.encode()).digest()[:6], "big")
