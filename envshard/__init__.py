@@ -1,0 +1,35 @@
+"""Reinforcement-learning environments as a service: reset and step remote shards in parallel."""
+
+from envshard import aio
+from envshard.core.pool import ShardInfo
+from envshard.core.slots import Stats
+from envshard.errors import (
+    AuthError,
+    CapacityError,
+    EnvError,
+    EnvShardError,
+    EpisodeLost,
+    ProtocolError,
+    Unavailable,
+)
+from envshard.sync.env import RemoteEnv
+from envshard.sync.pool import Pool, connect, local
+from envshard.sync.vector import RemoteVectorEnv
+
+__all__ = [
+    "AuthError",
+    "CapacityError",
+    "EnvError",
+    "EnvShardError",
+    "EpisodeLost",
+    "Pool",
+    "ProtocolError",
+    "RemoteEnv",
+    "RemoteVectorEnv",
+    "ShardInfo",
+    "Stats",
+    "Unavailable",
+    "aio",
+    "connect",
+    "local",
+]

@@ -1,6 +1,7 @@
 """A vector's batches as one encoded value for each env, and back, exactly as Gymnasium does it."""
 
 from collections.abc import Sequence
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -13,14 +14,14 @@ ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiB
 
 
 def split(batched_space: spaces.Space[Any], batch: Any) -> list[bytes]:
-    """Encode each row. Raises ValueError or TypeError if `batch` is not laid out as the space is."""
-    if type(batch) is np.ndarray and batch.size and batch.ndim and batch.dtype.kind in "biuf":
-        if isinstance(batched_space, ARRAY_SPACES):
-            # Rows of one array share their header, so none needs a NumPy object of its own.
-            header = values.array_header(batch.dtype, batch.shape[1:] or None)
-            data = batch.tobytes()
-            width = len(data) // len(batch)
-            return [header + data[at : at + width] for at in range(0, len(data), width)]
+    """Encode each row. Raises ValueError or TypeError if `batch` does not fit the space's layout."""
+    numeric = type(batch) is np.ndarray and batch.size and batch.dtype.kind in "biuf"
+    if numeric and batch.ndim and isinstance(batched_space, ARRAY_SPACES):
+        # Rows of one array share their header, so none needs a NumPy object of its own.
+        header = values.array_header(batch.dtype, batch.shape[1:] or None)
+        data = batch.tobytes()
+        width = len(data) // len(batch)
+        return [header + data[at : at + width] for at in range(0, len(data), width)]
     try:
         return [values.encode(row) for row in iterate(batched_space, batch)]
     except LookupError as error:
@@ -40,12 +41,16 @@ class Joiner:
 
     def join(self, rows: Sequence[bytes]) -> Any:
         header = self._header
-        if header and all([row.startswith(header) for row in rows]):
+        if header and all(map(bytes.startswith, rows, repeat(header))):
             # Every row is an array of the space's own dtype and shape: copy each buffer once.
             skip = len(header)
             large = len(rows[0]) > 4096
             buffers = [memoryview(row)[skip:] if large else row[skip:] for row in rows]
             flat = np.frombuffer(bytearray().join(buffers), self._dtype)
             return flat.reshape(len(rows), *self._shape)
-        members = [values.decode(row) for row in rows]
-        return concatenate(self._space, members, create_empty_array(self._space, len(rows)))
+        return stack(self._space, [values.decode(row) for row in rows])
+
+
+def stack(space: spaces.Space[Any], members: Sequence[Any]) -> Any:
+    batch: Any = create_empty_array(space, len(members))
+    return concatenate(space, members, batch) if members else batch

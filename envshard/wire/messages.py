@@ -1,6 +1,6 @@
 """What clients and shards say to each other. Fields of type `bytes` hold encoded values.
 
-Fields travel by position. A later release may add fields at the end, with defaults, and nothing else.
+Fields travel by position. A later release may only add fields at the end, with defaults.
 """
 
 import hashlib
@@ -140,6 +140,7 @@ class Failed(SlotReply):
     kind: Literal["raised", "attribute", "value", "request"]
     message: str
     traceback: str = ""
+    changed: bool = False
 
 
 class Death(msgspec.Struct):
@@ -162,7 +163,9 @@ class Health(msgspec.Struct):
 
 
 Request = Hello | Wait | Open | Close | Describe | Reset | Step | Call | Replay
-Reply = Welcome | Load | Opened | Refusal | Running | Described | Result | Returned | Replayed | Failed
+Reply = (
+    Welcome | Load | Opened | Refusal | Running | Described | Result | Returned | Replayed | Failed
+)
 
 _encode = msgspec.msgpack.Encoder().encode
 _requests = msgspec.msgpack.Decoder(list[Request]).decode

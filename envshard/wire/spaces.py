@@ -25,7 +25,9 @@ class Opaque(Space[Any]):
         return True
 
     def sample(self, mask: Any = None, probability: Any = None) -> Any:
-        raise NotImplementedError(f"{self!r} cannot be sampled: the client does not know its values")
+        raise NotImplementedError(
+            f"{self!r} cannot be sampled: the client does not know its values"
+        )
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Opaque) and other.name == self.name

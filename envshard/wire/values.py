@@ -88,7 +88,7 @@ def _lower(value: Any, depth: int, key: str | None) -> Any:
     except CannotTravel:
         if key is None:
             raise
-        return ["repr", _printable(key), _printable(repr(value))]
+        return ["repr", printable(key), printable(repr(value))]
 
 
 def _lower_text(text: str) -> Any:
@@ -99,7 +99,7 @@ def _lower_text(text: str) -> Any:
     return text
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     return text.encode(errors="backslashreplace").decode()
 
 
@@ -132,6 +132,7 @@ def _lower_compound(value: Any, depth: int, key: str | None) -> Any:
     # A subclass of a plain type, such as an IntEnum, arrives as that type.
     if isinstance(value, str):
         return _lower_text(str.__str__(value))
+    base: Any
     for base in (int, float, bytes):
         if isinstance(value, base):
             return _lower(base(value), depth, key)

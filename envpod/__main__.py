@@ -1,0 +1,3 @@
+from envpod.cli import main
+
+main()

@@ -1,0 +1,43 @@
+"""The three JSON protocols as one application, and the status that each failure gets."""
+
+from fastapi import APIRouter, FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+
+from envpod.api import openenv, opentinker, v1
+from envpod.api.episodes import Episodes, ReusedKey, UnknownEpisode
+from envpod.api.guard import Guard
+from envpod.api.values import respond
+from envshard import CapacityError, EnvError, EnvShardError, EpisodeLost
+from envshard.errors import UsageError
+
+_STATUSES: dict[type[Exception], int] = {
+    UnknownEpisode: 404,
+    UsageError: 404,  # The episode was ended during the step.
+    ReusedKey: 409,
+    EpisodeLost: 410,
+    ValueError: 422,
+    CapacityError: 429,
+    EnvError: 500,
+    EnvShardError: 503,
+}
+
+
+def create_app(episodes: Episodes, probes: APIRouter, token: str | None) -> FastAPI:
+    app = FastAPI(title="EnvShard", version="1", docs_url=None, redoc_url=None)
+    app.add_middleware(Guard, token=token)
+    app.include_router(probes)
+    for protocol in (v1, opentinker, openenv):
+        app.include_router(protocol.routes(episodes))
+    for kind in (*_STATUSES, RequestValidationError):
+        app.add_exception_handler(kind, _explain)
+    return app
+
+
+async def _explain(_: Request, error: Exception) -> Response:
+    if isinstance(error, RequestValidationError):
+        problems = (f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
+        return respond({"detail": "; ".join(problems)}, 422)
+    status = next(status for kind, status in _STATUSES.items() if isinstance(error, kind))
+    return respond(
+        {"detail": str(error)}, status, {"Retry-After": "1"} if status in (429, 503) else None
+    )

@@ -1,0 +1,107 @@
+"""The `envpod` command."""
+
+import asyncio
+import json
+import logging
+import os
+import resource
+import socket
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from envpod.gateway import run_gateway
+from envpod.settings import Settings
+from envpod.supervisor.shard import run_shard
+from envshard.cli import flags
+from envshard.cli.running import new_app, run_app
+from envshard.discovery.local import listen
+from envshard.errors import EnvError
+
+app = new_app("Serve envs. The token comes from ENVSHARD_TOKEN.")
+
+
+@app.command()
+def serve(
+    env: flags.Env,
+    kwargs: flags.Kwargs = "{}",
+    client_kwargs: flags.ClientKwargs = "",
+    host: flags.Host = "127.0.0.1",
+    port: flags.Port = 8000,
+    slots: flags.Slots = 1024,
+    start_timeout: flags.StartTimeout = 600,
+    step_timeout: flags.StepTimeout = 60,
+    lease: flags.Lease = 60,
+    idle: flags.Idle = 900,
+    drain: flags.Drain = 120,
+    no_replay: flags.NoReplay = False,
+    no_auth: flags.NoAuth = False,
+) -> None:
+    """Run one shard."""
+    settings = Settings(
+        env=env,
+        kwargs=flags.parse_kwargs(kwargs),
+        client_kwargs=[name.strip() for name in client_kwargs.split(",") if name.strip()],
+        slots=slots,
+        start_timeout=start_timeout,
+        step_timeout=step_timeout,
+        lease=lease,
+        idle=idle,
+        drain=drain,
+        replayable=not no_replay,
+        factory_fd=_inherited("FACTORY"),
+    )
+    listener, token = _prepare(host, port, no_auth)
+    name = os.environ.get("ENVSHARD_NAME") or socket.gethostname()
+    parent = None if (fd := _inherited("PARENT")) is None else socket.socket(fileno=fd)
+    try:
+        asyncio.run(run_shard(settings, name, listener, token, parent))
+    except EnvError as error:
+        if parent:  # It shows the error, so that many shards do not each print it.
+            with suppress(OSError):
+                parent.sendall(json.dumps([str(error), error.remote_traceback]).encode())
+            sys.exit(1)
+        if path := os.environ.get("ENVSHARD_TERMINATION_LOG"):
+            print(error.remote_traceback, end="", file=sys.stderr)
+            Path(path).write_text(str(error))
+        raise
+
+
+@app.command()
+def gateway(
+    target: Annotated[str, typer.Argument(help="k8s://NAMESPACE/NAME, dns://HOST:PORT or URLs.")],
+    host: flags.Host = "127.0.0.1",
+    port: flags.Port = 8000,
+    idle: flags.Idle = 900,
+    no_auth: flags.NoAuth = False,
+) -> None:
+    """Serve the JSON routes over a whole set of shards, with balance and recovery."""
+    listener, token = _prepare(host, port, no_auth)
+    asyncio.run(run_gateway(target, listener, token, idle))
+
+
+def _inherited(name: str) -> int | None:
+    """A descriptor from the process that started this local shard."""
+    fd = os.environ.pop(f"ENVSHARD_{name}_FD", None)
+    return None if fd is None else int(fd)
+
+
+def _prepare(host: str, port: int, no_auth: bool) -> tuple[socket.socket, str | None]:
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", level=logging.WARNING)
+    for logger in ("envpod", "envshard"):
+        logging.getLogger(logger).setLevel(os.environ.get("ENVSHARD_LOG_LEVEL", "info").upper())
+    with suppress(ValueError, OSError):  # The usual soft limit is far below 8,192 connections.
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(2**16, hard)), hard))
+    token = flags.token_for(host, no_auth)
+    listener = (
+        listen(host, port) if (fd := _inherited("LISTEN")) is None else socket.socket(fileno=fd)
+    )
+    return listener, token
+
+
+def main() -> None:
+    run_app(app, "envpod")

@@ -1,0 +1,20 @@
+"""A shard's settings, which its supervisor hands to each worker."""
+
+from typing import Any
+
+import msgspec
+
+
+class Settings(msgspec.Struct, frozen=True):
+    env: str
+    kwargs: dict[str, Any] = {}
+    client_kwargs: list[str] = []
+    slots: int = 1024
+    start_timeout: float = 600
+    step_timeout: float = 60
+    lease: float = 60
+    idle: float = 900
+    drain: float = 120
+    replayable: bool = True
+    # From `envshard.local`: an inherited file that holds the parent's own pickle of the env.
+    factory_fd: int | None = None

@@ -1,0 +1,144 @@
+"""Keeps one worker running, and remembers how the last ones ended."""
+
+import asyncio
+import logging
+import secrets
+import socket
+import tempfile
+from collections import deque
+from time import monotonic
+
+from envpod import vitals as v
+from envpod.settings import Settings
+from envpod.supervisor.process import WorkerProcess, adopt_orphans, describe_exit
+from envpod.worker import CONNECTION, DRAIN
+from envshard.errors import EnvError
+from envshard.wire.messages import Death, Health
+
+log = logging.getLogger("envpod")
+
+_TICK_SECONDS = 0.1
+_STALL_SECONDS = 20.0  # Between env calls, a worker's loop turns several times a second.
+_CLOSING_SECONDS = 3.0
+_BUSY_WINDOW_TICKS = 50
+
+
+class Supervisor:
+    def __init__(self, settings: Settings, name: str) -> None:
+        self.settings = settings
+        self.name = name
+        self.serving = False
+        self.draining = False
+        self.restarts = 0
+        self._memory = tempfile.TemporaryFile()  # noqa: SIM115 (it lasts as long as the process)
+        self.vitals = v.attach(self._memory.fileno())
+        self._incarnation = secrets.token_hex(8)
+        self._deaths: deque[Death] = deque(maxlen=32)
+        self._worker: WorkerProcess | None = None
+        self._stop_at = float("inf")
+        self._busy: deque[tuple[float, float]] = deque(maxlen=_BUSY_WINDOW_TICKS)
+
+    def health(self) -> Health:
+        return Health(
+            self.name, self._incarnation, self.serving, self._call_seconds(), list(self._deaths)
+        )
+
+    @property
+    def busy_ratio(self) -> float:
+        """The share of the last five seconds that was spent in env calls."""
+        if len(self._busy) < 2:
+            return 0.0
+        (began, before), (now, after) = self._busy[0], self._busy[-1]
+        return min(1.0, max(0.0, (after - before) / (now - began)))
+
+    @property
+    def connections(self) -> int:
+        return int(self.vitals[v.CONNECTIONS]) + (self._worker.backlog if self._worker else 0)
+
+    def hand_over(self, sock: socket.socket) -> None:
+        assert self._worker is not None
+        self._worker.send(CONNECTION, sock)
+
+    def drain(self) -> None:
+        if self.draining:
+            return
+        log.info("draining: %d slots are in use", self.vitals[v.USED])
+        self.draining = True
+        self._stop_at = min(self._stop_at, monotonic() + self.settings.drain * self.serving)
+        if self._worker and self.serving:
+            self._worker.send(DRAIN)
+
+    def stop(self) -> None:
+        self.draining, self._stop_at = True, 0.0
+
+    async def run(self) -> None:
+        """Returns when the shard should exit. Raises EnvError if the env cannot be made."""
+        adopt_orphans()
+        while not self.draining:
+            self.vitals[v.BEAT], self.vitals[v.ACTIVITY] = monotonic(), v.MAKING
+            self.vitals[v.CLIENT] = self.vitals[v.USED] = self.vitals[v.CONNECTIONS] = 0.0
+            worker = WorkerProcess(self.settings, self._incarnation, self._memory.fileno())
+            self._worker = worker
+            try:
+                await self._run_worker(worker)
+            finally:
+                self.serving = False
+                worker.close()
+
+    async def _run_worker(self, worker: WorkerProcess) -> None:
+        starting = asyncio.create_task(self._await_start(worker))
+        cause = await self._watch(worker)
+        if self.draining:
+            starting.cancel()
+            worker.ask_to_stop()
+            await asyncio.wait([worker.exited], timeout=_CLOSING_SECONDS * self.serving)
+            return
+        worker.kill()
+        code = await worker.exited
+        cause = cause or describe_exit(code)
+        failure = await starting
+        if failure or not (self.serving or self.restarts):
+            line, trace = failure or (f"the worker {cause}", "")
+            message = f"cannot make the env {self.settings.env!r}: {line}"
+            raise EnvError(message, shard=self.name).with_remote_traceback(trace)
+        death = Death(self._incarnation, cause)
+        if self.vitals[v.ACTIVITY] != v.IDLE:
+            death.client, death.slot = int(self.vitals[v.CLIENT]), int(self.vitals[v.SLOT])
+        self._deaths.append(death)
+        self._incarnation = secrets.token_hex(8)
+        self.restarts += 1
+        log.warning("the worker %s; starting another", cause)
+
+    async def _await_start(self, worker: WorkerProcess) -> tuple[str, str] | None:
+        try:
+            failure = await worker.report()
+        except EOFError:
+            return None
+        if failure is None:
+            self.serving = True
+            log.info("serving %r with %d slots", self.settings.env, self.settings.slots)
+        return failure
+
+    async def _watch(self, worker: WorkerProcess) -> str | None:
+        """Wait until the worker exits or the shard must stop, or return why to kill the worker."""
+        awake_since = last = monotonic()
+        while not worker.exited.done() and last < self._stop_at:
+            await asyncio.wait([worker.exited], timeout=_TICK_SECONDS)
+            now = monotonic()
+            if now - last > _STALL_SECONDS / 2:  # The whole shard was frozen, not just the env.
+                awake_since = now
+            last = now
+            self._busy.append((now, self.vitals[v.CALL_SECONDS] + self._call_seconds()))
+            name, limit = {
+                v.IDLE: ("stall limit", _STALL_SECONDS),
+                v.CALLING: ("step timeout", self.settings.step_timeout),
+                v.MAKING: ("start timeout", self.settings.start_timeout),
+            }[self.vitals[v.ACTIVITY]]
+            if now - max(self.vitals[v.BEAT], awake_since) > limit:
+                return f"passed the {name} of {limit:g} s"
+        return None
+
+    def _call_seconds(self) -> float:
+        if self.vitals[v.ACTIVITY] == v.IDLE or not self.serving:
+            return 0.0
+        return float(max(0.0, monotonic() - self.vitals[v.BEAT]))

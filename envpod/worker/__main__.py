@@ -1,0 +1,49 @@
+"""A worker process. Its supervisor starts it, with the settings on standard input."""
+
+import copy
+import faulthandler
+import os
+import pickle
+import socket
+import sys
+
+import msgspec
+
+from envpod import vitals as v
+from envpod.settings import Settings
+from envpod.worker import envs, global_random
+from envpod.worker.server import Server
+from envpod.worker.shard import Shard
+from envpod.worker.slot import explain
+from envshard.net.stream import close_in_forks
+
+
+def main(incarnation: str, control_fd: str, vitals_fd: str) -> None:
+    faulthandler.enable()
+    settings = msgspec.json.decode(sys.stdin.buffer.read(), type=Settings)
+    control = close_in_forks(socket.socket(fileno=int(control_fd)))
+    control.set_inheritable(False)
+    vitals = v.attach(int(vitals_fd))
+    global_random.install()
+    try:
+        shard = Shard(_factory(settings), settings, incarnation, vitals)
+    except (Exception, SystemExit) as error:
+        control.sendall(msgspec.json.encode(explain(error)) + b"\n")
+        sys.exit(1)
+    control.sendall(b"null\n")
+    Server(shard, control, vitals).run()
+    shard.close()
+    sys.stdout.flush()
+    os._exit(0)  # A thread that an env left running must not keep the shard alive.
+
+
+def _factory(settings: Settings) -> envs.Factory:
+    if (fd := settings.factory_fd) is None:
+        return envs.find_factory(settings.env)
+    env, kwargs = pickle.loads(os.pread(fd, os.fstat(fd).st_size, 0))
+    make = envs.find_factory(env)
+    return lambda **given: make(**copy.deepcopy(kwargs) | given)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

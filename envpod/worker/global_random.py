@@ -1,0 +1,88 @@
+"""Gives each slot its own `random` and `numpy.random`.
+
+Swapping the state of the two hidden generators costs many CartPole steps. So both are replaced,
+before the env is imported, by stand-ins that draw from the running slot's generators. An env that
+never draws pays for one assignment a call.
+"""
+
+import os
+import random
+import secrets
+from collections.abc import Callable
+from functools import wraps
+from typing import Any
+
+import numpy as np
+
+
+class Streams:
+    """One slot's generators. Each is made at its first draw."""
+
+    __slots__ = ("_numpy", "_python", "_seed")
+
+    def __init__(self) -> None:
+        self.seed(secrets.randbits(63))
+
+    def seed(self, seed: int) -> None:
+        self._seed = seed
+        self._python: random.Random | None = None
+        self._numpy: np.random.RandomState | None = None
+
+    def python(self) -> random.Random:
+        if self._python is None:
+            self._python = random.Random(self._seed)
+        return self._python
+
+    def numpy(self) -> np.random.RandomState:
+        if self._numpy is None:
+            self._numpy = np.random.RandomState(self._seed % 2**32)
+        return self._numpy
+
+    def save(self) -> tuple[Any, ...]:
+        python = numpy = None
+        if self._python:
+            version, words, gaussian = self._python.getstate()
+            python = version, np.array(words, np.uint32), gaussian
+        if self._numpy:
+            numpy = self._numpy.get_state(legacy=False)
+        return self._seed, python, numpy
+
+    def restore(self, seed: int, python: Any, numpy: Any) -> None:
+        self.seed(seed)
+        if python:
+            version, words, gaussian = python
+            self.python().setstate((version, tuple(words.tolist()), gaussian))
+        if numpy:
+            self.numpy().set_state(numpy)
+
+
+current = Streams()
+
+
+def install() -> None:
+    python = _stand_in(random.Random, lambda: current.python())
+    numpy = _stand_in(np.random.RandomState, lambda: current.numpy())
+    for module, stand_in in ((random, python), (np.random, numpy), (np.random.mtrand, numpy)):
+        for name in vars(type(stand_in)):
+            if not name.startswith("_") and hasattr(module, name):
+                setattr(module, name, getattr(stand_in, name))
+    # SciPy, scikit-learn and NetworkX reach for the hidden instances by these names.
+    vars(random)["_inst"] = python
+    vars(np.random.mtrand)["_rand"] = numpy
+    os.register_at_fork(after_in_child=python.seed)  # As the `random` module does for its own.
+
+
+def _stand_in(kind: type, target: Callable[[], Any]) -> Any:
+    def forward(name: str) -> Callable[..., Any]:
+        @wraps(getattr(kind, name))
+        def method(_: Any, /, *args: Any, **kwargs: Any) -> Any:
+            return getattr(target(), name)(*args, **kwargs)
+
+        return method
+
+    # The methods come after the instance, whose constructor would call `seed`.
+    stand_in = type(kind.__name__, (kind,), {})()
+    for name in [*(name for name in dir(kind) if not name.startswith("_")), "__reduce__"]:
+        if callable(getattr(kind, name)):
+            setattr(type(stand_in), name, forward(name))
+    return stand_in

@@ -1,0 +1,287 @@
+"""The shard's side of the protocol, with no I/O: requests in, env calls in turns, replies out.
+
+Invariants:
+- A slot belongs to one client id and outlives that client's connection by the lease.
+- A slot has at most one unanswered request, and runs each sequence number once.
+- The slots in use never pass the capacity, and free ones go to the oldest waiting ticket first.
+"""
+
+from collections import deque
+from collections.abc import Callable
+from time import monotonic
+from typing import Protocol
+
+from envpod import vitals as v
+from envpod.settings import Settings
+from envpod.worker import envs
+from envpod.worker.instances import Instances
+from envpod.worker.slot import TURN_SECONDS, Slot
+from envshard.errors import ProtocolError
+from envshard.wire import VERSION, values
+from envshard.wire import messages as m
+
+_WAIT_SECONDS = 3.0  # A place in line lapses unless renewed, so a stopped client blocks nobody.
+_LOAD_SECONDS = 0.02
+
+
+class Peer(Protocol):
+    """A connection."""
+
+    client: "Client | None"
+
+    @property
+    def congested(self) -> bool: ...
+    def send(self, replies: list[m.Item]) -> None: ...
+    def hang_up(self) -> None: ...
+
+
+class Client:
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.mark = float(m.client_mark(name))
+        self.peer: Peer | None = None
+        self.slots: dict[int, Slot] = {}
+        self.newest_slot = -1
+        self.queue: deque[tuple[Slot, m.SlotRequest]] = deque()
+        self.expires = 0.0
+        self.load: m.Load | None = None
+        self.has_read_load = True
+        self.missed_load = False
+
+    def send(self, replies: list[m.Item]) -> None:
+        if self.peer and replies:
+            self.peer.send(replies)
+
+
+class Shard:
+    def __init__(
+        self,
+        factory: envs.Factory,
+        settings: Settings,
+        incarnation: str,
+        vitals: v.Vitals,
+        clock: Callable[[], float] = monotonic,
+    ) -> None:
+        self.used = 0
+        self.draining = False
+        self._settings, self._incarnation = settings, incarnation
+        self._vitals, self._clock = vitals, clock
+        self._instances = Instances(factory, settings, vitals)
+        self._clients: dict[str, Client] = {}
+        self._turns: dict[Client, None] = {}
+        self._line: dict[Client, tuple[m.Wait, float]] = {}
+        self._load_changed = False
+        self._load_sent_at = 0.0
+        first = self._instances.take(values.EMPTY_DICT, reuse=False)
+        self._spaces = envs.encode_spaces(first)
+        self._instances.keep(values.EMPTY_DICT, first)
+
+    def receive(self, peer: Peer, requests: list[m.Request]) -> None:
+        """Raises ProtocolError if the connection should end."""
+        replies: list[m.Item] = []
+        if peer.client is None:
+            if not requests or not isinstance(requests[0], m.Hello):
+                raise ProtocolError("a stream must begin with hello")
+            peer.client = self._greet(peer, requests[0], replies)
+            requests = requests[1:]
+        client = peer.client
+        client.has_read_load = True
+        for request in requests:
+            if not isinstance(request, m.SlotRequest):
+                self._manage(client, request, replies)
+            elif (slot := client.slots.get(request.slot)) is None:
+                message = f"this client has no slot {request.slot}"
+                replies.append(m.Failed(request.slot, request.seq, "request", message))
+            elif request.seq == slot.seq + 1 and (slot.reply is not None or not slot.seq):
+                slot.seq, slot.reply = request.seq, None
+                client.queue.append((slot, request))
+            elif request.seq > slot.seq:
+                raise ProtocolError(f"request {request.seq} of slot {request.slot} is out of turn")
+            elif request.seq == slot.seq and slot.reply is not None:
+                replies.append(slot.reply)
+        if client.queue:
+            self._turns[client] = None
+        if replies or client.missed_load:
+            client.missed_load = False
+            client.send(replies + self._news(client))
+
+    def disconnect(self, peer: Peer, goodbye: bool) -> None:
+        client, peer.client = peer.client, None
+        if client and client.peer is peer:
+            client.peer = None
+            client.expires = self._clock() + self._settings.lease
+            self._leave_line(client)
+            if goodbye or not client.slots:
+                self._forget(client, abandoned=False)
+
+    def work(self) -> bool:
+        """Give one client a turn. Returns whether there is more to do at once."""
+        if client := self._next_client():
+            del self._turns[client]
+            self._take_turn(client)
+            if client.queue:
+                self._turns[client] = None
+        if self._instances.unwanted:
+            self._vitals[v.CLIENT], self._vitals[v.ACTIVITY] = 0.0, v.CALLING
+            self._instances.close_one()
+        self._vitals[v.BEAT], self._vitals[v.ACTIVITY] = monotonic(), v.IDLE
+        if self._load_changed and (
+            self._line or self._clock() > self._load_sent_at + _LOAD_SECONDS
+        ):
+            self._tell_loads()
+        return bool(self._instances.unwanted or (self._turns and self._next_client()))
+
+    @property
+    def patience(self) -> float:
+        """How long `work` may go uncalled when nothing arrives."""
+        return _LOAD_SECONDS if self._load_changed else 0.25
+
+    def expire(self) -> None:
+        now = self._clock()
+        for client in list(self._clients.values()):
+            if client.peer is None and now >= client.expires:
+                self._forget(client, abandoned=True)
+            elif client in self._line and now >= self._line[client][1]:
+                self._leave_line(client)
+
+    def drain(self) -> None:
+        self.draining = True
+        for client in self._clients.values():
+            client.send(self._news(client))
+
+    def close(self) -> None:
+        for client in list(self._clients.values()):
+            self._forget(client, abandoned=True)
+        self._instances.trim(0)
+        while self._instances.unwanted:
+            self._instances.close_one()
+
+    def _next_client(self) -> Client | None:
+        for client in self._turns:
+            if not (client.peer and client.peer.congested):
+                return client
+        return None
+
+    def _take_turn(self, client: Client) -> None:
+        vitals, queue = self._vitals, client.queue
+        replies: list[m.Item] = []
+        vitals[v.BEAT] = began = now = monotonic()
+        vitals[v.CLIENT], vitals[v.ACTIVITY] = client.mark, v.CALLING
+        while queue and now < began + TURN_SECONDS:
+            slot, request = queue.popleft()
+            if slot.closed:
+                continue
+            if request.announce:
+                # Alone in its turn: if the shard dies now, the client knows whose call it was.
+                if replies:
+                    queue.appendleft((slot, request))
+                    break
+                client.send([m.Running(request.slot, request.seq)])
+            vitals[v.SLOT] = request.slot
+            slot.reply = reply = slot.run(request)
+            replies.append(reply)
+            vitals[v.BEAT] = now = monotonic()
+            if request.announce:
+                break
+        vitals[v.ACTIVITY] = v.IDLE
+        client.send(replies)
+        vitals[v.CALLS] += len(replies)
+        vitals[v.CALL_SECONDS] += now - began
+
+    def _greet(self, peer: Peer, hello: m.Hello, replies: list[m.Item]) -> Client:
+        if hello.version != VERSION:
+            raise ProtocolError(
+                f"this shard speaks protocol version {VERSION}, not {hello.version}"
+            )
+        client = self._clients.setdefault(hello.client, Client(hello.client))
+        former, client.peer, client.load = client.peer, peer, None
+        if former:
+            former.hang_up()
+        for number in client.slots.keys() - set(hello.slots):
+            self._close(client, number)
+        settings = self._settings
+        replies.append(
+            m.Welcome(
+                VERSION,
+                self._incarnation,
+                settings.env,
+                values.encode(settings.kwargs),
+                self._spaces,
+                settings.client_kwargs,
+                settings.slots,
+                settings.replayable,
+                list(client.slots),
+            )
+        )
+        return client
+
+    def _manage(self, client: Client, request: m.Request, replies: list[m.Item]) -> None:
+        if isinstance(request, m.Open):
+            # Slot numbers only grow, so a repeated open cannot bring a closed slot back.
+            if request.slot > client.newest_slot and self._room(client) > 0:
+                client.slots[request.slot] = Slot(
+                    request, self._instances, self._vitals, self._settings.replayable
+                )
+                self._count(+1)
+            client.newest_slot = max(client.newest_slot, request.slot)
+            granted = request.slot in client.slots
+            if not granted:
+                client.load = None  # Its idea of the load was wrong.
+            replies.append(m.Opened(request.slot, granted))
+        elif isinstance(request, m.Close):
+            self._close(client, request.slot)
+        elif isinstance(request, m.Wait):
+            self._leave_line(client)
+            if request.count:
+                self._line[client] = request, self._clock() + _WAIT_SECONDS
+                self._load_changed = True
+        else:
+            raise ProtocolError("hello may only begin a stream")
+
+    def _close(self, client: Client, number: int, abandoned: bool = False) -> None:
+        if slot := client.slots.pop(number, None):
+            slot.close(abandoned)
+            self._count(-1)
+
+    def _forget(self, client: Client, abandoned: bool) -> None:
+        for number in list(client.slots):
+            self._close(client, number, abandoned)
+        del self._clients[client.name]
+        self._turns.pop(client, None)
+
+    def _count(self, change: int) -> None:
+        self._vitals[v.USED] = self.used = self.used + change
+        self._load_changed = True
+
+    def _leave_line(self, client: Client) -> None:
+        if self._line.pop(client, None):
+            self._load_changed = True
+
+    def _room(self, client: Client) -> int:
+        """Free slots, less those that older tickets wait for. No slot is held by waiting."""
+        if self.draining:
+            return 0
+        own = self._line.get(client)
+        ahead = sum(
+            wait.count
+            for other, (wait, _) in self._line.items()
+            if own is None or (wait.ticket, other.name) < (own[0].ticket, client.name)
+        )
+        return max(0, self._settings.slots - self.used - ahead)
+
+    def _news(self, client: Client) -> list[m.Item]:
+        held = len(client.slots)
+        load = m.Load(self.used - held, held + self._room(client), self.draining)
+        if load == client.load:
+            return []
+        client.load, client.has_read_load = load, False
+        return [load]
+
+    def _tell_loads(self) -> None:
+        """At most one unread load for each client, so that none piles up for a paused one."""
+        self._load_changed, self._load_sent_at = False, self._clock()
+        for client in self._clients.values():
+            if client.has_read_load:
+                client.send(self._news(client))
+            else:
+                client.missed_load = True

@@ -1,0 +1,202 @@
+"""One env instance, and how each request moves it."""
+
+import struct
+import traceback
+from time import monotonic
+from typing import Any
+
+import numpy as np
+from xxhash import xxh3_64_intdigest as checksum
+
+from envpod import vitals as v
+from envpod.worker import envs, global_random
+from envpod.worker.instances import Instances
+from envpod.worker.start import StartingState
+from envshard.errors import ProtocolError
+from envshard.wire import MAX_MESSAGE_BYTES, values
+from envshard.wire import messages as m
+
+TURN_SECONDS = 0.005
+
+_LARGEST_REPLY = MAX_MESSAGE_BYTES - 2**16
+_READS = frozenset({"render", "get_wrapper_attr", "has_wrapper_attr"})
+_outcome = struct.Struct("<d??").pack
+# Discrete actions recur and are immutable, so each is decoded once.
+_known_actions: dict[bytes, Any] = {}
+
+
+class Slot:
+    __slots__ = (
+        "_checksum", "_env", "_instances", "_kwargs", "_replayable", "_reuse", "_start",
+        "_streams", "_vitals", "closed", "reply", "seq",
+    )  # fmt: skip
+
+    def __init__(
+        self, opened: m.Open, instances: Instances, vitals: v.Vitals, replayable: bool
+    ) -> None:
+        self.seq = 0
+        self.reply: m.SlotReply | None = None  # To request `seq`, kept in case it is sent again.
+        self.closed = False
+        self._kwargs, self._reuse = opened.kwargs, opened.reuse
+        self._instances, self._vitals, self._replayable = instances, vitals, replayable
+        self._streams = global_random.Streams()
+        self._env: envs.Env | None = None
+        self._checksum = 0
+
+    def run(self, request: m.SlotRequest) -> m.SlotReply:
+        global_random.current = self._streams
+        try:
+            env = self._env
+            if env is None:
+                env = self._instances.take(self._kwargs, self._reuse)
+                self._env, self._start = env, StartingState(env, self._streams)
+            if type(request) is m.Step:
+                result = self._step(env, request, request.action)
+                if request.then_reset and (result.terminated or result.truncated):
+                    self._vitals[v.BEAT] = monotonic()
+                    result.restart = self._reset(env, request, None, None)
+                    _check_fits(result.observation, result.info, result.restart.observation)
+                return result
+            return self._run_other(env, request)
+        except (Exception, SystemExit) as error:
+            self._reuse = False
+            self._vitals[v.ERRORS] += 1
+            return _failure(request, error)
+
+    def close(self, abandoned: bool = False) -> None:
+        self.closed = True
+        if self._env is None:
+            return
+        if self._reuse and not abandoned:
+            self._instances.keep(self._kwargs, self._env)
+        else:
+            self._instances.unwanted.append(self._env)
+
+    def _run_other(self, env: envs.Env, request: m.SlotRequest) -> m.SlotReply:
+        if isinstance(request, m.Reset):
+            return self._reset_as(env, request, request)
+        if isinstance(request, m.Replay):
+            return self._replay(env, request)
+        if isinstance(request, m.Call):
+            value, changed = self._call(env, request)
+            try:
+                encoded = values.encode(value)
+                _check_fits(encoded)
+            except values.CannotTravel as error:
+                return m.Failed(request.slot, request.seq, "value", str(error), "", changed)
+            return m.Returned(request.slot, request.seq, encoded, changed)
+        details = envs.encode_details(env)
+        return m.Described(request.slot, request.seq, envs.encode_spaces(env), details)
+
+    def _step(self, env: envs.Env, request: m.SlotRequest, encoded: bytes) -> m.Result:
+        action = _known_actions.get(encoded) if len(encoded) < 32 else None
+        if action is None:
+            action = values.decode(encoded)
+            if isinstance(action, int | np.integer) and len(_known_actions) < 4096:
+                _known_actions[encoded] = action
+        observation, reward, terminated, truncated, info = env.step(action)
+        self._vitals[v.STEPS] += 1
+        return self._result(
+            request, observation, float(reward), bool(terminated), bool(truncated), info
+        )
+
+    def _reset_as(self, env: envs.Env, request: m.SlotRequest, reset: m.Reset) -> m.Result:
+        seed, options = values.decode(reset.seed), values.decode(reset.options)
+        if reset.start is not None:
+            self._start.restore(reset.start)
+        if seed is not None:
+            self._streams.seed(seed)
+        if reset.drawn and isinstance(env, envs.Game):
+            seed = None
+        return self._reset(env, request, seed, options)
+
+    def _reset(self, env: envs.Env, request: m.SlotRequest, seed: Any, options: Any) -> m.Result:
+        start = self._start.save(seeded=seed is not None) if self._replayable else b""
+        returned = env.reset(seed=seed, options=options)
+        if not isinstance(returned, tuple | list) or len(returned) != 2:
+            raise TypeError(
+                f"reset must return (observation, info), not a {type(returned).__name__}"
+            )
+        self._vitals[v.RESETS] += 1
+        self._checksum = 0
+        result = self._result(request, returned[0], 0.0, False, False, returned[1])
+        result.start = start
+        return result
+
+    def _result(
+        self,
+        request: m.SlotRequest,
+        observation: Any,
+        reward: float,
+        terminated: bool,
+        truncated: bool,
+        info: Any,
+    ) -> m.Result:
+        encoded = values.encode(observation)
+        if not isinstance(info, dict):
+            raise TypeError(f"info must be a dict, not a {type(info).__name__}")
+        encoded_info = values.encode_info(info) if info else values.EMPTY_DICT
+        if len(encoded) + len(encoded_info) > _LARGEST_REPLY:
+            _check_fits(encoded, encoded_info)
+        if self._replayable:
+            outcome = checksum(_outcome(reward, terminated, truncated), self._checksum)
+            self._checksum = checksum(encoded, outcome)
+        return m.Result(
+            request.slot, request.seq, encoded, reward, terminated, truncated, encoded_info,
+            self._checksum,
+        )  # fmt: skip
+
+    def _call(self, env: envs.Env, call: m.Call) -> tuple[Any, bool]:
+        """The result, and whether the env may have changed."""
+        args, kwargs = values.decode(call.arguments)
+        names = [call.name]
+        if call.name in ("get_wrapper_attr", "set_wrapper_attr", "has_wrapper_attr"):
+            names.append(args[0] if args else kwargs.get("name"))
+            found = getattr(env, call.name)
+        for name in names:
+            if str(name).startswith("_"):
+                raise AttributeError(f"{name!r} is private: names that start with _ are not served")
+        if len(names) == 1:
+            found = env.get_wrapper_attr(call.name)
+        if not callable(found):
+            return found, False
+        return found(*args, **kwargs), call.name not in _READS
+
+    def _replay(self, env: envs.Env, request: m.Replay) -> m.Replayed:
+        """Runs entries for one turn, so that a long replay does not hold up the other slots."""
+        count, began = 0, monotonic()
+        for entry in request.entries:
+            self._vitals[v.BEAT] = now = monotonic()
+            if count and now > began + TURN_SECONDS:
+                break
+            if isinstance(entry, bytes):
+                self._step(env, request, entry)
+            elif isinstance(entry, m.Reset):
+                self._reset_as(env, request, entry)
+            else:
+                self._call(env, entry)
+            count += 1
+        return m.Replayed(request.slot, request.seq, count, self._checksum)
+
+
+def _check_fits(*parts: bytes) -> None:
+    if (size := sum(map(len, parts))) > _LARGEST_REPLY:
+        raise values.CannotTravel(f"a result of {size} bytes is over the message limit of 256 MiB")
+
+
+def _failure(request: m.SlotRequest, error: BaseException) -> m.Failed:
+    if isinstance(error, ProtocolError):
+        return m.Failed(request.slot, request.seq, "request", values.printable(str(error)))
+    missing = isinstance(error, AttributeError) and isinstance(request, m.Call)
+    return m.Failed(
+        request.slot, request.seq, "attribute" if missing else "raised", *explain(error)
+    )
+
+
+def explain(error: BaseException) -> tuple[str, str]:
+    """A line that names the error, and its traceback, both short enough to travel."""
+    line = traceback.format_exception_only(error)[0].strip()[:4000]
+    if isinstance(error, SyntaxError):
+        line = f"SyntaxError: {error}"
+    trace = "".join(traceback.format_exception(error))[-30_000:]
+    return values.printable(line), values.printable(trace)

@@ -1,0 +1,131 @@
+"""One episode on a shard, and a group of them that began alike."""
+
+import asyncio
+import copy
+import weakref
+from functools import partial
+from typing import Any
+
+from envshard.aio.opening import Closes, Opening
+from envshard.aio.session import Session
+from envshard.core import requests
+from envshard.core.slot import Slot
+from envshard.errors import EnvError, UsageError
+from envshard.wire import messages as m
+from envshard.wire import values
+
+Step = tuple[Any, float, bool, bool, dict[str, Any]]
+
+
+class Episode(Closes):
+    """Made by `Pool.episode`, `Pool.group` or `fork`. It frees its slot when it ends or fails."""
+
+    def __init__(self, session: Session, slot: Slot, seed: int, pool: object) -> None:
+        self.seed = seed
+        self.observation: Any = None
+        self.info: dict[str, Any] = {}
+        self.done = False
+        self._session, self._slot, self._pool = session, slot, pool
+        self._encoded_observation = b""
+        self._release = partial(session.core.slots.release, slot)
+        self._finalizer = weakref.finalize(self, session.driver.post, self._release)
+        self._failure: Exception | None = None
+        self._reply = self._listen()
+
+    async def step(self, action: Any) -> Step:
+        """If a step is cancelled its action still counts; the next call first waits for it."""
+        session = self._session
+        encoded = requests.encode("an action", action)
+        await self._be_idle()
+        self._reply = self._listen()
+        session.core.step([self._slot], [encoded], session.inbox)
+        session.flush_soon()
+        result: m.Result = await self._outcome()
+        return self.observation, result.reward, result.terminated, result.truncated, self.info
+
+    def fork(self) -> Opening["Episode"]:
+        """An independent copy from here on. Raises EpisodeLost if it would not be exact."""
+        return Opening(self._fork)
+
+    async def close(self) -> None:
+        self._free()
+        if listener := self._session.listeners.pop(self._slot.index, None):
+            listener(UsageError("the episode is closed"))
+
+    async def _fork(self) -> "Episode":
+        await self._be_idle()
+        session = self._session
+        slot = session.core.fork(self._slot, next(session.indices), session.inbox)
+        branch = Episode(session, slot, self.seed, self._pool)
+        branch.observation, branch.info = copy.deepcopy((self.observation, self.info))
+        await started([branch])
+        return branch
+
+    async def _be_idle(self) -> None:
+        self._session.check_open()
+        while self._slot.request is not None:
+            if not self._reply.cancelled():
+                raise UsageError("the episode is in a step already; await that one first")
+            self._reply = self._session.loop.create_future()
+            await self._reply
+        if self._failure:
+            raise self._failure
+        if not self._finalizer.alive:
+            raise UsageError(f"the episode is {'over' if self.done else 'closed'}")
+
+    def _listen(self) -> "asyncio.Future[Any]":
+        self._session.listeners[self._slot.index] = self._on_outcome
+        return self._session.loop.create_future()
+
+    def _on_outcome(self, outcome: Any) -> None:
+        """Runs whether or not the caller still waits, so the episode is always up to date."""
+        if isinstance(outcome, m.Result):
+            self._encoded_observation = outcome.observation
+            self.observation = values.decode(outcome.observation)
+            self.info = self._session.driver.decode_info(outcome.info)
+            self.done = outcome.terminated or outcome.truncated
+        elif isinstance(outcome, Exception):
+            self._failure, self.done = outcome, True
+        if self.done:
+            self._free()
+        if not self._reply.done():
+            self._reply.set_result(outcome)
+
+    async def _outcome(self) -> Any:
+        outcome = await self._reply
+        self._session.driver.show_warnings()
+        if isinstance(outcome, Exception):
+            raise outcome
+        return outcome
+
+    def _free(self) -> None:
+        if self._finalizer.detach() and not self._session.loop.is_closed():
+            self._release()
+            self._session.flush_soon()
+
+
+class Group(tuple[Episode, ...], Closes):
+    """Episodes with one seed and equal first observations."""
+
+    async def close(self) -> None:
+        for episode in self:
+            await episode.close()
+
+
+async def started(episodes: list[Episode]) -> None:
+    """Wait for the first outcome of each. If one fails, or this is cancelled, close them all."""
+    episodes[0]._session.flush_soon()
+    try:
+        for episode in episodes:
+            await episode._outcome()
+        for other in episodes[1:]:
+            if other._encoded_observation != episodes[0]._encoded_observation:
+                raise EnvError(
+                    f"the episodes of a group began differently with the seed {other.seed}; "
+                    "the env draws from something that its seed does not set",
+                    **other._slot.evidence(),
+                )
+    except BaseException:
+        for episode in episodes:
+            await episode.close()
+        raise

@@ -1,0 +1,121 @@
+"""An asyncio client's live view of a set of shards."""
+
+import secrets
+import weakref
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from envshard.aio.episode import Episode, Group, started
+from envshard.aio.opening import Closes, Opening
+from envshard.aio.session import Session
+from envshard.core import requests
+from envshard.core.pool import ShardInfo
+from envshard.core.slot import Kind
+from envshard.core.slots import Stats
+from envshard.discovery.local import EnvName, LocalSource
+from envshard.discovery.targets import parse_target
+from envshard.net.driver import Driver
+
+Options = dict[str, Any] | None
+
+
+class Pool(Closes):
+    """Made by `connect` or `local`. It belongs to the event loop that opened it."""
+
+    def __init__(self, driver: Driver) -> None:
+        self._session = Session(driver)
+        self._finalizer = weakref.finalize(self, self._session.abandon)
+
+    def episode(
+        self, *, seed: int | None = None, options: Options = None, kwargs: Options = None
+    ) -> Opening[Episode]:
+        """Begin an episode on the least loaded shard, waiting its turn if all are full."""
+
+        async def open_one() -> Episode:
+            return (await self._start(1, seed, options, kwargs))[0]
+
+        return Opening(open_one)
+
+    def group(
+        self, n: int, *, seed: int | None = None, options: Options = None, kwargs: Options = None
+    ) -> Opening[Group]:
+        """Begin `n` copies of one episode, all or none, on as many shards as there are."""
+        return Opening(partial(self._start, requests.check_count("n", n), seed, options, kwargs))
+
+    @property
+    def shards(self) -> list[ShardInfo]:
+        return self._session.core.shards()
+
+    @property
+    def stats(self) -> Stats:
+        return self._session.core.stats()
+
+    async def close(self) -> None:
+        """Free every slot of this pool, and end its local shards."""
+        self._finalizer.detach()
+        await self._session.close()
+
+    async def _start(
+        self, count: int, seed: int | None, options: Options, kwargs: Options
+    ) -> Group:
+        session, core = self._session, self._session.core
+        session.check_open()
+        drawn = seed is None
+        seed = secrets.randbits(31) if seed is None else seed
+        resets = [requests.reset(seed, options, drawn) for _ in range(count)]
+        each = dict.fromkeys([next(session.indices) for _ in resets], core.encode_kwargs(kwargs))
+        core.check_group_fits(count)
+        slots = core.open(Kind.EPISODE, each, resets, session.inbox, core.wait_timeout)
+        episodes = [Episode(session, slot, seed, self) for slot in slots]
+        await started(episodes)
+        return Group(episodes)
+
+
+async def _open(make_driver: Callable[[], Driver]) -> Pool:
+    pool = Pool(make_driver())
+    session = pool._session
+    try:
+        while not session.driver.is_connected():
+            session.progress.clear()
+            await session.progress.wait()
+    except BaseException:
+        await pool.close()
+        raise
+    return pool
+
+
+def connect(
+    target: str | Sequence[str],
+    *,
+    token: str | None = None,
+    min_shards: int = 1,
+    timeout: float = 60,
+    wait_timeout: float = 1800,
+) -> Opening[Pool]:
+    """As `envshard.connect`. `wait_timeout` also bounds an episode's wait for a slot."""
+    return Opening(
+        lambda: _open(
+            lambda: Driver(parse_target(target, token), min_shards, timeout, wait_timeout)
+        )
+    )
+
+
+def local(
+    env: EnvName,
+    *,
+    shards: int | None = None,
+    kwargs: Options = None,
+    slots: int = 1024,
+    step_timeout: float = 60,
+    replayable: bool = True,
+    timeout: float = 60,
+    wait_timeout: float = 1800,
+) -> Opening[Pool]:
+    """As `envshard.local`."""
+
+    def make_driver() -> Driver:
+        source = LocalSource.of(env, shards, kwargs, slots, step_timeout, replayable)
+        return Driver(source, len(source.ports), timeout, wait_timeout)
+
+    return Opening(partial(_open, make_driver))

@@ -1,0 +1,97 @@
+"""Runs a driver on an event loop, and turns the core's outcomes into futures."""
+
+import asyncio
+import itertools
+import time
+from collections.abc import Callable
+from typing import Any
+
+from envshard.core.slot import Inbox
+from envshard.errors import UsageError
+from envshard.net.driver import Driver
+
+
+class Session:
+    def __init__(self, driver: Driver) -> None:
+        self.driver, self.core = driver, driver.core
+        self.loop = asyncio.get_running_loop()
+        self.inbox = Inbox()
+        self.indices = itertools.count()
+        self.listeners: dict[int, Callable[[Any], None]] = {}
+        self.progress = asyncio.Event()
+        self._closing = False
+        self._flush_due = False
+        self._timer: asyncio.TimerHandle | None = None
+        self._timer_at = 0.0
+        # One descriptor stands for all the driver's sockets.
+        self.loop.add_reader(driver.selector.fileno(), self._receive)
+        self.flush_soon()
+
+    def check_open(self) -> None:
+        self.driver.check_open()
+        if self._closing:
+            raise UsageError("the pool is closed")
+        if asyncio.get_running_loop() is not self.loop:
+            raise UsageError(
+                "a pool belongs to the event loop that opened it; open one in this loop"
+            )
+
+    def flush_soon(self) -> None:
+        """Calls made in the same turn of the loop share one message for each shard."""
+        if not self._flush_due:
+            self._flush_due = True
+            self.loop.call_soon(self._flush)
+
+    async def close(self) -> None:
+        if self.driver.is_ours and not self._closing:
+            self._detach()
+            await asyncio.to_thread(self.driver.close)
+
+    def abandon(self) -> None:
+        """For a pool that was dropped unclosed, or is still open when the program exits."""
+        if not self.driver.is_ours:
+            return
+        if self.loop.is_running():
+            asyncio.run_coroutine_threadsafe(self.close(), self.loop)
+        else:
+            self._detach()
+            self.driver.close()
+
+    def _detach(self) -> None:
+        self._closing = True
+        if not self.loop.is_closed():
+            self.loop.remove_reader(self.driver.selector.fileno())
+            while self.listeners:
+                self.listeners.popitem()[1](UsageError("the pool is closed"))
+
+    def _receive(self) -> None:
+        self.driver.handle(self.driver.selector.select(0))
+        self._deliver()
+        self.flush_soon()  # After the tasks that were just woken have made their next calls.
+
+    def _flush(self) -> None:
+        self._flush_due = False
+        if self._closing:
+            return
+        self.driver.flush()
+        if self.inbox:
+            self._deliver()
+            self.flush_soon()
+        self.progress.set()
+        if self._timer_at != self.core.wake_at:
+            if self._timer:
+                self._timer.cancel()
+            self._timer_at = self.core.wake_at
+            self._timer = self.loop.call_later(self._timer_at - time.monotonic(), self._wake)
+
+    def _wake(self) -> None:
+        self._timer_at = 0.0
+        self.flush_soon()
+
+    def _deliver(self) -> None:
+        while self.inbox:
+            outcomes = list(self.inbox.items())
+            self.inbox.clear()
+            for index, outcome in outcomes:
+                if listener := self.listeners.pop(index, None):
+                    listener(outcome)

@@ -1,0 +1,1 @@
+"""The `envshard` command, and the flags that it shares with `envpod`."""

@@ -1,0 +1,45 @@
+"""Random actions for `run` and `check`."""
+
+import json
+import random
+from collections.abc import Callable
+from typing import Annotated, Any
+
+import numpy as np
+import typer
+from gymnasium import spaces
+
+from envshard import RemoteVectorEnv
+from envshard.wire.batches import ARRAY_SPACES, stack
+from envshard.wire.spaces import is_opaque
+
+Choices = Annotated[
+    list[str] | None,
+    typer.Option("--action", metavar="VALUE", help="Draw actions from these (repeatable)."),
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+
+
+def sampler(envs: RemoteVectorEnv, choices: list[str] | None) -> Callable[[], Any]:
+    space = envs.single_action_space
+    if not choices:
+        if is_opaque(space):
+            raise ValueError(
+                "this env's actions cannot be sampled; give some with --action VALUE (repeatable)"
+            )
+        envs.action_space.seed(0)
+        return envs.action_space.sample
+    options, rng = [_read(space, text) for text in choices], random.Random(0)
+    return lambda: stack(space, rng.choices(options, k=envs.num_envs))
+
+
+def _read(space: spaces.Space[Any], text: str) -> Any:
+    """Text stays text, such as `[1]` for a game, unless the space holds numbers."""
+    if not isinstance(space, ARRAY_SPACES):
+        return text
+    try:
+        if space.contains(action := np.array(json.loads(text), space.dtype)):
+            return action
+    except (ValueError, TypeError, OverflowError):
+        pass
+    raise ValueError(f"--action {text} is not in {space}")

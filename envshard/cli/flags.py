@@ -1,0 +1,57 @@
+"""A shard's flags. Each has a variable, which is how the operator and `envshard up` set them."""
+
+import ipaddress
+import json
+import os
+import socket
+from typing import Annotated, Any
+
+import typer
+
+
+def _option(name: str, text: str, **rest: Any) -> Any:
+    variable = "ENVSHARD_" + name.upper().replace("-", "_")
+    return typer.Option(f"--{name}", envvar=variable, help=text, **rest)
+
+
+_ENV_HELP = "A Gymnasium id, module:id or module:callable."
+_SECONDS = {"min": 0.001, "metavar": "SECONDS"}
+
+Env = Annotated[str, typer.Argument(envvar="ENVSHARD_ENV", help=_ENV_HELP)]
+Kwargs = Annotated[str, _option("kwargs", "The env's constructor arguments.", metavar="JSON")]
+ClientKwargs = Annotated[
+    str, _option("client-kwargs", "Those that clients may add.", metavar="a,b")
+]
+Host = Annotated[str, _option("host", "The address to listen on.")]
+Port = Annotated[int, _option("port", "The port to listen on.", min=0, max=65535)]
+Slots = Annotated[int, _option("slots", "How many envs a shard holds at most.", min=1)]
+StartTimeout = Annotated[float, _option("start-timeout", "For making one env.", **_SECONDS)]
+StepTimeout = Annotated[float, _option("step-timeout", "For any other env call.", **_SECONDS)]
+Lease = Annotated[float, _option("lease", "How long slots outlive a connection.", min=0)]
+Idle = Annotated[float, _option("idle", "How long a JSON episode may go unused.", **_SECONDS)]
+Drain = Annotated[float, _option("drain", "How long SIGTERM waits for slots to leave.", min=0)]
+NoReplay = Annotated[bool, _option("no-replay", "Never run an action twice; lose the episode.")]
+NoAuth = Annotated[bool, _option("no-auth", "Serve beyond loopback without ENVSHARD_TOKEN.")]
+
+
+def parse_kwargs(text: str) -> dict[str, Any]:
+    try:
+        kwargs = json.loads(text or "{}")
+    except ValueError as error:
+        raise ValueError(f"--kwargs is not JSON: {error}") from None
+    if not isinstance(kwargs, dict):
+        raise ValueError(f"--kwargs must be a JSON object, not {text}")
+    return kwargs
+
+
+def token_for(host: str, no_auth: bool) -> str | None:
+    """The token to demand. Raises ValueError if others could reach `host` without one."""
+    token = os.environ.get("ENVSHARD_TOKEN", "").strip() or None
+    if not (token or no_auth):
+        try:
+            addresses = [found[4][0] for found in socket.getaddrinfo(host or "0.0.0.0", None)]
+        except OSError as error:
+            raise ValueError(f"--host {host} is no address: {error}") from None
+        if not all(ipaddress.ip_address(address).is_loopback for address in addresses):
+            raise ValueError(f"refusing to serve on {host} without ENVSHARD_TOKEN or --no-auth")
+    return token

@@ -1,0 +1,18 @@
+"""The `envshard` command."""
+
+import sys
+
+from envshard.cli.check import check
+from envshard.cli.run import run
+from envshard.cli.running import new_app, run_app
+from envshard.cli.status import status
+from envshard.cli.up import up
+
+app = new_app("Run, serve and inspect reinforcement-learning envs on shards.")
+for command in (run, up, status, check):
+    app.command()(command)
+
+
+def main() -> None:
+    sys.path.insert(0, "")  # As `python -m` does, so that `my_game:make_env` is found right here.
+    run_app(app, "envshard")

@@ -1,0 +1,75 @@
+"""`envshard run`."""
+
+import json
+import time
+from collections.abc import Callable
+from typing import Annotated, Any
+
+import numpy as np
+import typer
+from rich.console import Console
+from rich.progress import track
+
+import envshard
+from envshard.cli.actions import AsJson, Choices, sampler
+
+
+def run(
+    env_or_target: Annotated[str, typer.Argument(help="An env to run here, or shards to use.")],
+    shards: Annotated[
+        int | None, typer.Option(min=1, help="How many to start, or to wait for at a target.")
+    ] = None,
+    envs: Annotated[int, typer.Option(min=1, help="How many envs to step together.")] = 16,
+    steps: Annotated[int, typer.Option(min=1, help="How many steps each env takes.")] = 1000,
+    action: Choices = None,
+    as_json: AsJson = False,
+) -> None:
+    """Play random actions, and report speed and returns."""
+    if "://" in env_or_target:
+        pool = envshard.connect(env_or_target, min_shards=shards or 1)
+    else:
+        pool = envshard.local(env_or_target, shards=shards, slots=max(envs, 1024))
+    with pool:
+        vector = pool.vector(envs, autoreset_mode="SameStep")
+        returns, seconds = _play(vector, sampler(vector, action), steps)
+        report = {
+            "shards": len(pool.shards),
+            "envs": envs,
+            "steps": envs * steps,
+            "steps_per_second": envs * steps / seconds,
+            "episodes": len(returns),
+            "mean_return": float(np.mean(returns)) if returns else None,
+            "lost_episodes": pool.stats.lost,
+        }
+    if as_json:
+        print(json.dumps(report))
+        return
+    print(
+        f"{envs * steps:,} steps of {envs} envs on {report['shards']} shards: "
+        f"{report['steps_per_second']:,.0f} steps a second"
+    )
+    spread = (
+        f", returns {min(returns):g} to {max(returns):g}, mean {np.mean(returns):.4g}"
+        if returns
+        else ""
+    )
+    print(f"{len(returns):,} episodes ended{spread}")
+
+
+def _play(
+    envs: envshard.RemoteVectorEnv, sample: Callable[[], Any], steps: int
+) -> tuple[list[float], float]:
+    console = Console(stderr=True)
+    returns: list[float] = []
+    running = np.zeros(envs.num_envs)
+    envs.reset(seed=0)
+    began = time.perf_counter()
+    for _ in track(
+        range(steps), "Stepping", console=console, transient=True, disable=not console.is_terminal
+    ):
+        _, rewards, terminated, truncated, info = envs.step(sample())
+        running += rewards
+        if (ended := terminated | truncated).any():
+            returns += running[ended & ~info.get("_envshard_lost", np.False_)].tolist()
+            running[ended] = 0
+    return returns, time.perf_counter() - began

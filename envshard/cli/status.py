@@ -1,0 +1,116 @@
+"""`envshard status`: each shard's metrics, read twice. It opens no stream, so it needs no token."""
+
+import json
+import queue
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from functools import partial
+from typing import Annotated, Any
+
+import typer
+from prometheus_client.parser import text_string_to_metric_families
+from rich.console import Console
+from rich.live import Live
+from rich.table import Table
+from rich.text import Text
+
+from envshard.cli.actions import AsJson
+from envshard.cli.running import one_line
+from envshard.core.link import Endpoint
+from envshard.discovery.source import Source
+from envshard.discovery.targets import parse_target
+from envshard.errors import EnvShardError, Unavailable
+
+_LISTING_SECONDS = 10
+_COLUMNS = {
+    "shard": "{name}",
+    "state": "{state}",
+    "slots": "{used}/{slots}",
+    "steps/s": "{steps_per_second:,.0f}",
+    "step time": "{step_ms:.3g} ms",
+    "restarts": "{restarts}",
+}
+
+Row = dict[str, Any]
+
+
+def status(
+    target: Annotated[str, typer.Argument(help="k8s://NAMESPACE/NAME, dns://HOST:PORT or URLs.")],
+    watch: Annotated[bool, typer.Option("--watch", help="Keep the table up to date.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Show each shard's state, slots, speed and restarts."""
+    with closing(parse_target(target)) as source:
+        reports = _reports(source)
+        if not watch:
+            rows = next(reports)
+            print(json.dumps(rows)) if as_json else Console().print(_table(rows))
+            if all(row["state"] == "unreachable" for row in rows):
+                raise Unavailable(
+                    rows[0]["error"] if rows else source.trouble or "no shard is listed"
+                )
+        elif as_json:
+            for rows in reports:
+                print(json.dumps(rows), flush=True)
+        else:
+            with Live(auto_refresh=False) as live:
+                for rows in reports:
+                    live.update(_table(rows), refresh=True)
+
+
+def _reports(source: Source) -> Iterator[list[Row]]:
+    news: queue.Queue[list[Endpoint] | EnvShardError] = queue.Queue()
+    source.start(news.put, news.put)
+    try:
+        listed = news.get(timeout=_LISTING_SECONDS)
+    except queue.Empty:
+        raise Unavailable(f"{source} listed no shards: {source.trouble}") from None
+    before: dict[Endpoint, Row] | None = None
+    with ThreadPoolExecutor(32) as threads:
+        while True:
+            while not news.empty():
+                listed = news.get()
+            if isinstance(listed, EnvShardError):
+                raise listed
+            now = dict(zip(listed, threads.map(partial(_read, source), listed), strict=True))
+            if before is not None:
+                yield [_row(each, before.get(each, {}), now[each]) for each in listed]
+            before = now
+            time.sleep(1)
+
+
+def _read(source: Source, endpoint: Endpoint) -> Row:
+    try:
+        serving = source.probe(endpoint).serving
+        families = text_string_to_metric_families(source.route(endpoint).get("/metrics").decode())
+        found = {s.name.removeprefix("envshard_"): s.value for f in families for s in f.samples}
+    except (OSError, ValueError) as error:
+        return {"error": f"{endpoint.name}: {error}"}
+    return {**found, "serving": serving, "time": time.monotonic()}
+
+
+def _row(endpoint: Endpoint, before: Row, now: Row) -> Row:
+    row: Row = {"name": endpoint.name, "url": endpoint.url}
+    if "error" in now:
+        return {**row, "state": "unreachable", "error": now["error"]}
+    gained = {name: now[name] - before.get(name, now[name]) for name in now}
+    calls = gained if gained["env_call_seconds_count"] > 0 else now  # When idle, the whole life's.
+    return {
+        **row,
+        "state": "draining" if now["draining"] else "ready" if now["serving"] else "starting",
+        "slots": int(now["slots"]),
+        "used": int(now["slots_used"]),
+        "steps_per_second": max(0, gained["steps_total"]) / (gained["time"] or 1),
+        "step_ms": 1000 * calls["env_call_seconds_sum"] / (calls["env_call_seconds_count"] or 1),
+        "restarts": int(now["worker_restarts_total"]),
+    }
+
+
+def _table(rows: list[Row]) -> Table:
+    table = Table(*_COLUMNS, box=None)
+    for row in sorted(rows, key=lambda row: row["name"]):
+        forms = list(_COLUMNS.values())[: 2 if "error" in row else None]
+        table.add_row(*(Text(one_line(form.format(**row))) for form in forms))
+    return table

@@ -1,0 +1,45 @@
+"""`envshard up`."""
+
+import signal
+import threading
+from typing import Annotated
+
+import typer
+
+from envshard.cli import flags
+from envshard.discovery.local import LocalSource
+from envshard.net.driver import Driver
+from envshard.sync.pool import Pool
+
+
+def up(
+    env: flags.Env,
+    shards: Annotated[int, typer.Option(min=1, help="How many shards to serve.")],
+    kwargs: flags.Kwargs = "{}",
+    client_kwargs: flags.ClientKwargs = "",
+    host: flags.Host = "127.0.0.1",
+    port: flags.Port = 8000,
+    slots: flags.Slots = 1024,
+    start_timeout: flags.StartTimeout = 600,
+    step_timeout: flags.StepTimeout = 60,
+    lease: flags.Lease = 60,
+    idle: flags.Idle = 900,
+    drain: flags.Drain = 120,
+    no_replay: flags.NoReplay = False,
+    no_auth: flags.NoAuth = False,
+) -> None:
+    """Serve local shards on consecutive ports until interrupted."""
+    settings = {name: value for name, value in locals().items() if name not in ("shards", "port")}
+    variables = {f"ENVSHARD_{name.upper()}": str(value) for name, value in settings.items()}
+    flags.parse_kwargs(kwargs)
+    token = flags.token_for(host, no_auth)
+    ports = range(port, port + shards) if port else [0] * shards
+    source = LocalSource(env, {**variables, "ENVSHARD_LOG_LEVEL": "warning"}, token, ports, host)
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, signal.default_int_handler)
+    try:
+        with Pool(Driver(source, shards, start_timeout + 60, start_timeout)) as pool:
+            print(",".join(sorted(shard.url for shard in pool.shards)), flush=True)
+            threading.Event().wait()
+    except KeyboardInterrupt:
+        source.close()

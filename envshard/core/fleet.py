@@ -1,0 +1,181 @@
+"""The changing set of shards behind a pool: which of them may be used, and which are gone."""
+
+import logging
+import secrets
+from collections.abc import Callable, Sequence
+
+from envshard.core.link import QUIET_SECONDS, SILENT_SECONDS, Endpoint, Link, Order, State
+from envshard.core.slots import Slots
+from envshard.errors import EnvShardError, ProtocolError, Unavailable
+from envshard.wire import VERSION, values
+from envshard.wire import messages as m
+
+log = logging.getLogger("envshard")
+
+# A refused connection means that the shard is gone. If its episodes would be lost with it, allow
+# for a proxy in between that is only restarting.
+_REFUSED_SECONDS_UNREPLAYABLE = 3.0
+
+
+class Fleet:
+    def __init__(self, slots: Slots, clock: Callable[[], float]) -> None:
+        self.links: dict[str, Link] = {}
+        self.orders: list[tuple[Order, Link]] = []
+        self.welcome: m.Welcome | None = None  # The first, which says what this pool's env is.
+        self.changed = False
+        self._slots, self._clock = slots, clock
+
+    def discovered(self, endpoints: Sequence[Endpoint]) -> None:
+        listed = {endpoint.key: endpoint for endpoint in endpoints}
+        for key, endpoint in listed.items():
+            if key not in self.links:
+                self.links[key] = Link(endpoint, secrets.token_hex(16), self._clock())
+            self.links[key].endpoint = endpoint
+        for key, link in list(self.links.items()):
+            link.listed = key in listed  # An open stream is kept either way.
+            if not (link.listed or link.incarnation or link.state is not State.DOWN):
+                del self.links[key]
+        self.changed = True
+
+    def tick(self, now: float) -> float:
+        """Returns when to tick next, at the latest."""
+        soonest = float("inf")
+        for link in self.links.values():
+            if link.is_due_a_probe(now):
+                link.probing = True
+                self.orders.append((Order.PROBE, link))
+            elif link.state is State.DOWN and not link.probing:
+                soonest = min(soonest, link.probe_at)
+        return soonest
+
+    def probed(self, link: Link, health: m.Health) -> None:
+        now = self._clock()
+        link.probe_passed()
+        self.changed = True
+        if link.incarnation not in (None, health.incarnation):
+            death = next((d for d in health.deaths if d.incarnation == link.incarnation), None)
+            if death is None:
+                self._bury(link, f"{link.name} was replaced", None)
+            else:
+                culprit = death.slot if death.client == m.client_mark(link.client) else 0
+                self._bury(link, f"the worker of {link.name} {death.cause}", culprit)
+        if link.state is not State.DOWN:
+            link.probe_at = now + QUIET_SECONDS
+            # A worker that is not in a long call would have answered: the stream itself is stuck.
+            stuck = now > link.heard_at + SILENT_SECONDS and health.call_seconds < QUIET_SECONDS
+            if stuck and link.is_owed_a_reply:
+                self.hang_up(link, "its stream went silent")
+        elif not (link.listed or link.incarnation):
+            self.links.pop(link.endpoint.key, None)
+        elif not health.serving:
+            link.trouble = "its worker is starting"
+            link.retry_later(now)
+        elif link.rejection and link.expected == health.incarnation:
+            link.probe_at = now + QUIET_SECONDS
+        elif self.links.get(link.endpoint.key) is link:
+            link.state, link.expected, link.rejection = State.DIALLING, health.incarnation, None
+            self.orders.append((Order.DIAL, link))
+
+    def probe_failed(self, link: Link, trouble: str, refused: bool) -> None:
+        patience = SILENT_SECONDS
+        if refused:
+            patience = 0.0 if self._slots.replayable else _REFUSED_SECONDS_UNREPLAYABLE
+        link.trouble, link.rejection = trouble, None
+        self.changed = True
+        if link.probe_failed(
+            self._clock(), patience if link.state is State.DOWN else SILENT_SECONDS
+        ):
+            if link.incarnation or link.state is not State.DOWN:
+                self._bury(link, f"{link.name} is gone ({trouble})", None)
+            if not link.listed:
+                self.links.pop(link.endpoint.key, None)
+
+    def dialled(self, link: Link) -> bool:
+        """Returns whether the stream is still wanted."""
+        if link.state is not State.DIALLING:
+            return False
+        link.greet(self._clock())
+        return True
+
+    def dropped(self, link: Link, trouble: str) -> None:
+        link.went_down(self._clock(), trouble)
+        self.changed = True
+
+    def hang_up(self, link: Link, trouble: str) -> None:
+        self.orders.append((Order.HANG_UP, link))
+        self.dropped(link, trouble)
+
+    def reject(self, link: Link, error: EnvShardError) -> None:
+        """Leave this worker alone for good. Its successor gets a new chance."""
+        log.warning("not using %s: %s", link.name, error)
+        link.probing = False
+        self._bury(link, f"{link.name} cannot be used ({error})", 0)
+        link.rejection = error
+        link.probe_at = self._clock() + QUIET_SECONDS
+
+    def welcomed(self, link: Link, welcome: m.Welcome) -> None:
+        if welcome.version != VERSION:
+            raise ProtocolError(f"it speaks protocol version {welcome.version}, not {VERSION}")
+        if welcome.incarnation != link.expected:  # Its worker died since the probe; ask why.
+            self.hang_up(link, "its worker was replaced")
+            return
+        if objection := self._objection(link, welcome):
+            self.reject(link, Unavailable(f"{link.name} {objection}"))
+            return
+        self.welcome = self.welcome or welcome
+        self._slots.replayable &= welcome.replayable
+        resumed, link.incarnation = link.incarnation is not None, welcome.incarnation
+        link.state, link.capacity, link.trouble = State.UP, welcome.capacity, None
+        self.changed = True
+        if resumed:
+            self._slots.stats.reconnects += 1
+            log.info("resumed the stream to %s", link.name)
+        kept = set(welcome.slots)
+        expired = [
+            home
+            for home in link.homes.values()
+            if home.number not in kept and not isinstance(home.unanswered, m.Open)
+        ]
+        if expired:
+            self._slots.on_homes_gone(expired, f"the lease on {link.name} ran out", 0)
+
+    def hopeless(self) -> EnvShardError | None:
+        """Why waiting is of no use: some shard was rejected, and no other may come up."""
+        if any(link.may_come_up for link in self.links.values()):
+            return None
+        return next((link.rejection for link in self.links.values() if link.rejection), None)
+
+    def troubles(self) -> str:
+        found = [
+            f"{link.name}: {link.rejection or link.trouble or 'it has not answered yet'}"
+            for link in self.links.values()
+            if link.state is not State.UP
+        ]
+        found += [f"{link.name} is draining" for link in self.links.values() if link.draining]
+        return "; ".join(found[:4]) or "no other shard is listed"
+
+    def _objection(self, link: Link, welcome: m.Welcome) -> str | None:
+        for other in self.links.values():
+            if other is not link and other.incarnation == welcome.incarnation:
+                return f"is the same shard as {other.name}"
+        ours = self.welcome or welcome
+        if welcome.env != ours.env:
+            return f"serves the env {welcome.env!r}, and this pool {ours.env!r}"
+        if welcome.kwargs != ours.kwargs:
+            theirs, own = values.decode(welcome.kwargs), values.decode(ours.kwargs)
+            if theirs != own:
+                return f"makes its env with the kwargs {theirs}, and this pool's with {own}"
+        if welcome.spaces != ours.spaces:
+            return f"serves {welcome.env!r} with other spaces than this pool's"
+        return None
+
+    def _bury(self, link: Link, cause: str, culprit: int | None) -> None:
+        if link.state is not State.DOWN:
+            self.hang_up(link, cause)
+        homes = list(link.homes.values())
+        if link.incarnation and (homes or not link.draining):
+            self._slots.stats.recreated_workers += 1
+            log.warning("%s; recovering its %d slots", cause, len(homes))
+        link.incarnation, link.load, self.changed = None, m.Load(0, 0, False), True
+        self._slots.usable = [each for each in self._slots.usable if each is not link]
+        self._slots.on_homes_gone(homes, cause, culprit)

@@ -1,0 +1,155 @@
+"""A client's connection to one shard: when to ask after it, to dial it, and to give it up.
+
+A link that is not up is probed. Only an answer that names another worker, or the lack of answers,
+says that the slots are gone; otherwise the stream is dialled again and resumes where it was.
+"""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from envshard.core.slot import Home, Kind, Slot
+from envshard.errors import EnvShardError
+from envshard.wire import VERSION
+from envshard.wire import messages as m
+
+QUIET_SECONDS = 3.0  # How long a client waits for a reply before it asks /healthz.
+SILENT_SECONDS = 15.0  # How long /healthz may fail before the shard is given up.
+
+_MIN_FAILED_PROBES = 2  # So that a client that was itself stopped does not blame the shard.
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    """A shard as discovery lists it. `key` tells apart two that have had the same address."""
+
+    key: str
+    name: str
+    url: str
+    draining: bool = False
+
+
+class State(Enum):
+    DOWN = auto()
+    DIALLING = auto()
+    GREETING = auto()
+    UP = auto()
+
+
+class Order(Enum):
+    """What the core asks of its driver."""
+
+    PROBE = auto()
+    DIAL = auto()
+    HANG_UP = auto()
+
+
+class Link:
+    def __init__(self, endpoint: Endpoint, client: str, now: float) -> None:
+        self.endpoint = endpoint
+        self.client = client
+        self.listed = True
+        self.state = State.DOWN
+        self.outbox: list[m.Item] = []
+        self.owes_receipt = False  # A shard sends its next load once it hears from us.
+        self.homes: dict[int, Home] = {}
+        self.residents = 0  # Of `homes`, those of vectors.
+        self.incarnation: str | None = None  # The worker that holds `homes`.
+        self.expected: str | None = None  # The worker that is being dialled.
+        self.capacity = 0
+        self.load = m.Load(0, 0, False)
+        self.has_load = False
+        self.trouble: str | None = None
+        self.rejection: EnvShardError | None = None
+        self.probing = False
+        self.probe_at = now
+        self.heard_at = self.down_at = now
+        self._failing_since = now
+        self._failures = 0
+        self._last_number = 0
+
+    @property
+    def name(self) -> str:
+        return self.endpoint.name
+
+    @property
+    def draining(self) -> bool:
+        return self.load.draining or self.endpoint.draining
+
+    @property
+    def usable(self) -> bool:
+        return self.state is State.UP and self.has_load and not self.draining and not self._failures
+
+    @property
+    def room(self) -> int:
+        return self.load.allowance - len(self.homes)
+
+    @property
+    def used(self) -> int:
+        return self.load.others + len(self.homes)
+
+    @property
+    def may_come_up(self) -> bool:
+        return self.rejection is None and (self.state is State.UP or not self._failures)
+
+    @property
+    def is_owed_a_reply(self) -> bool:
+        return self.state is State.GREETING or any(home.unanswered for home in self.homes.values())
+
+    def open(self, slot: Slot) -> Home:
+        self._last_number += 1
+        request = m.Open(self._last_number, slot.kwargs, slot.kind is Kind.EPISODE)
+        home = self.homes[request.slot] = Home(self, request.slot, slot, unanswered=request)
+        self.residents += slot.kind is Kind.VECTOR
+        self.outbox.append(request)
+        return home
+
+    def close(self, home: Home) -> None:
+        if self.homes.pop(home.number, None):
+            self.residents -= home.slot.kind is Kind.VECTOR
+            if self.state in (State.GREETING, State.UP):  # Otherwise the next hello says it.
+                self.outbox.append(m.Close(home.number))
+
+    def greet(self, now: float) -> None:
+        self.state, self.heard_at = State.GREETING, now
+        self.outbox = [m.Hello(VERSION, self.client, list(self.homes))]
+        # Opens go first and in order. The shard runs no sequence number twice.
+        unanswered = [home.unanswered for home in self.homes.values() if home.unanswered]
+        self.outbox += sorted(unanswered, key=lambda item: not isinstance(item, m.Open))
+
+    def went_down(self, now: float, trouble: str) -> None:
+        if self.state is State.UP:
+            self.down_at = self.probe_at = now
+        else:
+            self.retry_later(now)
+        self.state, self.trouble, self.has_load = State.DOWN, trouble, False
+        self.outbox = []
+
+    def retry_later(self, now: float) -> None:
+        self.probe_at = now + min(1.0, max(0.01, (now - self.down_at) / 20))
+
+    def is_due_a_probe(self, now: float) -> bool:
+        if self.probing or self.state is State.DIALLING or now < self.probe_at:
+            return False
+        if self.state is State.DOWN or self._failures:
+            return True
+        if now < self.heard_at + QUIET_SECONDS:
+            return False
+        if self.is_owed_a_reply or not self.listed:
+            return True
+        self.heard_at = now  # Silence is no sign while nothing is owed.
+        return False
+
+    def probe_passed(self) -> None:
+        self.probing, self._failures = False, 0
+
+    def probe_failed(self, now: float, patience: float) -> bool:
+        """Returns whether it is time to give the shard up."""
+        self.probing = False
+        if not self._failures:
+            self._failing_since = now
+        self._failures += 1
+        self.retry_later(now)
+        if not patience or (self.state is State.DOWN and not self.listed):
+            return True
+        waited = now - max(self._failing_since, self.heard_at)
+        return self._failures >= _MIN_FAILED_PROBES and waited >= patience

@@ -1,0 +1,40 @@
+"""Callers' arguments as requests, checked before any env is touched."""
+
+from typing import Any
+
+import numpy as np
+
+from envshard.wire import messages as m
+from envshard.wire import values
+
+
+def reset(seed: Any, options: Any, drawn: bool = False) -> m.Reset:
+    if seed is not None:
+        if isinstance(seed, bool) or not isinstance(seed, int | np.integer):
+            raise TypeError(f"a seed must be an integer or None, not {seed!r}")
+        if seed < 0:
+            raise ValueError(f"a seed must not be negative, as {seed} is")
+        seed = int(seed)
+    if not isinstance(options, dict | None):
+        raise TypeError(f"options must be a dict or None, not {options!r}")
+    return m.Reset(0, 0, False, values.encode(seed), encode("options", options), drawn)
+
+
+def call(name: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> m.Call:
+    if not isinstance(name, str):
+        raise TypeError(f"an attribute's name must be text, not {name!r}")
+    return m.Call(0, 0, False, values.printable(name), encode("a call", (args, kwargs)))
+
+
+def encode(what: str, value: Any) -> bytes:
+    encoded = values.encode(value)
+    m.check_fits(what, encoded)
+    return encoded
+
+
+def check_count(name: str, count: Any) -> int:
+    if isinstance(count, bool) or not isinstance(count, int | np.integer):
+        raise TypeError(f"{name} must be an integer, not {count!r}")
+    if count < 1:
+        raise ValueError(f"{name} must be 1 or more, not {count}")
+    return int(count)

@@ -1,0 +1,1 @@
+"""A target in, a changing list of shards out."""

@@ -1,0 +1,177 @@
+"""Shards as child processes, started as the operator starts a pod: `envpod serve` and variables."""
+
+import json
+import logging
+import os
+import secrets
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from typing import IO, Any
+
+import cloudpickle
+import gymnasium
+
+from envshard.core.link import Endpoint
+from envshard.discovery.source import Fail, Publish, Source, http_url
+from envshard.errors import EnvError
+from envshard.net.stream import close_in_forks
+
+log = logging.getLogger("envshard")
+
+EnvName = str | Callable[..., Any]
+
+_EXIT_SECONDS = 10.0
+_ONE_THREAD = dict.fromkeys(["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"], "1")
+
+
+def listen(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        return socket.create_server((host, port), family=family, backlog=2048)
+    except (OSError, OverflowError) as error:
+        raise OSError(f"cannot listen on {host} port {port}: {error}") from None
+
+
+class LocalSource(Source):
+    """Keeps a shard running for each port. Port 0 is any free one, and another at each restart."""
+
+    def __init__(
+        self,
+        name: str,
+        variables: Mapping[str, str],
+        token: str | None,
+        ports: Sequence[int],
+        host: str = "127.0.0.1",
+        factory: bytes | None = None,
+    ) -> None:
+        super().__init__(name, token)
+        inherited = {k: v for k, v in os.environ.items() if not k.startswith("ENVSHARD_")}
+        self._environ = {**_ONE_THREAD, **inherited, **variables, "ENVSHARD_TOKEN": token or ""}
+        self._environ["PYTHONPATH"] = os.pathsep.join(os.path.abspath(path) for path in sys.path)
+        self._host, self.ports, self._factory = host, ports, factory
+        self._lock = threading.Lock()
+        self._running: dict[int, tuple[Endpoint, subprocess.Popen[bytes], socket.socket]] = {}
+
+    @classmethod
+    def of(
+        cls,
+        env: EnvName,
+        shards: int | None,
+        kwargs: dict[str, Any] | None,
+        slots: int,
+        step_timeout: float,
+        replayable: bool,
+    ) -> "LocalSource":
+        shards = _cpu_count() if shards is None else shards
+        for name, count in (("shards", shards), ("slots", slots)):
+            if not isinstance(count, int) or count < 1:
+                raise ValueError(f"{name} must be an integer of 1 or more, not {count!r}")
+        if not step_timeout > 0:
+            raise ValueError(f"step_timeout must be positive, not {step_timeout!r}")
+        if not (isinstance(env, str) or callable(env)):
+            raise TypeError(f"env must be an id or a callable that makes one, not {env!r}")
+        if not isinstance(kwargs, dict | None):
+            raise TypeError(f"kwargs must be a dict, not {kwargs!r}")
+        name = env if isinstance(env, str) else getattr(env, "__name__", type(env).__name__)
+        # An id may be registered in this process only, and kwargs may be more than JSON.
+        source = gymnasium.registry.get(env, env) if isinstance(env, str) else env
+        variables = {
+            "ENVSHARD_ENV": name,
+            "ENVSHARD_CLIENT_KWARGS": "*",
+            "ENVSHARD_SLOTS": str(slots),
+            "ENVSHARD_STEP_TIMEOUT": str(step_timeout),
+            "ENVSHARD_NO_REPLAY": str(not replayable),
+            "ENVSHARD_LOG_LEVEL": "error",
+        }
+        factory = cloudpickle.dumps((source, kwargs or {}))
+        return cls(name, variables, secrets.token_urlsafe(32), [0] * shards, factory=factory)
+
+    def start(self, publish: Publish, fail: Fail) -> None:
+        listeners: list[socket.socket] = []
+        try:
+            listeners.extend(listen(self._host, port) for port in self.ports)
+        except OSError:
+            for listener in listeners:
+                listener.close()
+            raise
+        for index, listener in enumerate(listeners):
+            arguments = index, listener, publish, fail
+            threading.Thread(target=self._keep, args=arguments, daemon=True).start()
+
+    def close(self) -> None:
+        with self._lock:
+            super().close()
+            running = list(self._running.values())
+        for _, _, lifeline in running:
+            with suppress(OSError):
+                lifeline.shutdown(socket.SHUT_WR)
+        for _, process, _ in running:
+            try:
+                process.wait(_EXIT_SECONDS)
+            except subprocess.TimeoutExpired:
+                process.kill()
+                process.wait()
+
+    def _keep(
+        self, index: int, listener: socket.socket | None, publish: Publish, fail: Fail
+    ) -> None:
+        while True:
+            try:
+                error = self._run(index, listener or listen(self._host, self.ports[index]), publish)
+            except OSError as cause:
+                error = EnvError(f"cannot start a shard: {cause}")
+            listener = None
+            if error:
+                fail(error)
+            if self._closed.wait(1 if error else 0):
+                return
+            log.warning("restarting local-%d%s", index, f": {error}" if error else "")
+
+    def _run(self, index: int, listener: socket.socket, publish: Publish) -> EnvError | None:
+        """Run one shard until it ends. Returns why it could not start, if that is what ended it."""
+        # The shard ends when this socket does, which is however this process ends.
+        lifeline, theirs = map(close_in_forks, socket.socketpair())
+        with lifeline:
+            with self._lock, listener, theirs, tempfile.TemporaryFile() as factory:
+                if self._closed.is_set():
+                    return None
+                url = http_url(*listener.getsockname()[:2])
+                endpoint = Endpoint(secrets.token_hex(8), f"local-{index}", url)
+                process = self._spawn(endpoint.name, listener, theirs, factory)
+                self._running[index] = endpoint, process, lifeline
+                publish([each[0] for each in self._running.values()])
+            with lifeline.makefile("rb") as stream:
+                last_words = stream.read()
+        code = process.wait()
+        with self._lock:
+            del self._running[index]
+            publish([each[0] for each in self._running.values()])
+        if last_words:
+            message, trace = json.loads(last_words)
+            return EnvError(message, shard=endpoint.name).with_remote_traceback(trace)
+        return EnvError(f"{endpoint.name} exited with code {code}") if code > 0 else None
+
+    def _spawn(
+        self, name: str, listener: socket.socket, lifeline: socket.socket, factory: IO[bytes]
+    ) -> subprocess.Popen[bytes]:
+        fds = {"ENVSHARD_LISTEN_FD": listener.fileno(), "ENVSHARD_PARENT_FD": lifeline.fileno()}
+        if self._factory:
+            factory.write(self._factory)
+            factory.flush()
+            fds["ENVSHARD_FACTORY_FD"] = factory.fileno()
+        return subprocess.Popen(
+            [sys.executable, "-m", "envpod", "serve"],
+            env={**self._environ, **{k: str(fd) for k, fd in fds.items()}, "ENVSHARD_NAME": name},
+            stdin=subprocess.DEVNULL,
+            pass_fds=list(fds.values()),
+            start_new_session=True,  # Ctrl-C is for the trainer to handle.
+        )
+
+
+def _cpu_count() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

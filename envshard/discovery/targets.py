@@ -1,0 +1,75 @@
+"""Reads a target, and lists the two simple kinds: URLs and a DNS name."""
+
+import os
+import re
+import socket
+from collections.abc import Sequence
+from urllib.parse import SplitResult, urlsplit
+
+from envshard.core.link import Endpoint
+from envshard.discovery.kube import KubernetesSource
+from envshard.discovery.source import Publish, Source, http_url
+
+_FORMS = "k8s://NAMESPACE/NAME, dns://HOST:PORT, or http(s):// URLs"
+_KUBERNETES = re.compile(r"k8s://([a-z0-9][-a-z0-9]*)/([a-z0-9][-a-z0-9]*)/?")
+_DNS_SECONDS = 2.0
+
+
+def parse_target(target: str | Sequence[str], token: str | None = None) -> Source:
+    parts = target.split(",") if isinstance(target, str) else target
+    if not isinstance(parts, Sequence) or not all(isinstance(part, str) for part in parts):
+        raise TypeError(f"a target is text or a list of URLs, not {target!r}")
+    parts = [part.strip() for part in parts if part.strip()]
+    token = token or os.environ.get("ENVSHARD_TOKEN", "").strip() or None
+    if len(parts) == 1 and (found := _KUBERNETES.fullmatch(parts[0])):
+        return KubernetesSource(found[1], found[2], token)
+    urls = [_split(part) for part in parts]
+    if len(urls) == 1 and urls[0].scheme == "dns" and urls[0].port and len(urls[0].path) <= 1:
+        return DnsSource(urls[0].hostname or "", urls[0].port, token)
+    if urls and all(url.scheme in ("http", "https") for url in urls):
+        return UrlSource([url.geturl().rstrip("/") for url in urls], token)
+    raise ValueError(f"the target {target!r} is none of {_FORMS}")
+
+
+def _split(text: str) -> SplitResult:
+    if "@" in text:
+        raise ValueError("a target holds no credentials; pass token= or set ENVSHARD_TOKEN")
+    try:
+        url = urlsplit(text)
+        if url.hostname and url.port != 0 and not (url.query or url.fragment):
+            url.hostname.encode("idna")
+            if text.isprintable() and " " not in text:
+                return url
+    except ValueError:
+        pass
+    raise ValueError(f"the target {text!r} is none of {_FORMS}")
+
+
+class UrlSource(Source):
+    def __init__(self, urls: list[str], token: str | None) -> None:
+        super().__init__(",".join(urls), token)
+        self._urls = dict.fromkeys(urls)
+
+    def watch(self, publish: Publish) -> None:
+        publish([Endpoint(url, url.partition("://")[2], url) for url in self._urls])
+
+
+class DnsSource(Source):
+    """Every address of a name, such as a headless Service's, is a shard."""
+
+    def __init__(self, host: str, port: int, token: str | None) -> None:
+        super().__init__(f"dns://{host}:{port}", token)
+        self._host, self._port = host, port
+
+    def watch(self, publish: Publish) -> None:
+        while not self._closed.is_set():
+            try:
+                found = socket.getaddrinfo(self._host, self._port, type=socket.SOCK_STREAM)
+            except OSError as error:
+                # The last list stands: a shard that is really gone fails its probe.
+                self.trouble = f"{self._host} did not resolve: {error}"
+            else:
+                self.trouble = None
+                urls = sorted({http_url(str(address[0]), self._port) for *_, address in found})
+                publish([Endpoint(url, url.removeprefix("http://"), url) for url in urls])
+            self._closed.wait(_DNS_SECONDS)

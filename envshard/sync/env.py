@@ -1,0 +1,76 @@
+"""One remote env."""
+
+import warnings
+from typing import Any
+
+import gymnasium
+
+from envshard.core import requests
+from envshard.errors import EpisodeLost, ResetNeeded
+from envshard.sync.held import Held, check, returned
+from envshard.wire import messages as m
+from envshard.wire import values
+
+
+class RemoteEnv(gymnasium.Env[Any, Any]):
+    """A `gymnasium.Env` that runs on a shard. Made by `Pool.env`."""
+
+    def __init__(self, held: Held) -> None:
+        self._held = held
+        self.observation_space, self.action_space = held.observation_space, held.action_space
+        self.metadata, self.render_mode = held.details["metadata"], held.details["render_mode"]
+        self._needs_reset = True
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[Any, dict[str, Any]]:
+        request = requests.reset(seed, options)
+        super().reset(seed=None if seed is None else int(seed))
+        self._needs_reset, lost = True, {}
+        while isinstance(outcome := self._run(request), EpisodeLost):
+            warnings.warn(f"{outcome}; going on with a fresh env", RuntimeWarning, stacklevel=2)
+            lost = {"envshard_lost": True}
+        observation, *_, info = self._unpack(outcome)
+        return observation, info | lost
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        self._held.check_open()
+        request = m.Step(0, 0, False, requests.encode("an action", action))
+        if self._needs_reset:
+            raise ResetNeeded(
+                "call reset before step, and after a step that failed or was interrupted"
+            )
+        self._needs_reset = True
+        return self._unpack(self._run(request))
+
+    def render(self) -> Any:
+        return self._call("render")
+
+    def has_wrapper_attr(self, name: str) -> bool:
+        return hasattr(self, name) or (name[:1] != "_" and self._call("has_wrapper_attr", name))
+
+    def get_wrapper_attr(self, name: str) -> Any:
+        return getattr(self, name) if hasattr(self, name) else self._call("get_wrapper_attr", name)
+
+    def set_wrapper_attr(self, name: str, value: Any, *, force: bool = True) -> bool:
+        return bool(self._call("set_wrapper_attr", name, value, force=force))
+
+    def close(self) -> None:
+        self._held.close()
+
+    def _run(self, request: m.SlotRequest) -> Any:
+        return self._held.run([0], lambda _: request)[0]
+
+    def _call(self, name: str, *args: Any, **kwargs: Any) -> Any:
+        outcome = self._run(requests.call(name, args, kwargs))
+        check(self._held.slots[0].loss)  # Or the answer would come from a fresh env.
+        return returned(outcome)
+
+    def _unpack(self, outcome: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        result: m.Result = check(outcome)
+        self._needs_reset = False
+        driver = self._held.session.driver
+        info = driver.decode_info(result.info)
+        driver.show_warnings()
+        observation = values.decode(result.observation)
+        return observation, result.reward, result.terminated, result.truncated, info

@@ -1,0 +1,133 @@
+"""Lets threads share one driver, each doing the I/O on its own stack while it waits.
+
+`with session:` guards the core. One waiting thread at a time polls the sockets for all of them.
+"""
+
+# `signal.signal` converts handlers to enums, which costs as much as a CartPole step.
+import _signal  # type: ignore[import-not-found]
+import select
+import signal
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+from envshard.net.driver import Driver
+
+_IDLE_SECONDS = 0.1
+
+
+class Session:
+    def __init__(self, driver: Driver) -> None:
+        self.driver = driver
+        self.core = driver.core
+        self._lock = threading.Lock()
+        self._progress = threading.Condition(self._lock)
+        self._polling = False
+        self._followers = 0
+        self._uses = 0
+        self._abandoned = False
+        self._handler: Any = None
+        self._interrupt: tuple[Any, ...] | None = None
+        threading.Thread(target=self._keep_house, name="envshard-idle", daemon=True).start()
+
+    def __enter__(self) -> None:
+        self.driver.check_open()
+        # Ctrl-C between two of the core's statements would tear a journal, so it is held back.
+        if threading.current_thread() is threading.main_thread():
+            handler = _signal.getsignal(signal.SIGINT)
+            if callable(handler):
+                self._handler = handler
+                _signal.signal(signal.SIGINT, self._hold_interrupt)
+        self._lock.acquire()
+        self._uses += 1
+
+    def __exit__(self, *_: object) -> None:
+        try:
+            if not self.driver.closed:
+                self.driver.flush()
+        finally:
+            self._lock.release()
+            if self._handler and threading.current_thread() is threading.main_thread():
+                handler, self._handler = self._handler, None
+                _signal.signal(signal.SIGINT, handler)
+                self._deliver_interrupt(handler)
+
+    def wait(self, done: Callable[[], bool], timeout: float | None = None) -> bool:
+        """Call inside `with`. Returns False if `timeout` passed first."""
+        driver = self.driver
+        deadline = float("inf") if timeout is None else time.monotonic() + timeout
+        expired = False
+        while True:
+            driver.flush()
+            if done():
+                return True
+            if expired:
+                return False
+            now = time.monotonic()
+            expired = now >= deadline
+            self._poll(max(0.0, min(deadline, self.core.wake_at) - now))
+            if self._interrupt and threading.current_thread() is threading.main_thread():
+                self._deliver_interrupt(self._handler)
+
+    def close(self) -> None:
+        if self.driver.is_ours:
+            with self._lock:
+                self.driver.close()
+                self._progress.notify_all()
+
+    def close_when_safe(self) -> None:
+        """For a finalizer, which the collector may run on a thread that holds the lock."""
+        if self._lock.locked():
+            self._abandoned = True
+        else:
+            self.close()
+
+    def _poll(self, timeout: float) -> None:
+        if self._polling:
+            self._followers += 1
+            try:
+                self._progress.wait(timeout)
+            finally:
+                self._followers -= 1
+            self.driver.check_open()
+            return
+        self._polling = True
+        self._lock.release()
+        try:
+            ready = self.driver.selector.select(timeout)
+        except (ValueError, OSError):  # Another thread has closed the pool.
+            ready = []
+        finally:
+            self._lock.acquire()
+            self._polling = False
+            if self._followers:
+                self._progress.notify_all()
+        self.driver.check_open()
+        self.driver.handle(ready)
+
+    def _hold_interrupt(self, *arguments: Any) -> None:
+        self._interrupt = arguments
+
+    def _deliver_interrupt(self, handler: Callable[..., Any]) -> None:
+        if arguments := self._interrupt:
+            self._interrupt = None
+            handler(*arguments)
+
+    def _keep_house(self) -> None:
+        """While the trainer is elsewhere: resume dropped streams, and leave draining shards."""
+        driver, seen = self.driver, -1
+        readable = select.poll()
+        readable.register(driver.selector.fileno(), select.POLLIN)
+        while not (driver.closed or self._abandoned):
+            if seen != self._uses or self._polling:
+                seen = self._uses
+                time.sleep(_IDLE_SECONDS)
+                continue
+            with self._lock:
+                if not (driver.closed or self._polling):
+                    driver.handle(driver.selector.select(0))
+                    driver.flush()
+                    self._progress.notify_all()
+            readable.poll(1000 * _IDLE_SECONDS)
+        self.close()
