@@ -1,0 +1,1 @@
+"""The Kubernetes operator. `manifests` and `status` decide; the other modules do the I/O."""

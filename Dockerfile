@@ -1,0 +1,19 @@
+# One image for the operator, the shards, the gateway and the envshard command.
+FROM python:3.11-slim
+ENV PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1 PIP_ROOT_USER_ACTION=ignore PYTHONUNBUFFERED=1
+RUN useradd --uid 10001 --user-group --create-home envshard
+WORKDIR /usr/src/envshard
+
+# The dependencies have a layer of their own, which a change to the code leaves cached.
+COPY pyproject.toml constraints.txt ./
+RUN python -c "import tomllib; p = tomllib.load(open('pyproject.toml', 'rb'))['project']; \
+print(*p['dependencies'], *p['optional-dependencies']['operator'], sep='\n')" >requirements.txt \
+    && pip install -c constraints.txt -r requirements.txt
+
+COPY . .
+RUN pip install -c constraints.txt ".[operator]"
+
+# A number, so that Kubernetes can tell that it is not root.
+USER 10001:10001
+WORKDIR /home/envshard
+CMD ["envshard", "--help"]

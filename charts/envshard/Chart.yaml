@@ -1,0 +1,7 @@
+apiVersion: v2
+name: envshard
+description: An operator that runs reinforcement-learning environments as a service
+type: application
+version: 0.1.0
+appVersion: 0.1.0
+kubeVersion: ">=1.29.0-0"

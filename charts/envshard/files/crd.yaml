@@ -1,0 +1,244 @@
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: envshardsets.envshard.dev
+  annotations:
+    # Deleting the CRD would delete every set.
+    helm.sh/resource-policy: keep
+spec:
+  group: envshard.dev
+  scope: Namespaced
+  names: {kind: EnvShardSet, plural: envshardsets, singular: envshardset, shortNames: [ess]}
+  versions:
+    - name: v1alpha1
+      served: true
+      storage: true
+      subresources:
+        status: {}
+        scale:
+          specReplicasPath: .spec.shards
+          statusReplicasPath: .status.shards
+          labelSelectorPath: .status.selector
+      additionalPrinterColumns:
+        - {name: Env, type: string, jsonPath: .spec.env.id}
+        - {name: Shards, type: integer, jsonPath: .spec.shards}
+        - {name: Ready, type: integer, jsonPath: .status.readyShards}
+        - {name: Status, type: string, jsonPath: '.status.conditions[?(@.type=="Ready")].reason'}
+        - {name: Age, type: date, jsonPath: .metadata.creationTimestamp}
+        - name: Message
+          type: string
+          priority: 1
+          jsonPath: '.status.conditions[?(@.type=="Ready")].message'
+      schema:
+        openAPIV3Schema:
+          description: A set of shards, each one pod, that serve instances of one environment.
+          type: object
+          required: [spec]
+          x-kubernetes-validations:
+            - rule: >-
+                size(self.metadata.name) <= 52 && self.metadata.name.matches('^[a-z][-a-z0-9]*$')
+              message: >-
+                metadata.name must start with a letter and have no dot and at most 52 characters,
+                since Services are named after it
+          properties:
+            spec:
+              description: What to serve, and on how many shards.
+              type: object
+              required: [shards, env]
+              properties:
+                shards:
+                  description: The number of pods. Each runs one env call at a time, on one core.
+                  type: integer
+                  format: int32
+                  minimum: 0
+                  maximum: 10000
+                env:
+                  description: The environment that every shard serves.
+                  type: object
+                  required: [id]
+                  properties:
+                    id:
+                      description: >-
+                        A Gymnasium id (CartPole-v1), module:id (ale_py:ALE/Pong-v5) or
+                        module:callable (my_game:make_env).
+                      type: string
+                      maxLength: 512
+                      pattern: '^[^\p{Z}\p{C}]+$'
+                    kwargs:
+                      description: The keyword arguments with which each instance is made.
+                      type: object
+                      x-kubernetes-preserve-unknown-fields: true
+                      default: {}
+                    clientKwargs:
+                      description: The names of the keyword arguments that a client may set.
+                      type: array
+                      maxItems: 256
+                      items: {type: string, maxLength: 128, pattern: '^[\p{L}_][\p{L}\p{N}_]*$'}
+                      default: []
+                    replayable:
+                      description: >-
+                        Whether an episode may be rebuilt on another shard by running its actions
+                        again. Set it to false for an env with effects outside itself.
+                      type: boolean
+                      default: true
+                image:
+                  description: >-
+                    An image that holds envshard and the env. If empty, the chart's shardImage,
+                    or else the operator's own.
+                  type: string
+                  maxLength: 1024
+                  pattern: '^[-A-Za-z0-9._:/@]*$'
+                  default: ""
+                slotsPerShard:
+                  description: The most env instances that one shard holds.
+                  type: integer
+                  minimum: 1
+                  maximum: 65536
+                  default: 1024
+                startTimeoutSeconds:
+                  description: How long making one env instance may take.
+                  type: integer
+                  minimum: 1
+                  maximum: 604800
+                  default: 600
+                stepTimeoutSeconds:
+                  description: How long one env call may take before its worker is replaced.
+                  type: integer
+                  minimum: 1
+                  maximum: 604800
+                  default: 60
+                leaseSeconds:
+                  description: How long a shard keeps the slots of a client whose connection dropped.
+                  type: integer
+                  minimum: 1
+                  maximum: 604800
+                  default: 60
+                idleSeconds:
+                  description: How long an episode on the JSON routes lives without a call.
+                  type: integer
+                  minimum: 1
+                  maximum: 604800
+                  default: 900
+                drainSeconds:
+                  description: How long a leaving shard waits for its slots to move or finish.
+                  type: integer
+                  minimum: 0
+                  maximum: 604800
+                  default: 120
+                resources: &resources
+                  description: The envpod container's compute resources, as in a Pod.
+                  type: object
+                  default: {}
+                  properties:
+                    requests:
+                      description: What the scheduler reserves, such as cpu and memory.
+                      type: object
+                      # Untyped, since int-or-string would refuse the 0.5 that a Pod takes.
+                      additionalProperties: &quantity
+                        x-kubernetes-preserve-unknown-fields: true
+                        minimum: 0
+                        pattern: '^\+?([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]+)?$'
+                    limits:
+                      description: The most that the container may use.
+                      type: object
+                      additionalProperties: *quantity
+                podTemplate: &podTemplate
+                  description: >-
+                    Merged over the generated pod template: maps by key, and containers, variables,
+                    ports and volumes by name. The generated container is called envpod.
+                  type: object
+                  default: {}
+                  properties:
+                    metadata:
+                      description: More labels and annotations for the pods.
+                      type: object
+                      properties:
+                        labels:
+                          description: More labels for the pods.
+                          type: object
+                          additionalProperties: {type: string}
+                          x-kubernetes-validations:
+                            - rule: "!('envshard.dev/set' in self || 'envshard.dev/gateway' in self)"
+                              message: envshard.dev/set and envshard.dev/gateway are the operator's
+                        annotations:
+                          description: More annotations for the pods.
+                          type: object
+                          additionalProperties: {type: string}
+                    spec:
+                      description: Any part of a Pod's spec. A mistake shows in the set's status.
+                      type: object
+                      x-kubernetes-preserve-unknown-fields: true
+                auth:
+                  description: Who may use the shards and the gateway.
+                  type: object
+                  default: {}
+                  properties:
+                    mode:
+                      description: >-
+                        Token demands the key "token" of the generated Secret NAME-token. None
+                        admits anyone who can reach the pods.
+                      type: string
+                      enum: [Token, None]
+                      default: Token
+                gateway:
+                  description: One address, NAME-gateway:8000, for HTTP clients of all the shards.
+                  type: object
+                  default: {}
+                  properties:
+                    enabled:
+                      description: Whether to run the gateway. Its restart loses its episodes.
+                      type: boolean
+                      default: false
+                    resources: *resources
+                    podTemplate: *podTemplate
+            status:
+              description: What the operator last saw.
+              type: object
+              # GitOps tools then take a new set as not yet handled, rather than as healthy.
+              default: {observedGeneration: 0}
+              properties:
+                shards:
+                  description: The number of shard pods, without those that are leaving.
+                  type: integer
+                  format: int32
+                readyShards:
+                  description: The number of shards that take new episodes.
+                  type: integer
+                  format: int32
+                selector:
+                  description: The label selector of the shards' pods.
+                  type: string
+                observedGeneration:
+                  description: The metadata.generation that this status is about.
+                  type: integer
+                  format: int64
+                conditions:
+                  description: Ready, Progressing and Degraded, of which exactly one is true.
+                  type: array
+                  x-kubernetes-list-type: map
+                  x-kubernetes-list-map-keys: [type]
+                  items:
+                    type: object
+                    required: [type, status, reason, message, lastTransitionTime]
+                    properties:
+                      type:
+                        description: Ready, Progressing or Degraded.
+                        type: string
+                      status:
+                        description: Whether the condition holds.
+                        type: string
+                        enum: ["True", "False", Unknown]
+                      reason:
+                        description: The cause, in one word.
+                        type: string
+                      message:
+                        description: The cause, for people.
+                        type: string
+                      observedGeneration:
+                        description: The metadata.generation that this condition is about.
+                        type: integer
+                        format: int64
+                      lastTransitionTime:
+                        description: When the condition's status last changed.
+                        type: string
+                        format: date-time

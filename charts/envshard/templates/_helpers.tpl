@@ -1,0 +1,17 @@
+{{- define "envshard.selector" -}}
+app.kubernetes.io/name: envshard-operator
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
+{{- end }}
+
+{{- define "envshard.labels" -}}
+{{ include "envshard.selector" . }}
+app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
+app.kubernetes.io/managed-by: {{ .Release.Service }}
+{{- end }}
+
+{{- /* A values file's 20260101 arrives as a float, which would print as 2.0260101e+07. */}}
+{{- define "envshard.image" -}}
+{{- $tag := .Values.image.tag -}}
+{{- if kindIs "float64" $tag }}{{ $tag = int64 $tag }}{{ end -}}
+{{ .Values.image.repository }}:{{ toString $tag | default .Chart.AppVersion }}
+{{- end }}

@@ -1,0 +1,57 @@
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: {{ .Release.Name }}-operator
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- include "envshard.labels" . | nindent 4 }}
+spec:
+  # One at a time, so that two versions never undo each other. Trainers don't need it to be up.
+  replicas: 1
+  strategy: {type: Recreate}
+  selector:
+    matchLabels: {{- include "envshard.selector" . | nindent 6 }}
+  template:
+    metadata:
+      labels: {{- include "envshard.labels" . | nindent 8 }}
+    spec:
+      serviceAccountName: {{ .Release.Name }}-operator
+      enableServiceLinks: false
+      securityContext:
+        runAsNonRoot: true
+        seccompProfile: {type: RuntimeDefault}
+      {{- range $field := list "imagePullSecrets" "nodeSelector" "tolerations" "affinity" "priorityClassName" }}
+      {{- with get $.Values $field }}
+      {{ $field }}: {{ toJson . }}
+      {{- end }}
+      {{- end }}
+      containers:
+        - name: operator
+          image: {{ include "envshard.image" . | quote }}
+          imagePullPolicy: {{ .Values.image.pullPolicy }}
+          command: [envshard-operator]
+          args:
+            - --health-port=8080
+            - --shard-image={{ .Values.shardImage | default (include "envshard.image" .) }}
+            {{- range .Values.shardImagePullSecrets }}
+            - --pull-secret={{ .name }}
+            {{- end }}
+            {{- range .Values.watchNamespaces }}
+            - --namespace={{ . }}
+            {{- end }}
+          ports:
+            - {name: health, containerPort: 8080}
+          startupProbe:
+            httpGet: {path: /healthz, port: health}
+            periodSeconds: 1
+            timeoutSeconds: 5
+            failureThreshold: 120
+          livenessProbe:
+            httpGet: {path: /healthz, port: health}
+            timeoutSeconds: 5
+            failureThreshold: 6
+          resources: {{ toJson .Values.resources }}
+          terminationMessagePolicy: FallbackToLogsOnError
+          securityContext:
+            allowPrivilegeEscalation: false
+            capabilities: {drop: [ALL]}
+            readOnlyRootFilesystem: true

@@ -1,0 +1,102 @@
+"""The few Kubernetes calls that the operator makes, on plain JSON."""
+
+import json
+from typing import Any
+
+from kubernetes.aio.client import ApiClient
+
+from envshard_operator import names
+from envshard_operator.names import Object
+
+_TIMEOUT_SECONDS = 30
+_ROOTS = {
+    names.KIND: f"/apis/{names.API_VERSION}",
+    "Deployment": "/apis/apps/v1",
+    "PodDisruptionBudget": "/apis/policy/v1",
+    **dict.fromkeys(("Event", "Pod", "Secret", "Service"), "/api/v1"),
+}
+
+
+class ApiError(Exception):
+    def __init__(self, code: int, message: str) -> None:
+        super().__init__(message)
+        self.code = code
+
+
+class Api:
+    def __init__(self, client: ApiClient) -> None:
+        self._client = client
+
+    async def has_crd(self) -> bool:
+        return await self._find(_ROOTS[names.KIND]) is not None
+
+    async def get(self, kind: str, namespace: str, name: str) -> Object | None:
+        return await self._find(f"{_collection(kind, namespace)}/{name}")
+
+    async def pods(self, namespace: str, labels: dict[str, str]) -> list[Object]:
+        selector = ",".join(f"{key}={value}" for key, value in labels.items())
+        found = await self._call("GET", _collection("Pod", namespace), labelSelector=selector)
+        return list(found["items"])
+
+    async def create(self, obj: Object) -> Object:
+        path = _collection(obj["kind"], obj["metadata"]["namespace"])
+        return await self._call("POST", path, obj, fieldManager=names.MANAGER)
+
+    async def apply(self, obj: Object) -> Object:
+        patch = "application/apply-patch+yaml"
+        return await self._call(
+            "PATCH", _path(obj), obj, patch, fieldManager=names.MANAGER, force="true"
+        )
+
+    async def delete(self, obj: Object) -> None:
+        await self._call("DELETE", _path(obj), {"preconditions": {"uid": obj["metadata"]["uid"]}})
+
+    async def write_status(self, obj: Object, status: Object) -> None:
+        # The UID keeps it off a set that was made anew under the same name.
+        body = {"metadata": {"uid": obj["metadata"]["uid"]}, "status": status}
+        await self._call("PATCH", f"{_path(obj)}/status", body, "application/merge-patch+json")
+
+    async def _find(self, path: str) -> Object | None:
+        try:
+            return await self._call("GET", path)
+        except ApiError as error:
+            if error.code == 404:
+                return None
+            raise
+
+    async def _call(
+        self,
+        method: str,
+        path: str,
+        body: Object | None = None,
+        content_type: str = "application/json",
+        **query: str,
+    ) -> Object:
+        request = await self._client.param_serialize(
+            method,
+            path,
+            query_params=list(query.items()),
+            header_params={"Accept": "application/json", "Content-Type": content_type},
+            body=body,
+            auth_settings=["BearerToken"],
+        )
+        response: Any = await self._client.call_api(*request, _request_timeout=_TIMEOUT_SECONDS)
+        data = await response.read()
+        if response.status >= 400:
+            raise ApiError(response.status, _explanation(data))
+        return dict(json.loads(data))
+
+
+def _collection(kind: str, namespace: str) -> str:
+    return f"{_ROOTS[kind]}/namespaces/{namespace}/{kind.lower()}s"
+
+
+def _path(obj: Object) -> str:
+    return f"{_collection(obj['kind'], obj['metadata']['namespace'])}/{obj['metadata']['name']}"
+
+
+def _explanation(data: bytes) -> str:
+    try:
+        return str(json.loads(data)["message"])
+    except (ValueError, KeyError, TypeError):  # Not a Status: a load balancer's page, say.
+        return data.decode(errors="replace").strip()

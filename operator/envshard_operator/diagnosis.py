@@ -1,0 +1,97 @@
+"""From a Deployment and its pods to how far it has come, and what stands in its way."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from envshard_operator import names
+from envshard_operator.names import Object
+
+_PULL_REASONS = {"ErrImagePull", "ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName"}
+_START_REASONS = {"CreateContainerConfigError", "CreateContainerError"}
+_LOG_CHARACTERS = 700
+
+
+@dataclass(frozen=True)
+class Problem:
+    reason: str
+    message: str
+
+
+@dataclass(frozen=True)
+class Workload:
+    deployment: Object
+    pods: Sequence[Object] = ()
+
+    def count(self, field: str) -> int:
+        return int(self.deployment.get("status", {}).get(field, 0))
+
+    @property
+    def observed(self) -> bool:
+        """Whether the Deployment's status is about its present spec."""
+        return bool(self.count("observedGeneration") >= self.deployment["metadata"]["generation"])
+
+    @property
+    def rolled(self) -> bool:
+        """Whether the pods of earlier templates are all gone or leaving."""
+        return self.observed and self.count("updatedReplicas") == self.count("replicas")
+
+    @property
+    def ready(self) -> bool:
+        wanted = self.deployment["spec"]["replicas"]
+        return self.rolled and self.count("replicas") == self.count("readyReplicas") == wanted
+
+    def problem(self) -> Problem | None:
+        if self.ready or not self.observed:
+            return None
+        return next(self._problems(), None)
+
+    def _problems(self) -> Iterator[Problem]:
+        conditions = _conditions(self.deployment)
+        if (failure := conditions.get("ReplicaFailure", {})).get("status") == "True":
+            yield Problem("PodsRefused", failure["message"])
+        for pod in self._current_pods():
+            yield from _pod_problems(pod)
+        if conditions.get("Progressing", {}).get("reason") == "ProgressDeadlineExceeded":
+            seconds = self.deployment["spec"]["progressDeadlineSeconds"]
+            yield Problem("Stalled", f"no progress for {seconds} s; see kubectl describe pods")
+
+    def _current_pods(self) -> list[Object]:
+        """The pods that have a future, by name, so that the same one is reported each time."""
+        wanted = _template(self.deployment["spec"]["template"])
+        pods = [
+            pod
+            for pod in self.pods
+            if _template(pod) == wanted
+            and "deletionTimestamp" not in pod["metadata"]
+            and pod["status"].get("phase") not in ("Failed", "Succeeded")
+        ]
+        return sorted(pods, key=lambda pod: pod["metadata"]["name"])
+
+
+def _pod_problems(pod: Object) -> Iterator[Problem]:
+    name, status = pod["metadata"]["name"], pod["status"]
+    if (scheduled := _conditions(pod).get("PodScheduled", {})).get("reason") == "Unschedulable":
+        yield Problem("Unschedulable", f"pod {name}: {scheduled.get('message', 'no node fits')}")
+    for container in status.get("initContainerStatuses", []) + status.get("containerStatuses", []):
+        if container["ready"]:
+            continue
+        where = f"pod {name}, container {container['name']}"
+        waiting = container.get("state", {}).get("waiting", {})
+        detail = waiting.get("message") or waiting.get("reason")
+        if waiting.get("reason") in _PULL_REASONS:
+            yield Problem("ImagePullFailed", f"{where}: image {container['image']}: {detail}")
+        elif waiting.get("reason") in _START_REASONS:
+            yield Problem("StartFailed", f"{where}: {detail}")
+        for state in ("state", "lastState"):
+            if (end := container.get(state, {}).get("terminated")) and end["exitCode"] != 0:
+                # The end of a log or a traceback is what names the cause.
+                cause = end.get("message", "").strip()[-_LOG_CHARACTERS:] or end.get("reason")
+                yield Problem("Crashed", f"{where} exited with code {end['exitCode']}: {cause}")
+
+
+def _conditions(obj: Object) -> dict[str, Object]:
+    return {each["type"]: each for each in obj.get("status", {}).get("conditions", [])}
+
+
+def _template(pod: Object) -> object:
+    return pod["metadata"].get("annotations", {}).get(names.TEMPLATE_ANNOTATION)

@@ -1,0 +1,30 @@
+"""The names and labels by which a set's objects are found."""
+
+from typing import Any
+
+Object = dict[str, Any]
+"""A Kubernetes object, as its JSON."""
+
+GROUP = "envshard.dev"
+API_VERSION = f"{GROUP}/v1alpha1"
+KIND = "EnvShardSet"
+MANAGER = "envshard-operator"
+
+SET_LABEL = f"{GROUP}/set"
+GATEWAY_LABEL = f"{GROUP}/gateway"
+MANAGED_BY_LABEL = "app.kubernetes.io/managed-by"
+# Tells the pods of the wanted template from those that a rollout is replacing.
+TEMPLATE_ANNOTATION = f"{GROUP}/template"
+
+
+def token_name(set_name: str) -> str:
+    return f"{set_name}-token"
+
+
+def gateway_name(set_name: str) -> str:
+    return f"{set_name}-gateway"
+
+
+def owns(shard_set: Object, child: Object) -> bool:
+    owners = child["metadata"].get("ownerReferences", [])
+    return any(owner["uid"] == shard_set["metadata"]["uid"] for owner in owners)

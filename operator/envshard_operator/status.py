@@ -1,0 +1,88 @@
+"""From what a reconcile found to the set's status, and to the Event that announces a change."""
+
+from dataclasses import dataclass
+
+from envshard_operator import names
+from envshard_operator.diagnosis import Problem, Workload
+from envshard_operator.names import Object
+
+_MESSAGE_CHARACTERS = 1000
+
+
+@dataclass(frozen=True)
+class Findings:
+    shards: Workload | None = None
+    gateway: Workload | None = None
+    # Why the spec could not be applied. The pods may be well, but they are not the wanted ones.
+    blocked: Problem | None = None
+
+
+def derive(shard_set: Object, found: Findings, now: str) -> Object:
+    state, reason, message = _judge(shard_set["spec"], found)
+    generation = shard_set["metadata"]["generation"]
+    before = {each["type"]: each for each in shard_set.get("status", {}).get("conditions", [])}
+
+    def condition(kind: str) -> Object:
+        value = str(kind == state)
+        unchanged = before.get(kind, {}).get("status") == value
+        return {
+            "type": kind,
+            "status": value,
+            "reason": reason,
+            "message": message[:_MESSAGE_CHARACTERS] if kind in ("Ready", state) else "",
+            "observedGeneration": generation,
+            "lastTransitionTime": before[kind]["lastTransitionTime"] if unchanged else now,
+        }
+
+    return {
+        "shards": found.shards.count("replicas") if found.shards else 0,
+        "readyShards": found.shards.count("readyReplicas") if found.shards else 0,
+        "selector": f"{names.SET_LABEL}={shard_set['metadata']['name']}",
+        "observedGeneration": generation,
+        "conditions": [condition(kind) for kind in ("Ready", "Progressing", "Degraded")],
+    }
+
+
+def _judge(spec: Object, found: Findings) -> tuple[str, str, str]:
+    """The one condition that is true, its reason and its message."""
+    shards, gateway, wanted = found.shards, found.gateway, spec["shards"]
+    # A gateway is not ready without a shard, which is no fault if none is wanted.
+    needs_gateway = spec["gateway"]["enabled"] and wanted > 0
+    problem = found.blocked or (shards.problem() if shards else None)
+    if not problem and needs_gateway and gateway:
+        problem = gateway.problem()
+    if problem:
+        return "Degraded", problem.reason, problem.message
+    if shards is None or not shards.rolled:
+        return "Progressing", "RollingOut", "bringing the shards to the present spec"
+    counts = f"{shards.count('readyReplicas')} shards ready, {wanted} wanted"
+    if not shards.ready:
+        return "Progressing", "WaitingForShards", counts
+    if needs_gateway and not (gateway and gateway.ready):
+        return "Progressing", "WaitingForGateway", counts
+    return "Ready", "ShardsReady" if wanted else "ScaledToZero", counts
+
+
+def event(shard_set: Object, status: Object, now: str) -> Object | None:
+    """One Event for each new reason or spec: a pod that keeps crashing is one piece of news."""
+    news, old = _true_condition(status), _true_condition(shard_set.get("status", {}))
+    if all(news[key] == old.get(key) for key in ("reason", "observedGeneration")):
+        return None
+    subject = {key: shard_set["metadata"][key] for key in ("name", "namespace", "uid")}
+    return {
+        "apiVersion": "v1",
+        "kind": "Event",
+        "metadata": {"generateName": f"{subject['name']}-", "namespace": subject["namespace"]},
+        "involvedObject": {"apiVersion": names.API_VERSION, "kind": names.KIND, **subject},
+        "type": "Warning" if news["type"] == "Degraded" else "Normal",
+        "reason": news["reason"],
+        "message": news["message"],
+        "source": {"component": names.MANAGER},
+        "firstTimestamp": now,
+        "lastTimestamp": now,
+        "count": 1,
+    }
+
+
+def _true_condition(status: Object) -> Object:
+    return next((each for each in status.get("conditions", []) if each["status"] == "True"), {})
