@@ -15,7 +15,7 @@ from envshard.core.slot import Kind
 from envshard.core.slots import Stats
 from envshard.discovery.local import EnvName, LocalSource
 from envshard.discovery.targets import parse_target
-from envshard.net.driver import Driver
+from envshard.driver import Driver
 
 Options = dict[str, Any] | None
 

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from typing import Any
 
 from envshard.core.slot import Inbox
+from envshard.driver import Driver
 from envshard.errors import UsageError
-from envshard.net.driver import Driver
 
 
 class Session:

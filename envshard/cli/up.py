@@ -8,7 +8,7 @@ import typer
 
 from envshard.cli import flags
 from envshard.discovery.local import LocalSource
-from envshard.net.driver import Driver
+from envshard.driver import Driver
 from envshard.sync.pool import Pool
 
 

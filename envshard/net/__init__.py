@@ -1,1 +1,1 @@
-"""Sockets: the thin shell that moves the bytes of `envshard.core` and of a shard's worker."""
+"""Sockets, for a client and for a worker alike."""

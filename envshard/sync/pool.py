@@ -11,7 +11,7 @@ from envshard.core.pool import ShardInfo
 from envshard.core.slots import Stats
 from envshard.discovery.local import EnvName, LocalSource
 from envshard.discovery.targets import parse_target
-from envshard.net.driver import Driver
+from envshard.driver import Driver
 from envshard.sync import arguments
 from envshard.sync.env import RemoteEnv
 from envshard.sync.held import Held

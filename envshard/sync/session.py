@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from envshard.net.driver import Driver
+from envshard.driver import Driver
 
 _IDLE_SECONDS = 0.1
 

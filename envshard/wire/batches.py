@@ -14,7 +14,7 @@ ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiB
 
 
 def split(batched_space: spaces.Space[Any], batch: Any) -> list[bytes]:
-    """Encode each row. Raises ValueError or TypeError if `batch` does not fit the space's layout."""
+    """Encode each row. Raises ValueError or TypeError if `batch` has the wrong layout."""
     numeric = type(batch) is np.ndarray and batch.size and batch.dtype.kind in "biuf"
     if numeric and batch.ndim and isinstance(batched_space, ARRAY_SPACES):
         # Rows of one array share their header, so none needs a NumPy object of its own.
@@ -53,4 +53,4 @@ class Joiner:
 
 def stack(space: spaces.Space[Any], members: Sequence[Any]) -> Any:
     batch: Any = create_empty_array(space, len(members))
-    return concatenate(space, members, batch) if members else batch
+    return concatenate(space, members, batch) if len(members) else batch
