@@ -15,7 +15,7 @@ _ALL = slice(None)
 
 
 class Collector:
-    """Resets `envs` with `seed` at the first `collect`, and goes on from there at each later one."""
+    """Resets `envs` with `seed` at the first `collect`; each later one goes on from there."""
 
     def __init__(
         self,

@@ -1,0 +1,13 @@
+"""Stable-Baselines3 on shards. Needs the `sb3` extra."""
+
+from stable_baselines3 import PPO
+from stable_baselines3.common.evaluation import evaluate_policy
+from stable_baselines3.common.vec_env import VecMonitor
+
+import envshard
+from envshard.adapters.sb3 import ShardVecEnv
+
+with envshard.local("CartPole-v1", shards=2) as pool:
+    envs = VecMonitor(ShardVecEnv(pool, 8))
+    model = PPO("MlpPolicy", envs, n_steps=128, seed=0).learn(4096)
+    print("mean return:", evaluate_policy(model, envs)[0])

@@ -1,0 +1,113 @@
+import json
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+import yaml
+
+import envshard
+from tests.support.shards import ENVIRON, free_port, is_gone, wait_until
+
+SCRIPTS = Path(sys.executable).parent
+
+
+def call(name, *arguments, **options):
+    command = [SCRIPTS / name, *map(str, arguments)]
+    return subprocess.run(command, **{"env": ENVIRON, **options}, capture_output=True, text=True)
+
+
+def report(*arguments):
+    ran = call("envshard", *arguments, "--json")
+    assert ran.returncode == 0, ran.stderr
+    return json.loads(ran.stdout)
+
+
+def test_run_draws_opaque_actions_from_the_given_ones():
+    found = report(
+        "run",
+        "tests.support.envs:Dice",
+        "--shards",
+        1,
+        "--envs",
+        2,
+        "--steps",
+        13,
+        "--action",
+        "[1]",
+    )
+    assert (found["steps"], found["episodes"]) == (26, 4)
+
+
+@pytest.mark.parametrize(
+    ("command", "cause"),
+    [
+        ("envshard run tests.support.envs:Dice --shards 1", "--action VALUE"),
+        ("envshard status k8s://cartpole", "k8s://NAMESPACE/NAME"),
+        ("envpod serve CartPole-v1 --kwargs [1]", "JSON object"),
+        ("envpod serve CartPole-v1 --host 0.0.0.0", "ENVSHARD_TOKEN or --no-auth"),
+        ("envpod serve no_such_module:make --port 0", "No module named 'no_such_module'"),
+    ],
+)
+def test_an_expected_failure_is_one_line(command, cause):
+    ran = call(*command.split(), env={**ENVIRON, "ENVSHARD_LOG_LEVEL": "error"})
+    assert ran.returncode == 1
+    assert cause in ran.stderr and ran.stderr.count("\n") == 1
+
+
+@pytest.mark.parametrize(
+    ("env", "problem"),
+    [
+        ("CartPole-v1", None),
+        ("tests.support.envs:normalized_rewards", "state across resets"),
+        ("tests.support.envs:OwnGenerator", "other than np_random"),
+    ],
+)
+def test_check_says_whether_an_env_replays(env, problem):
+    found = report("check", env)
+    assert found["problem"] is None if problem is None else problem in found["problem"]
+    manifest = yaml.safe_load(found["manifest"])
+    assert manifest["spec"]["env"] == {"id": env, "kwargs": {}, "replayable": problem is None}
+    assert found["step_ms"] > 0
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+def test_up_serves_consecutive_ports_until_it_is_stopped(stop):
+    port, _ = free_port(), free_port()
+    command = [
+        SCRIPTS / "envshard",
+        "up",
+        "CartPole-v1",
+        "--shards=2",
+        f"--port={port}",
+        "--slots=5",
+    ]
+    with subprocess.Popen(command, env=ENVIRON, stdout=subprocess.PIPE, text=True) as up:
+        try:
+            target = up.stdout.readline().strip()
+            assert target == f"http://127.0.0.1:{port},http://127.0.0.1:{port + 1}"
+            family = psutil.Process(up.pid).children(recursive=True)
+            with envshard.connect(target, min_shards=2) as pool:
+                envs = pool.vector(4)
+                envs.reset()
+                if stop is signal.SIGINT:
+                    rows = [(r["state"], r["used"], r["slots"]) for r in report("status", target)]
+                    assert rows == [("ready", 2, 5)] * 2
+                else:
+                    assert call("envshard", "status", target).stdout.count("2/5") == 2
+        finally:
+            up.send_signal(stop)
+        assert up.wait(60) == 0
+        wait_until(lambda: all(map(is_gone, family)))
+
+
+def test_up_names_a_port_that_is_taken_and_leaves_nothing_running():
+    port, _ = free_port(), free_port()
+    with socket.create_server(("127.0.0.1", port + 1)):
+        ran = call("envshard", "up", "CartPole-v1", "--shards", 2, "--port", port)
+    assert ran.returncode == 1 and f"port {port + 1}" in ran.stderr
+    with pytest.raises(ConnectionRefusedError):
+        socket.create_connection(("127.0.0.1", port))

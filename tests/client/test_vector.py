@@ -1,0 +1,177 @@
+import asyncio
+import gc
+import os
+import pickle
+import signal
+import threading
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import envshard
+from tests.support.compare import Twins
+from tests.support.envs import Gate
+from tests.support.shards import wait_until
+
+
+def puppets(pool, n, **arguments):
+    envs = pool.vector(n, kwargs={"id": "Puppet"}, **arguments)
+    envs.reset()
+    return envs
+
+
+def test_reset_and_step_are_inside_every_shard_at_once(pool):
+    envs, gate = puppets(pool, 3), Gate()
+    gate.open_when(3)
+    assert len(set(envs.reset(options={"do": gate.action})[1]["pid"])) == 3
+    gate.open_when(3)
+    assert envs.step([gate.action] * 3)[0].tolist() == [1, 1, 1]
+
+
+def test_envs_are_spread_evenly(pool):
+    pids = puppets(pool, 7).reset()[1]["pid"]
+    assert sorted(np.unique(pids, return_counts=True)[1]) == [2, 2, 3]
+
+
+def test_recv_returns_the_first_results_and_leaves_the_rest_in_flight(pool):
+    envs, gate = puppets(pool, 3), Gate()
+    envs.send([0, gate.action, 0])
+    assert envs.recv(2)[4]["env_id"].tolist() == [0, 2]
+    with pytest.raises(TimeoutError):
+        envs.recv(timeout=0.01)
+    with pytest.raises(envshard.EnvShardError, match=r"envs \[1\].*recv"):
+        envs.send([0], env_id=[1])
+    envs.async_reset(seed=[4], env_id=[2])
+    assert envs.recv(1)[4]["resets"].tolist() == [2]
+    gate.open_when(1)
+    observations, *_, info = envs.recv()
+    assert (observations.tolist(), info["env_id"].tolist()) == ([1], [1])
+
+
+@pytest.mark.parametrize(
+    ("call", "error"),
+    [
+        (lambda envs: envs.step([0]), ValueError),
+        (lambda envs: envs.step([0, threading.Lock()]), TypeError),
+        (lambda envs: envs.send([0, 0], env_id=[1, 1]), ValueError),
+        (lambda envs: envs.send([0], env_id=[2]), ValueError),
+        (lambda envs: envs.reset(seed=[1]), ValueError),
+        (lambda envs: envs.reset(seed=[1, "2"]), TypeError),
+        (lambda envs: envs.reset(seed=-1), ValueError),
+        (lambda envs: envs.reset(options={"reset_mask": [True, True]}), TypeError),
+        (lambda envs: envs.set_attr("steps", [1, 2, 3]), ValueError),
+        (lambda envs: envs.set_attr("steps", [5, threading.Lock()]), TypeError),
+        (lambda envs: envs.recv(), RuntimeError),
+        (lambda envs: envs.get_attr("missing"), AttributeError),
+        (lambda envs: envs.get_attr("_np_random"), AttributeError),
+        (lambda envs: envs.call("get_wrapper_attr", "__dict__"), AttributeError),
+        (lambda envs: envs.get_attr("lock"), envshard.EnvError),
+    ],
+)
+def test_a_wrong_call_moves_no_env(pool, call, error):
+    envs = puppets(pool, 2)
+    envs.step([0, 0])
+    with pytest.raises(error):
+        call(envs)
+    assert envs.step([0, 0])[0].tolist() == [2, 2]
+
+
+def test_calls_at_the_wrong_time_say_so(pool):
+    envs = pool.vector(2, kwargs={"id": "Puppet", "length": 1}, autoreset_mode="Disabled")
+    with pytest.raises(envshard.EnvShardError, match="reset them"):
+        envs.step([0, 0])
+    envs.reset()
+    envs.step([0, 0])
+    with pytest.raises(envshard.EnvShardError, match="reset them"):
+        envs.step([0, 0])
+    envs.close()
+    for call in (envs.reset, envs.render, envs.recv, lambda: envs.step([0, 0])):
+        with pytest.raises(envshard.EnvShardError, match="closed"):
+            call()
+
+
+def test_an_env_that_raises_leaves_the_others_and_can_be_reset(pool):
+    envs = puppets(pool, 3)
+    envs.reset(seed=10)
+    envs.step(["a", "b", "c"])
+    with pytest.raises(
+        envshard.EnvError, match=r"env 1 on local-\d raised.*told to fail"
+    ) as caught:
+        envs.step([0, ("fail",), 0])
+    error = pickle.loads(pickle.dumps(caught.value))
+    assert (error.env_id, error.seed, error.actions) == (1, 11, ["b", ("fail",)])
+    assert "in fail" in error.remote_traceback
+    with pytest.raises(envshard.EnvShardError, match="recv or reset"):
+        envs.step([0, 0, 0])
+    observations, _ = envs.reset(options={"reset_mask": np.array([False, True, False])})
+    assert observations.tolist() == [2, 0, 2]
+    assert envs.step([0, 0, 0])[0].tolist() == [3, 1, 3]
+
+
+def test_an_env_that_cannot_be_made_frees_the_whole_vector(pool):
+    gc.collect()
+    with pytest.raises(envshard.EnvError, match="Nope"):
+        pool.vector(3, kwargs=[{}, {"id": "Nope-v0"}, {}])
+    with pytest.raises(ValueError, match="env 1 has other spaces"):
+        pool.vector(2, kwargs=[{}, {"id": "Puppet"}])
+    wait_until(lambda: gc.collect() >= 0 and not any(shard.used for shard in pool.shards))
+
+
+def test_a_value_that_cannot_travel_warns_once(pool):
+    envs = puppets(pool, 2)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for _ in range(2):
+            info = envs.step([("hold_lock",)] * 2)[4]
+    assert [str(each.message).split()[0] for each in caught] == ["info['lock']"]
+    assert "lock object" in info["lock"][0]
+    assert info["fine"].tolist() == [1, 1]
+
+
+def interrupt_at(gate):
+    def interrupt():
+        gate.wait_for(1)
+        os.kill(os.getpid(), signal.SIGINT)
+
+    threading.Thread(target=interrupt).start()
+
+
+def test_after_ctrl_c_no_call_gets_an_earlier_calls_reply(pool):
+    envs, gate = puppets(pool, 2), Gate()
+    interrupt_at(gate)
+    with pytest.raises(KeyboardInterrupt):
+        envs.step([gate.action, 0])
+    gate.release()
+    with pytest.raises(envshard.EnvShardError, match="recv or reset"):
+        envs.step([0, 0])
+    assert envs.get_attr("level") == (0, 0)
+    assert envs.recv()[0].tolist() == [1, 1]
+    interrupt_at(gate)
+    with pytest.raises(KeyboardInterrupt):
+        envs.call_on(0, *gate.action)
+    gate.release()
+    assert envs.step([0, 0])[0].tolist() == [2, 2]
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+def test_threads_share_a_pool(pool):
+    def play(seed):
+        with Twins(pool, 3, seed=seed) as twins:
+            twins.step(100)
+            return twins.episodes.sum()
+
+    with ThreadPoolExecutor(4) as threads:
+        assert all(threads.map(play, range(4)))
+
+
+def test_the_blocking_client_works_inside_a_running_loop(pool):
+    async def notebook():
+        return puppets(pool, 1).step([0])[0].tolist()
+
+    assert asyncio.run(notebook()) == [1]
+
+
+def test_an_env_that_prints_a_lot_never_blocks(pool):
+    assert puppets(pool, 1).step([("shout",)])[0].tolist() == [1]

@@ -1,0 +1,32 @@
+import pytest
+
+from tests.support.shards import Shards
+
+
+@pytest.fixture
+def shards():
+    with Shards() as started:
+        yield started
+
+
+@pytest.fixture(scope="module")
+def module_shards():
+    with Shards() as started:
+        yield started
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """A skipped test hides a missing part, so it fails."""
+    report = yield
+    if report.skipped:
+        report.outcome = "failed"
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    report = yield
+    if report.skipped:
+        report.outcome = "failed"
+    return report

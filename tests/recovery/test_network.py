@@ -1,0 +1,120 @@
+"""Connections that drop, go silent, or lead somewhere new."""
+
+import signal
+import subprocess
+import sys
+
+import pytest
+
+import envshard
+from envshard.core import fleet, link
+from tests.support.envs import Gate
+from tests.support.proxy import Proxy
+from tests.support.shards import ENVIRON, free_port, wait_until
+
+PUPPET = "tests.support.envs:Puppet"
+
+
+@pytest.fixture(scope="module")
+def shard(module_shards):
+    flags = "--no-replay", "--lease", 3, "--client-kwargs", "journal"
+    return module_shards.start(PUPPET, *flags).ready()
+
+
+@pytest.fixture
+def impatient(monkeypatch):
+    """The same rules on a shorter clock. The simulation and the soak use the real one."""
+    for module in (fleet, link):
+        monkeypatch.setattr(module, "QUIET_SECONDS", 0.3)
+        monkeypatch.setattr(module, "SILENT_SECONDS", 1.5)
+
+
+@pytest.mark.parametrize("direction", ["up", "down"])
+def test_a_step_runs_once_wherever_the_connection_is_cut(shard, tmp_path, direction):
+    with Proxy(shard.port) as proxy, envshard.connect(proxy.url) as pool:
+        env = pool.env(kwargs={"journal": str(tmp_path / "journal")})
+        env.reset()
+        for step in range(15):
+            proxy.cut_after(step, direction)
+            assert env.step(step)[0] == step + 1
+        assert (tmp_path / "journal").read_text().split() == [str(step) for step in range(15)]
+        assert proxy.cuts == 15
+        assert pool.stats.reconnects and not pool.stats.lost
+
+
+def test_a_paused_trainer_resumes_by_itself(shard):
+    with Proxy(shard.port) as proxy, envshard.connect(proxy.url) as pool:
+        env = pool.env()
+        env.reset()
+        proxy.cut()
+        wait_until(lambda: pool.stats.reconnects)
+        assert env.step(0)[0] == 1
+
+
+def test_a_stream_that_goes_silent_is_dialled_again(shard, impatient):
+    with Proxy(shard.port) as proxy, envshard.connect(proxy.url) as pool:
+        env = pool.env()
+        env.reset()
+        proxy.silence()
+        assert env.step(0)[0] == 1
+        assert pool.stats == envshard.Stats(reconnects=1)
+
+
+def test_a_slow_step_is_waited_for(shard, impatient):
+    with envshard.connect(shard.url) as pool:
+        env = pool.env()
+        env.reset()
+        assert env.step(("sleep", 3))[0] == 1
+        assert pool.stats == envshard.Stats()
+
+
+def test_a_killed_clients_envs_are_closed_after_the_lease(shard, tmp_path):
+    journal = tmp_path / "journal"
+    code = f"""
+import envshard, os
+env = envshard.connect("{shard.url}").env(kwargs={{"journal": "{journal}"}})
+os.kill(os.getpid(), 9)
+"""
+    assert subprocess.run([sys.executable, "-c", code], env=ENVIRON).returncode == -9
+    wait_until(journal.exists)
+    assert shard.metric("slots_used") == 0
+
+
+def test_a_shard_that_goes_silent_is_given_up(shards):
+    servers = [shards.start(PUPPET) for _ in range(2)]
+    with envshard.connect([each.url for each in servers], min_shards=2) as pool:
+        envs = pool.vector(4)
+        envs.reset()
+        servers[0].signal_all(signal.SIGSTOP)
+        assert envs.step([0] * 4)[0].tolist() == [1] * 4
+        assert pool.stats.replayed == 2
+        servers[0].signal_all(signal.SIGCONT)
+        wait_until(lambda: [shard.used for shard in pool.shards] == [0, 4])
+
+
+def test_a_successor_at_the_same_address_is_used_only_if_it_serves_the_same_env(shards):
+    port, gate = free_port(), Gate()
+    first = shards.start(PUPPET, port=port)
+    with envshard.connect(first.url) as pool:
+        envs = pool.vector(1)
+        envs.reset(), envs.step([0])
+        envs.send([gate.action])
+        gate.wait_for(1)
+        first.kill()
+        second = shards.start(PUPPET, port=port)
+        gate.open_when(1)
+        assert envs.recv()[0].tolist() == [2]
+        second.kill()
+        shards.start(PUPPET, "--kwargs", '{"length": 9}', port=port)
+        with pytest.raises(envshard.Unavailable, match="kwargs {'length': 9}"):
+            envs.step([0])
+
+
+def test_the_wait_for_a_shard_has_an_end(shards):
+    only = shards.start(PUPPET)
+    with envshard.connect(only.url, wait_timeout=1) as pool:
+        env = pool.env()
+        env.reset()
+        only.kill()
+        with pytest.raises(envshard.Unavailable, match="no shard for env 0 after .*refused"):
+            env.step(0)

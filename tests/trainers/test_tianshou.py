@@ -1,0 +1,52 @@
+import numpy as np
+import pytest
+from tianshou.algorithm.algorithm_base import Policy
+from tianshou.data import AsyncCollector, Batch, Collector, VectorReplayBuffer
+from tianshou.env import DummyVectorEnv
+
+from envshard.adapters.tianshou import ShardVectorEnv
+from tests.support.envs import any_env
+from tests.support.shards import kill_worker, local_shard
+
+
+class Lean(Policy):
+    def forward(self, batch, state=None, **kwargs):
+        return Batch(act=(batch.obs[:, 2] > 0).astype(int))
+
+
+def collector(envs, kind=Collector):
+    envs.seed(5)
+    made = kind(Lean(action_space=envs.action_space[0]), envs, VectorReplayBuffer(4000, len(envs)))
+    made.reset()
+    return made
+
+
+def test_the_collector_gathers_what_it_does_on_dummy_vector_env(pool):
+    both = collector(ShardVectorEnv(pool, 3)), collector(DummyVectorEnv([any_env] * 3))
+    for each in both:
+        each.collect(n_step=150)
+    kill_worker(local_shard(pool))
+    for each in both:
+        each.collect(n_step=90, random=True)
+        each.collect(n_episode=5)
+    got, want = (each.buffer[each.buffer.sample_indices(0)] for each in both)
+    assert len(want) > 300 and pool.stats.replayed
+    for field in ("obs", "act", "rew", "terminated", "truncated", "obs_next"):
+        assert np.array_equal(got[field], want[field]) and got[field].dtype == want[field].dtype
+    assert np.array_equal(got.info.env_id, want.info.env_id)
+
+
+@pytest.mark.parametrize("arguments", [{"wait_num": 2}, {"timeout": 1e-4}])
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_the_async_collector_keeps_each_envs_trajectory_whole(pool, arguments):
+    envs = ShardVectorEnv(pool, 4, **arguments)
+    made = collector(envs, AsyncCollector)
+    assert made.collect(n_episode=8).n_collected_episodes >= 8
+    for buffer in made.buffer.buffers:
+        rows = buffer[buffer.sample_indices(0)] if len(buffer) else None
+        if rows is not None:
+            goes_on = ~rows.done[:-1]
+            assert np.array_equal(rows.obs_next[:-1][goes_on], rows.obs[1:][goes_on])
+    made.reset()
+    envs.set_env_attr("gravity", 1.0, id=1)
+    assert envs.get_env_attr("gravity", id=[0, 1]) == [9.8, 1.0]

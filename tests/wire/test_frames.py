@@ -1,0 +1,62 @@
+"""Our framing against the `websockets` library's."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from websockets.frames import Frame, Opcode
+
+from envshard import ProtocolError
+from envshard.wire import frames
+from tests.support.strategies import seeded
+
+SIZES = st.sampled_from([0, 1, 125, 126, 8190, 65535, 65536, 70_000])
+
+
+def read(data, masked=True, chunk=2**20):
+    reader, found = frames.FrameReader(masked), []
+    while data:
+        space = reader.space()
+        count = min(chunk, len(space), len(data))
+        space[:count], data = data[:count], data[count:]
+        found += [(opcode, bytes(payload)) for opcode, payload in reader.filled(count)]
+    return found
+
+
+@seeded(40)
+@given(st.lists(SIZES, max_size=4), st.booleans(), st.sampled_from([997, 8192, 2**20]))
+def test_frames_are_read_however_they_are_cut(sizes, masked, chunk):
+    payloads = [bytes(i % 251 for i in range(size)) for size in sizes]
+    data = b"".join(Frame(Opcode.BINARY, each).serialize(mask=masked) for each in payloads)
+    assert read(data, masked, chunk) == [(frames.BINARY, each) for each in payloads]
+
+
+@pytest.mark.parametrize("size", [0, 125, 126, 65535, 65536])
+def test_headers_are_the_standard_ones(size):
+    ours = frames.header(frames.BINARY, size, masked=False) + bytes(size)
+    assert ours == Frame(Opcode.BINARY, bytes(size)).serialize(mask=False)
+
+
+def test_fragments_are_joined_around_a_ping():
+    parts = [
+        (Opcode.BINARY, b"a" * 200, False),
+        (Opcode.PING, b"?", True),
+        (Opcode.CONT, b"b", True),
+    ]
+    data = b"".join(Frame(*part).serialize(mask=True) for part in parts)
+    assert read(data, chunk=1) == [(frames.PING, b"?"), (frames.BINARY, b"a" * 200 + b"b")]
+
+
+@pytest.mark.parametrize(
+    ("data", "complaint"),
+    [
+        (frames.header(frames.BINARY, 2**28 + 1, True), "268435457 bytes.*256 MiB"),
+        (frames.header(frames.BINARY, 0, False), "masked"),
+        (frames.header(frames.TEXT, 0, True), "not text"),
+        (frames.header(frames.CONTINUATION, 0, True), "out of order"),
+        (frames.header(frames.PING, 126, True), "control frame"),
+        (frames.header(0x42, 0, True), "extension"),
+    ],
+)
+def test_a_bad_frame_is_refused_at_its_header(data, complaint):
+    with pytest.raises(ProtocolError, match=complaint):
+        read(data)
