@@ -17,7 +17,7 @@ _ROOTS = {
 }
 
 
-class ApiError(Exception):
+class ApiError(OSError):
     def __init__(self, code: int, message: str) -> None:
         super().__init__(message)
         self.code = code

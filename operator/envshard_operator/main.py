@@ -14,7 +14,7 @@ try:
 except ModuleNotFoundError as missing:
     sys.exit(f"envshard-operator: {missing}; install envshard with its [operator] extra")
 
-from envshard_operator.api import Api, ApiError
+from envshard_operator.api import Api
 from envshard_operator.pods import Defaults
 from envshard_operator.reconcile import Reconciler
 from envshard_operator.workqueue import WorkQueue
@@ -34,7 +34,7 @@ def main() -> None:
     logging.getLogger("envshard_operator").setLevel(logging.INFO)
     try:
         asyncio.run(_operate(arguments))
-    except (config.ConfigException, ApiError, aiohttp.ClientError, TimeoutError) as error:
+    except (config.ConfigException, aiohttp.ClientError, OSError) as error:
         sys.exit(f"envshard-operator: can't use the Kubernetes API: {error!r}")
 
 

@@ -59,7 +59,8 @@ class WorkQueue:
             try:
                 outcome = await self._reconcile(key)
             except Exception as error:
-                log.warning("%s: will try again after %r", key, error)
+                is_bug = not isinstance(error, OSError)
+                log.warning("%s: will try again after %r", key, error, exc_info=is_bug)
                 outcome = Outcome.RETRY
             self._running.remove(key)
             self._schedule(key, outcome)

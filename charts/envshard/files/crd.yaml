@@ -38,8 +38,8 @@ spec:
             - rule: >-
                 size(self.metadata.name) <= 52 && self.metadata.name.matches('^[a-z][-a-z0-9]*$')
               message: >-
-                metadata.name must start with a letter and have no dot and at most 52 characters,
-                since Services are named after it
+                metadata.name must start with a letter and have at most 52 of a-z, 0-9 and "-"
+                (no dot), since Services are named after it
           properties:
             spec:
               description: What to serve, and on how many shards.

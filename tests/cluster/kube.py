@@ -1,0 +1,164 @@
+"""The test cluster, driven as a user drives it: with kubectl and helm."""
+
+import base64
+import json
+import os
+import subprocess
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+PATIENCE = 120
+
+
+def setting(name: str) -> str:
+    if not os.environ.get(name):
+        raise RuntimeError(f"{name} is not set; run make test-cluster, or see hack/test-cluster")
+    return os.environ[name]
+
+
+def image(suffix: str = "") -> str:
+    return setting("ENVSHARD_TEST_IMAGE") + suffix
+
+
+def kubeconfig() -> str:
+    return setting("ENVSHARD_TEST_KUBECONFIG")
+
+
+class Refused(Exception):
+    """kubectl or helm failed."""
+
+
+def run(program: str, *args: str, stdin: str = "") -> str:
+    command = [program, "--kubeconfig", kubeconfig(), *args]
+    done = subprocess.run(command, input=stdin, capture_output=True, text=True, cwd=ROOT)
+    if done.returncode:
+        raise Refused(done.stderr)
+    return done.stdout
+
+
+def eventually(what: str, check: Callable):
+    """The first true result of `check`."""
+    deadline = time.monotonic() + PATIENCE
+    while not (result := check()):
+        assert time.monotonic() < deadline, f"waited {PATIENCE} s for {what}"
+        time.sleep(0.3)
+    return result
+
+
+def shard_set(name: str, shards: int = 0, env: str | dict = "CartPole-v1", **spec) -> dict:
+    env = {"id": env} if isinstance(env, str) else env
+    return {
+        "apiVersion": "envshard.dev/v1alpha1",
+        "kind": "EnvShardSet",
+        "metadata": {"name": name},
+        "spec": {"shards": shards, "env": env, **spec},
+    }
+
+
+@dataclass(frozen=True)
+class Namespace:
+    name: str
+
+    def create(self) -> "Namespace":
+        """Makes it, for pods of the `restricted` level only."""
+        labels = {"pod-security.kubernetes.io/enforce": "restricted"}
+        metadata = {"name": self.name, "labels": labels}
+        self.apply({"apiVersion": "v1", "kind": "Namespace", "metadata": metadata})
+        return self
+
+    def remove(self) -> None:
+        self.kubectl("delete", "namespace", self.name, "--wait=false", "--ignore-not-found")
+
+    def kubectl(self, *args: str, stdin: str = "") -> str:
+        return run("kubectl", "--namespace", self.name, *args, stdin=stdin)
+
+    def apply(self, *objects: dict) -> None:
+        self.kubectl("apply", "-f", "-", stdin="\n".join(map(json.dumps, objects)))
+
+    def patch(self, what: str, **fields) -> None:
+        self.kubectl("patch", what, "--type", "merge", "--patch", json.dumps(fields))
+
+    def get(self, what: str) -> dict | None:
+        return json.loads(self.kubectl("get", what, "--ignore-not-found", "-o", "json") or "null")
+
+    def wait(self, condition: str, *what: str) -> None:
+        try:
+            self.kubectl("wait", "--for", condition, f"--timeout={PATIENCE}s", *what)
+        except Refused as error:
+            error.add_note(self.kubectl("get", "ess,pods", "-o", "wide"))
+            raise
+
+    def ready(self, *sets: str) -> None:
+        self.wait("condition=Ready", *(f"ess/{name}" for name in sets))
+
+    def pods(self, set_name: str) -> list[str]:
+        """The names of a set's shards, also of those that are leaving."""
+        names = "jsonpath={.items[*].metadata.name}"
+        return self.kubectl(
+            "get", "pods", "-l", f"envshard.dev/set={set_name}", "-o", names
+        ).split()
+
+    def token(self, set_name: str) -> str:
+        return base64.b64decode(self.get(f"secret/{set_name}-token")["data"]["token"]).decode()
+
+    def target(self, set_name: str) -> str:
+        return f"k8s://{self.name}/{set_name}"
+
+    def metrics(self, pod: str) -> str:
+        return self.kubectl("get", "--raw", self._pod_path(pod, ":8000/proxy/metrics"))
+
+    def evict(self, pod: str) -> None:
+        eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": pod}}
+        path = self._pod_path(pod, "/eviction")
+        self.kubectl("create", "--raw", path, "-f", "-", stdin=json.dumps(eviction))
+
+    def _pod_path(self, pod: str, tail: str) -> str:
+        return f"/api/v1/namespaces/{self.name}/pods/{pod}{tail}"
+
+    def account(self, name: str, *roles: str) -> None:
+        """Makes a service account that has these ClusterRoles here."""
+        self.kubectl("create", "serviceaccount", name)
+        for role in roles:
+            subject = f"--serviceaccount={self.name}:{name}"
+            self.kubectl("create", "rolebinding", f"{name}-{role}", "--clusterrole", role, subject)
+
+    def impersonation(self, account: str) -> str:
+        return f"--as=system:serviceaccount:{self.name}:{account}"
+
+
+SYSTEM = Namespace("envshard-test-system")
+OPERATOR = "deployment/envshard-operator"
+
+
+def helm(verb: str, *values: str) -> None:
+    """Installs or upgrades the release, and waits for its operator."""
+    repository, tag = image().rsplit(":", 1)
+    values = (f"image.repository={repository}", f"image.tag={tag}", *values)
+    options = [f"--set={value}" for value in values]
+    run("helm", verb, "envshard", "charts/envshard", "--namespace", SYSTEM.name, *options)
+    SYSTEM.kubectl("rollout", "status", OPERATOR, f"--timeout={PATIENCE}s")
+
+
+def uninstall() -> None:
+    run("helm", "uninstall", "envshard", "--namespace", SYSTEM.name, "--ignore-not-found")
+
+
+@contextmanager
+def installed() -> Iterator[None]:
+    """EnvShard on the cluster, and the cluster as this process's kubeconfig."""
+    crd = "crd/envshardsets.envshard.dev"
+    if SYSTEM.get(crd):
+        raise RuntimeError(f"this cluster has {crd} already, and the tests would delete its sets")
+    os.environ["KUBECONFIG"] = kubeconfig()
+    SYSTEM.create()
+    try:
+        helm("install")
+        yield
+    finally:
+        uninstall()
+        SYSTEM.kubectl("delete", crd, "--ignore-not-found")
+        SYSTEM.remove()

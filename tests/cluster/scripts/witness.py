@@ -1,0 +1,26 @@
+"""An env whose observation is what it sees of its pod."""
+
+import os
+import tempfile
+import time
+from pathlib import Path
+
+
+class Witness:
+    def __init__(self, start_seconds=0, **kwargs):
+        time.sleep(start_seconds)
+        self.kwargs = kwargs
+
+    def reset(self, *, seed=None, options=None):
+        places = (tempfile.gettempdir(), Path.home(), "/usr")
+        seen = {
+            "kwargs": self.kwargs,
+            "uid": os.getuid(),
+            "writable": [os.access(place, os.W_OK) for place in places],
+            "has_account_token": Path("/var/run/secrets/kubernetes.io").exists(),
+            "threads": [os.environ[f"{name}_NUM_THREADS"] for name in ("OMP", "OPENBLAS", "MKL")],
+        }
+        return seen, {}
+
+    def step(self, action):
+        return {}, 0.0, True, False, {}

@@ -1,0 +1,63 @@
+"""The chart's values. It is here, although it needs no cluster, because it needs helm."""
+
+import pytest
+import yaml
+
+from tests.cluster.kube import Refused, run
+
+
+def render(values):
+    text = run("helm", "template", "r", "charts/envshard", "--values", "-", stdin=values)
+    return [each for each in yaml.safe_load_all(text) if each]
+
+
+def only(kind, values):
+    (found,) = [each for each in render(values) if each["kind"] == kind]
+    return found
+
+
+def test_by_default_no_trainer_role_reads_secrets_and_there_is_no_pod_monitor():
+    assert sorted((each["kind"], each["metadata"]["name"]) for each in render("")) == [
+        ("ClusterRole", "r-operator"),
+        ("ClusterRole", "r-trainer"),
+        ("ClusterRoleBinding", "r-operator"),
+        ("CustomResourceDefinition", "envshardsets.envshard.dev"),
+        ("Deployment", "r-operator"),
+        ("ServiceAccount", "r-operator"),
+    ]
+
+
+def test_images_and_pull_secrets_reach_the_operator():
+    values = """
+        image: {repository: localhost/e, tag: 20260101}
+        shardImage: localhost/s:1
+        imagePullSecrets: [{name: own}]
+        shardImagePullSecrets: [{name: theirs}]
+    """
+    pod = only("Deployment", values)["spec"]["template"]["spec"]
+    assert pod["imagePullSecrets"] == [{"name": "own"}]
+    (container,) = pod["containers"]
+    assert container["image"] == "localhost/e:20260101"
+    assert {"--shard-image=localhost/s:1", "--pull-secret=theirs"} < set(container["args"])
+
+
+def test_the_pod_monitor_selects_the_shards_of_the_watched_namespaces():
+    values = "{podMonitor: {enabled: true, labels: {release: p}}, watchNamespaces: [a]}"
+    monitor = only("PodMonitor", values)
+    assert monitor["metadata"]["labels"]["release"] == "p"
+    assert monitor["spec"]["namespaceSelector"] == {"matchNames": ["a"]}
+    assert monitor["spec"]["selector"]["matchExpressions"][0]["key"] == "envshard.dev/set"
+
+
+@pytest.mark.parametrize(
+    ("values", "named"),
+    [
+        ("watchNamespace: [a]", "watchNamespace"),
+        ("watchNamespaces: ['*']", "watchNamespaces"),
+        ("image: {tag: 1.5}", "tag"),
+        ("imagePullSecrets: [plain]", "imagePullSecrets"),
+    ],
+)
+def test_a_bad_value_is_refused_by_name(values, named):
+    with pytest.raises(Refused, match=named):
+        render(values)
