@@ -2,16 +2,22 @@ PYTHON ?= python3
 BIN := .venv/bin
 HELM ?= helm
 PIP = -m pip install --quiet --constraint constraints.txt
-SLOW := tests/cluster tests/trainers tests/peers tests/package
+PYTEST := -m pytest -q -n 3 $(addprefix --ignore tests/,cluster trainers peers)
 
-.PHONY: demo test lint soak fuzz test-cluster test-trainers test-peers test-package bench \
-	bench-cluster constraints
+# The tests start hundreds of processes, and each would compile the source again.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test test-slow test-cluster test-trainers test-peers test-oldest lint soak fuzz \
+	bench bench-cluster constraints
 
 demo: .venv/.base
 	$(BIN)/envshard run CartPole-v1 --shards 2 --envs 64
 
 test: .venv/.dev
-	$(BIN)/pytest -q -n 3 $(addprefix --ignore ,$(SLOW))
+	$(BIN)/python $(PYTEST) -m 'not slow'
+
+test-slow: .venv/.dev
+	$(BIN)/python $(PYTEST) -m slow
 
 lint: .venv/.dev
 	$(BIN)/ruff check
@@ -36,8 +42,12 @@ test-trainers: .venv-trainers/.ready
 test-peers: .venv-peers/.ready
 	.venv-peers/bin/pytest -q tests/peers
 
-test-package: .venv/.dev
-	$(BIN)/pytest -q tests/package
+# The lowest version of each dependency that pyproject.toml allows.
+test-oldest:
+	$(PYTHON) -m venv --clear .venv-oldest
+	.venv-oldest/bin/python -m pip install --quiet --editable . --requirement requirements/dev.txt \
+		$$(sed -n '/^dependencies/,/^]/s/ *"\(.*\)>=\(.*\)",/\1==\2/p' pyproject.toml)
+	.venv-oldest/bin/python $(PYTEST) -m 'not slow' --ignore tests/operator
 
 bench: .venv-peers/.bench
 	.venv-peers/bin/python -m benchmarks $(ONLY)

@@ -111,6 +111,7 @@ def test_a_full_server_makes_reset_wait_and_then_takes_an_abandoned_games_slot(s
         wait_until(lambda: not shard.metric("slots_used"))
 
 
+@pytest.mark.slow
 def test_ten_rounds_of_1024_games_with_a_third_abandoned(shard, api):
     async def request(path, **body):
         """A new connection for each, as the real client does."""

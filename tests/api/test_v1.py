@@ -122,6 +122,7 @@ def test_bodies_past_the_limits_are_refused_unparsed(shard):
     assert "16 MiB" in connection.getresponse().read().decode()  # Though no body was sent.
 
 
+@pytest.mark.slow
 def test_schemathesis_finds_no_server_error(shard, tmp_path):
     command = [
         *(

@@ -9,6 +9,8 @@ import pytest
 
 from tests.support.shards import ENVIRON, ROOT
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def target(module_shards):

@@ -58,6 +58,7 @@ def test_an_expected_failure_is_one_line(command, cause):
     assert cause in ran.stderr and ran.stderr.count("\n") == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("env", "problem"),
     [

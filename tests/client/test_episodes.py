@@ -122,7 +122,7 @@ def test_2000_episodes_pass_through_16_slots_while_a_third_are_cancelled(run):
 
 def test_a_group_larger_than_the_pool_is_refused_with_the_numbers(run):
     async def test(pool):
-        with pytest.raises(envshard.CapacityError, match="17 cannot fit .* 16 slots on 2 shards"):
+        with pytest.raises(envshard.CapacityError, match=r"17 cannot fit .* 16 slots on 2 shards"):
             await pool.group(17)
 
     run(test)

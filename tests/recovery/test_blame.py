@@ -42,7 +42,7 @@ def test_only_the_culprit_is_lost_and_the_error_says_how(shard, action, cause):
 def test_a_deadly_reset_is_an_env_error(shard):
     with envshard.connect(shard.url) as pool:
         env = pool.env()
-        with pytest.raises(envshard.EnvError, match="reset .* ended a worker twice") as caught:
+        with pytest.raises(envshard.EnvError, match=r"reset .* ended a worker twice") as caught:
             env.reset(seed=2, options={"do": ("exit",)})
         assert (caught.value.seed, caught.value.options) == (2, {"do": ("exit",)})
         assert env.reset()[0] == 0

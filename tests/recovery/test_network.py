@@ -80,6 +80,7 @@ os.kill(os.getpid(), 9)
     assert shard.metric("slots_used") == 0
 
 
+@pytest.mark.slow
 def test_a_shard_that_goes_silent_is_given_up(shards):
     servers = [shards.start(PUPPET) for _ in range(2)]
     with envshard.connect([each.url for each in servers], min_shards=2) as pool:
@@ -106,7 +107,7 @@ def test_a_successor_at_the_same_address_is_used_only_if_it_serves_the_same_env(
         assert envs.recv()[0].tolist() == [2]
         second.kill()
         shards.start(PUPPET, "--kwargs", '{"length": 9}', port=port)
-        with pytest.raises(envshard.Unavailable, match="kwargs {'length': 9}"):
+        with pytest.raises(envshard.Unavailable, match=r"kwargs {'length': 9}"):
             envs.step([0])
 
 
@@ -116,5 +117,5 @@ def test_the_wait_for_a_shard_has_an_end(shards):
         env = pool.env()
         env.reset()
         only.kill()
-        with pytest.raises(envshard.Unavailable, match="no shard for env 0 after .*refused"):
+        with pytest.raises(envshard.Unavailable, match=r"no shard for env 0 after .*refused"):
             env.step(0)

@@ -245,7 +245,7 @@ class Form(gymnasium.Env):
     def step(self, action):
         assert action["add"], "nothing to add"
         if action["gate"]:
-            Puppet().meet(action["gate"])
+            Puppet().meet(int(action["gate"]))
         self.total += action["add"]
         return {"total": self.total}, action["add"], False, False, {"a": 1}
 

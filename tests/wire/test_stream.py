@@ -72,7 +72,7 @@ def test_a_wrong_or_missing_token_is_refused_on_loopback_too(shard, headers):
 
 @pytest.mark.parametrize("token", [None, "wrong"])
 def test_the_client_says_what_is_wrong_with_its_token(shard, token):
-    with pytest.raises(envshard.AuthError, match="token.*ENVSHARD_TOKEN"):
+    with pytest.raises(envshard.AuthError, match=r"token.*ENVSHARD_TOKEN"):
         envshard.connect(shard.url, token=token)
 
 

@@ -1,0 +1,24 @@
+"""`make bench`, or `make bench ONLY="cartpole pong"`. docs/performance.md gives the method."""
+
+import logging
+import sys
+import warnings
+
+from benchmarks import episodes, lengths, measure, plot, scaling, vectors
+
+SECTIONS = {
+    section.__name__: section
+    for module in (vectors, episodes, lengths, scaling)
+    for section in module.SECTIONS
+}
+
+if __name__ == "__main__":
+    if unknown := set(sys.argv[1:]) - set(SECTIONS):
+        sys.exit(f"no such section: {unknown}; there are {', '.join(SECTIONS)}")
+    logging.getLogger("envshard").setLevel(logging.ERROR)
+    warnings.filterwarnings("ignore", "the journal of")
+    print("| work | figure | median | range | target |\n| --- | --- | --- | --- | --- |")
+    for name in sys.argv[1:] or SECTIONS:
+        SECTIONS[name]()
+    if len(measure.RATES) >= 4:
+        plot.draw(measure.RATES, "build/throughput.svg")

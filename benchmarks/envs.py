@@ -1,0 +1,40 @@
+"""Envs whose cost is known, so that what is measured is ours."""
+
+import time
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+TEXT = "x" * 500
+
+
+class Idle(gymnasium.Env):
+    """Never ends. A step sleeps between `low` and `high` seconds, if at all."""
+
+    def __init__(self, low: float = 0, high: float = 0) -> None:
+        self.observation_space = gymnasium.spaces.Box(-1, 1, (4,))
+        self.action_space = gymnasium.spaces.Discrete(2)
+        self._low, self._high = low, high
+        self._observation = np.zeros(4, np.float32)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+        super().reset(seed=seed)
+        return self._observation, {}
+
+    def step(self, action: Any) -> Any:
+        if self._low:
+            time.sleep(self.np_random.uniform(self._low, self._high) if self._high else self._low)
+        return self._observation, 0.0, False, False, {}
+
+
+class Text:
+    def reset(self, seed: int | None = None) -> Any:
+        return TEXT, {}
+
+    def step(self, action: str) -> Any:
+        return TEXT, 0.0, False, False, {}
+
+
+def make(low: float = 0, high: float = 0) -> Idle:
+    return Idle(low, high)

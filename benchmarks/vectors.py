@@ -1,0 +1,163 @@
+"""Vectors of real envs on two local shards, beside the peers."""
+
+import os
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from functools import partial
+from typing import Any
+from unittest.mock import patch
+
+import gymnasium
+import psutil
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
+
+import envshard
+from benchmarks import measure
+from benchmarks.measure import compare, interleave, python, row, running, stepper
+from envshard.core.journal import Journal
+
+# Ray probes an outside address when it starts, so it gets a network with nothing but loopback.
+_ISOLATED = (
+    "unshare",
+    "-rn" if os.geteuid() else "-n",
+    "sh",
+    "-c",
+    'ip link set lo up && exec "$@"',
+    "sh",
+)
+
+
+def _ask(*runners: Any) -> float:
+    for runner in runners:
+        print(file=runner.stdin, flush=True)
+    answers = (
+        next(line for line in runner.stdout if line.startswith("rate ")) for runner in runners
+    )
+    return sum(float(answer.split()[1]) for answer in answers)
+
+
+def _race(work: str, env: str, count: int, targets: dict[str, str], native: dict[str, Any]) -> None:
+    makers = [partial(gymnasium.make, env)] * count
+    with ExitStack() as stack:
+        enter = stack.enter_context
+        forked = enter(closing(AsyncVectorEnv(makers)))
+        contenders: dict[str, Callable[[], float]] = {
+            "EnvShard": stepper(enter(envshard.local(env, shards=2)).vector(count)),
+            "AsyncVectorEnv": stepper(forked),
+            "SyncVectorEnv": stepper(SyncVectorEnv(makers)),
+        }
+        if "the limit" in targets:
+            half = python("benchmarks.runner", "sync", env, count // 2)
+            contenders["the limit"] = partial(_ask, enter(running(*half)), enter(running(*half)))
+        if "Ray actors" in targets:
+            ray = running(*_ISOLATED, *python("benchmarks.runner", "ray", env, count))
+            contenders["Ray actors"] = partial(_ask, enter(ray))
+        contenders |= {name: stepper(make(), forked.action_space) for name, make in native.items()}
+        rates = interleave(contenders)
+    compare(work, rates, targets)
+    measure.RATES[work] = {name: statistics.median(each) for name, each in rates.items()}
+
+
+def _envpool(env: str, count: int, **settings: Any) -> Any:
+    import envpool
+
+    return envpool.make_gymnasium(env, num_envs=count, **settings)
+
+
+def pair() -> None:
+    _race("CartPole, 2 envs", "CartPole-v1", 2, {"AsyncVectorEnv": "1.2x"}, {})
+
+
+def cartpole() -> None:
+    targets = {"AsyncVectorEnv": "7x", "Ray actors": "4x", "SyncVectorEnv": "1.0x"}
+    native = {
+        "EnvPool": partial(_envpool, "CartPole-v1", 64),
+        "Gymnasium's native vector": partial(gymnasium.make_vec, "CartPole-v1", 64),
+    }
+    _race("CartPole, 64 envs", "CartPole-v1", 64, targets, native)
+
+
+def pong() -> None:
+    whole_frames = {"img_height": 210, "img_width": 160, "gray_scale": False, "stack_num": 1}
+    native = {
+        "EnvPool": partial(_envpool, "Pong-v5", 16, repeat_action_probability=0.25, **whole_frames)
+    }
+    targets = {"AsyncVectorEnv": "1.3x", "the limit": "0.80x"}
+    _race("ALE/Pong, 16 envs", "ale_py:ALE/Pong-v5", 16, targets, native)
+
+
+def cheetah() -> None:
+    native = {"EnvPool": partial(_envpool, "HalfCheetah-v5", 16)}
+    _race("HalfCheetah, 16 envs", "HalfCheetah-v5", 16, {"AsyncVectorEnv": "1.5x"}, native)
+
+
+def journaling() -> None:
+    """Against shards that take no checksums or starting states, and a client with no journal."""
+    with (
+        envshard.local("CartPole-v1", shards=2) as pool,
+        envshard.local("CartPole-v1", shards=2, replayable=False) as bare,
+    ):
+        step_bare = stepper(bare.vector(64))
+
+        def without() -> float:
+            with patch.multiple(Journal, add_step=lambda *_: False, begin=lambda *_: None):
+                return step_bare()
+
+        on, off = interleave({"on": stepper(pool.vector(64)), "off": without}).values()
+    costs = [1 - a / b for a, b in zip(on, off, strict=True)]
+    row("CartPole, 64 envs", "cost of journaling", costs, "{:.0%}", "under 15%")
+
+
+def stall() -> None:
+    with envshard.local("CartPole-v1", shards=2) as pool:
+        envs = pool.vector(64)
+        play = stepper(envs)
+
+        def kill_and_step() -> float:
+            while [shard.used for shard in pool.shards] != [32, 32]:
+                play()
+            shard = next(each for each in psutil.Process().children() if "envpod" in each.cmdline())
+            for process in [shard, *shard.children()]:
+                process.kill()
+            began = time.perf_counter()
+            envs.step(envs.action_space.sample())
+            return time.perf_counter() - began
+
+        (stalls,) = interleave({"stall": kill_and_step}).values()
+        assert pool.stats.replayed == 32 * (measure.ROUNDS + 1)
+    row("CartPole, 64 envs", "stall after a shard is killed", stalls, "{:.2f} s", "under 0.5 s")
+
+
+def startup() -> None:
+    memory = []
+
+    def first_observation() -> float:
+        began = time.perf_counter()
+        with envshard.local("CartPole-v1", shards=2) as pool:
+            pool.vector(2).reset()
+            seconds = time.perf_counter() - began
+            shard = next(each for each in psutil.Process().children() if "envpod" in each.cmdline())
+            memory.append(
+                sum(each.memory_info().rss for each in [shard, *shard.children()]) / 2**20
+            )
+        return seconds
+
+    def imports() -> float:
+        began = time.perf_counter()
+        subprocess.check_call([sys.executable, "-c", "import gymnasium, fastapi, uvicorn"])
+        return time.perf_counter() - began
+
+    ours, theirs = interleave({"local": first_observation, "imports": imports}).values()
+    figure = (
+        f"time against importing gymnasium, fastapi and uvicorn ({statistics.median(theirs):.2f} s)"
+    )
+    ratios = [a / b for a, b in zip(ours, theirs, strict=True)]
+    row("`local()` to the first observation", figure, ratios, "{:.2f}x", "at most 3x")
+    row("an idle shard", "resident memory", memory[1:], "{:.0f} MiB")
+
+
+SECTIONS = pair, cartpole, pong, cheetah, journaling, stall, startup

@@ -1,0 +1,104 @@
+"""`make fuzz`: each of our parsers must refuse bad input with its own error, and nothing else."""
+
+import subprocess
+import sys
+import tempfile
+import warnings
+from contextlib import suppress
+from pathlib import Path
+
+import atheris
+import msgspec
+import numpy as np
+from gymnasium import spaces as gym_spaces
+
+with atheris.instrument_imports(include=["envshard", "envpod"]):
+    from envpod import vitals
+    from envpod.settings import Settings
+    from envpod.worker.shard import Shard
+    from envshard import ProtocolError
+    from envshard.discovery.targets import parse_target
+    from envshard.rollout import View
+    from envshard.wire import frames as framing
+    from envshard.wire import messages as m
+    from envshard.wire import spaces as space_format
+    from envshard.wire import values as value_format
+
+from tests.recovery.simulation import Wire
+from tests.surface.test_protocol_v1 import EVERY_TAG, RECORDING, Echo
+
+SECONDS, MEMORY_MIB = 120, 1024
+
+
+def frames(data):
+    reader = framing.FrameReader(masked=len(data) % 2 == 0)
+    with suppress(ProtocolError):
+        while data:
+            space = reader.space()
+            count = min(len(space), len(data), 7)
+            space[:count], data = data[:count], data[count:]
+            list(reader.filled(count))
+
+
+def messages(data):
+    with suppress(ProtocolError):
+        m.decode_replies(data)
+    with suppress(ProtocolError):
+        requests = m.decode_requests(data)
+        shard, wire = Shard(Echo, Settings("echo"), "worker", vitals.attach()), Wire(None, None)
+        shard.receive(wire, [m.Hello(1, "c" * 16, []), m.Open(1, b"\x80", False), *requests])
+        shard.work()
+
+
+def values(data):
+    with suppress(ProtocolError):
+        value_format.encode_info(value_format.decode(data))
+
+
+def spaces(data):
+    with suppress(ProtocolError):
+        space_format.describe(value_format.decode(b"\x92\xa5space" + data))
+
+
+def targets(data):
+    with suppress(ValueError):
+        parse_target(data.decode(errors="surrogateescape"))
+
+
+def shifts(data):
+    with suppress(ValueError):
+        View("obs", data.decode(errors="surrogateescape"))
+
+
+def seeds():
+    box, discrete = gym_spaces.Box(0, 1, (2,)), gym_spaces.Discrete(3)
+    parts = [gym_spaces.Sequence(box, stack=True), gym_spaces.Graph(box, discrete), EVERY_TAG["c"]]
+    parts += [gym_spaces.OneOf([box]), gym_spaces.MultiDiscrete([2]), box, discrete]
+    return {
+        frames: [framing.header(2, size, True) + bytes(size) for size in (2, 200)],
+        messages: [bytes.fromhex(line.split()[1]) for line in RECORDING.read_text().splitlines()],
+        values: [*map(value_format.encode_info, [*EVERY_TAG["a"], *EVERY_TAG["b"], np.eye(2)])],
+        spaces: [
+            msgspec.msgpack.encode(msgspec.msgpack.decode(value_format.encode(p))[1]) for p in parts
+        ],
+        targets: [b"k8s://a/b", b"dns://a:1", b"http://[::1]:1/x,https://b"],
+        shifts: [b"-3:0", b"-8:-2:2"],
+    }
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore")
+    if sys.argv[2:]:
+        atheris.Setup(sys.argv[1:], globals()[sys.argv[1]])
+        atheris.Fuzz()
+    Path("build").mkdir(exist_ok=True)
+    for parser, examples in seeds().items():
+        if sys.argv[1:] in ([], [parser.__name__]):
+            with tempfile.TemporaryDirectory() as corpus:
+                for number, example in enumerate(examples):
+                    Path(corpus, str(number)).write_bytes(example)
+                limits = f"-max_total_time={SECONDS}", f"-rss_limit_mb={MEMORY_MIB}", "-timeout=10"
+                flags = *limits, "-verbosity=0", "-print_final_stats=1", "-artifact_prefix=build/"
+                subprocess.check_call(
+                    [sys.executable, "-m", "tests.fuzz", parser.__name__, corpus, *flags]
+                )

@@ -1,0 +1,38 @@
+import json
+import os
+import subprocess
+import sys
+import zipfile
+
+import pytest
+
+from tests.support.shards import ROOT
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
+
+
+def install_and_run(source, folder):
+    environ = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+
+    def run(*command):
+        return subprocess.check_output(command, cwd=folder, env=environ)
+
+    run(sys.executable, "-m", "venv", "--without-pip", "empty")
+    pip = sys.executable, "-m", "pip", "--python", "empty/bin/python"
+    run(
+        *pip, "install", "--quiet", "--no-compile", "--constraint", ROOT / "constraints.txt", source
+    )
+    report = run("empty/bin/envshard", "run", "CartPole-v1", "--steps=100", "--shards=1", "--json")
+    assert json.loads(report)["episodes"] > 0
+
+
+def test_the_wheel_runs_in_an_empty_environment_and_is_typed(tmp_path):
+    subprocess.check_output([sys.executable, "-m", "build", "--outdir", tmp_path, ROOT])
+    (wheel,) = tmp_path.glob("*.whl")
+    typed = {f"{package}/py.typed" for package in ("envshard", "envpod", "envshard_operator")}
+    assert typed <= set(zipfile.ZipFile(wheel).namelist())
+    install_and_run(wheel, tmp_path)
+
+
+def test_an_install_from_a_git_url_runs(tmp_path):
+    install_and_run(f"git+{ROOT.as_uri()}", tmp_path)

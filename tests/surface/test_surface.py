@@ -1,0 +1,81 @@
+"""What has been released. Add lines to the files here, and change none: users depend on them."""
+
+import dataclasses
+import importlib
+import inspect
+import re
+from pathlib import Path
+
+import typer
+import yaml
+from fastapi import APIRouter
+
+import envpod.cli
+import envshard.cli.main
+from envpod.api.app import create_app
+from tests.support.shards import ROOT
+
+
+def signature(function):
+    parameters = inspect.signature(function).parameters.values()
+    return str(inspect.Signature([each.replace(annotation=each.empty) for each in parameters]))
+
+
+def describe(name, thing):
+    if inspect.isfunction(thing):
+        yield name + signature(thing)
+    elif inspect.isclass(thing):
+        yield name
+        if dataclasses.is_dataclass(thing):
+            yield from (f"{name}.{f.name}" for f in dataclasses.fields(thing) if f.name[0] != "_")
+        for member, value in vars(thing).items():
+            if isinstance(value, property) and member[0] != "_":
+                yield f"{name}.{member}"
+            elif member[0] != "_" or (member == "__init__" and name.endswith(MADE_BY_USERS)):
+                yield from describe(f"{name}.{member}", value)
+
+
+MADE_BY_USERS = "Collector", "Evaluator", "View", "ShardVectorEnv"
+
+
+def python_names():
+    for path in ("envshard", "envshard.aio", "envshard.rollout"):
+        module = importlib.import_module(path)
+        for name in module.__all__:
+            yield from describe(f"{path}.{name}", getattr(module, name))
+    tianshou = importlib.import_module("envshard.adapters.tianshou")
+    yield from describe("envshard.adapters.tianshou.ShardVectorEnv", tianshou.ShardVectorEnv)
+
+
+def flags():
+    for program, app in (("envshard", envshard.cli.main.app), ("envpod", envpod.cli.app)):
+        for name, command in typer.main.get_command(app).commands.items():
+            for each in command.params:
+                yield f"{program} {name} {each.opts[0]} default={each.default!r} env={each.envvar}"
+
+
+def routes():
+    spec = create_app(None, APIRouter(), None).openapi()
+    yield from (f"{verb.upper()} {path}" for path, verbs in spec["paths"].items() for verb in verbs)
+    for name in ("NewEpisode", "Action", "Started", "Stepped"):
+        yield from (
+            f"{name}.{field}" for field in spec["components"]["schemas"][name]["properties"]
+        )
+
+
+def fields(path, schema):
+    yield f"{path} {schema.get('type')} default={schema.get('default')!r}"
+    for name, part in schema.get("properties", {}).items():
+        yield from fields(f"{path}.{name}", part)
+
+
+def surface():
+    crd = yaml.safe_load((ROOT / "charts/envshard/files/crd.yaml").read_text())
+    lines = [*python_names(), *flags(), *routes()]
+    for version in crd["spec"]["versions"]:
+        lines += fields(version["name"], version["schema"]["openAPIV3Schema"])
+    return sorted(re.sub(r"<(\w+\.\w+): .*?>", r"\1", line) for line in lines)
+
+
+def test_the_public_surface_is_the_released_one():
+    assert surface() == Path(__file__).with_name("surface.txt").read_text().splitlines()
