@@ -34,13 +34,11 @@ class EpisodeError(EnvShardError):
 class EnvError(EpisodeError):
     """The env raised, or could not be made."""
 
-    remote_traceback: str = ""
-
-    def with_remote_traceback(self, text: str) -> "EnvError":
-        self.remote_traceback = text
-        if text:
-            self.add_note(f"On the shard:\n{text.rstrip()}")
-        return self
+    def __init__(self, message: str, *, remote_traceback: str = "", **evidence: Any) -> None:
+        super().__init__(message, **evidence)
+        self.remote_traceback = remote_traceback
+        if remote_traceback:
+            self.add_note(f"On the shard:\n{remote_traceback.rstrip()}")
 
 
 class EpisodeLost(EpisodeError):

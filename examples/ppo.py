@@ -17,7 +17,7 @@ from envshard.rollout import Batch, Collector, EvalResult, Evaluator
 
 Inputs = dict[str, Any]
 
-ENVS, STEPS, UPDATES, EPOCHS, MINIBATCH = 16, 64, 60, 10, 256
+ENVS, STEPS, UPDATES, EPOCHS, MINIBATCH = 16, 128, 30, 8, 512
 
 
 def network(outputs: int) -> nn.Module:
@@ -41,7 +41,7 @@ def predict(net: nn.Module, inputs: Inputs) -> Any:
 def learn(
     actor: nn.Module, critic: nn.Module, optimizer: torch.optim.Optimizer, batch: Batch
 ) -> None:
-    targets = batch.returns(partial(predict, critic), gamma=0.98, lam=0.8)
+    targets = batch.returns(partial(predict, critic), gamma=0.99, lam=0.95)
     obs, actions, old_log_probs, returns = (
         torch.from_numpy(array[batch.valid])
         for array in (batch.obs, batch.actions, batch.extras["log_prob"], targets.astype("float32"))
@@ -67,7 +67,10 @@ def main() -> None:
     torch.manual_seed(0)
     torch.set_num_threads(1)
     actor, critic = network(2), network(1)
-    optimizer = torch.optim.Adam([*actor.parameters(), *critic.parameters()])
+    optimizer = torch.optim.Adam(
+        [{"params": actor.parameters(), "lr": 1e-3}, {"params": critic.parameters(), "lr": 5e-3}]
+    )
+    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, UPDATES)
     with (
         envshard.connect(sys.argv[1])
         if sys.argv[1:]
@@ -77,8 +80,8 @@ def main() -> None:
         evaluator = Evaluator(pool, envs=10, on_end=report)
         evaluations = []
         for update in range(UPDATES):
-            optimizer.param_groups[0]["lr"] = 1e-3 * (1 - update / UPDATES)
             learn(actor, critic, optimizer, collector.collect(partial(explore, actor), STEPS))
+            schedule.step()
             if update % 10 == 9:
                 frozen = copy.deepcopy(actor)  # Training goes on while this one is evaluated.
                 evaluations.append(

@@ -5,7 +5,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from time import monotonic
-from typing import Any
+from typing import Any, cast
 
 from gymnasium.spaces import Space
 
@@ -46,9 +46,8 @@ class Entry:
     label: str
     touched: float = field(default_factory=monotonic)
     turn: asyncio.Lock = field(default_factory=asyncio.Lock)
-    steps: int = 0
     keys: OrderedDict[str, None] = field(default_factory=OrderedDict)
-    last: tuple[str | None, Any, Step | Exception] | None = None  # Key, action and outcome.
+    last: tuple[str | None, Any, Any] = None, None, None  # A step's key, action and outcome.
     size: int = 0
 
 
@@ -117,15 +116,12 @@ class Episodes:
             self._touch(name, entry)
             if key not in entry.keys:
                 await self._advance(name, entry, action, key)
-            assert entry.last is not None
             last_key, last_action, outcome = entry.last
             if key != last_key or (key is not None and json_values.dumps(action) != last_action):
                 raise ReusedKey("this Idempotency-Key belongs to an earlier step or another action")
-            if key is None and not isinstance(outcome, EpisodeLost):
-                entry.last = None
         if isinstance(outcome, Exception):
             raise outcome.with_traceback(None)
-        return outcome
+        return cast(Step, outcome)
 
     async def end(self, name: Hashable) -> bool:
         """Returns whether the episode was under way."""
@@ -163,7 +159,7 @@ class Episodes:
         return pool
 
     async def _advance(self, name: Hashable, entry: Entry, action: Any, key: str | None) -> None:
-        if entry.last and isinstance(entry.last[2], EpisodeLost):
+        if isinstance(entry.last[2], EpisodeLost):
             raise entry.last[2].with_traceback(None)
         if self._live.get(name) is not entry:
             raise UnknownEpisode("the episode is over")
@@ -171,7 +167,6 @@ class Episodes:
         outcome: Step | Exception
         try:
             outcome = await entry.episode.step(checked)
-            entry.steps += 1
         except (EnvError, EpisodeLost, CapacityError, Unavailable) as error:
             outcome = error
         entry.last = key, key is not None and json_values.dumps(action), outcome

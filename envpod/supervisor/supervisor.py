@@ -100,7 +100,7 @@ class Supervisor:
         if failure or not (self.serving or self.restarts):
             line, trace = failure or (f"the worker {cause}", "")
             message = f"cannot make the env {self.settings.env!r}: {line}"
-            raise EnvError(message, shard=self.name).with_remote_traceback(trace)
+            raise EnvError(message, shard=self.name, remote_traceback=trace)
         death = Death(self._incarnation, cause)
         if self.vitals[v.ACTIVITY] != v.IDLE:
             death.client, death.slot = int(self.vitals[v.CLIENT]), int(self.vitals[v.SLOT])

@@ -8,6 +8,7 @@ from typing import Any
 
 from envpod import vitals as v
 from envpod.settings import Settings
+from envpod.worker import global_random
 from envpod.worker.envs import Env, Factory, adapt
 from envshard.errors import ProtocolError
 from envshard.wire import values
@@ -46,6 +47,7 @@ class Instances:
 
     def close_one(self) -> None:
         self._vitals[v.BEAT] = monotonic()
+        global_random.current = global_random.Streams()  # Not those of the slot that ran last.
         try:
             self.unwanted.popleft().close()
         except (Exception, SystemExit):

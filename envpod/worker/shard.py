@@ -22,6 +22,7 @@ from envshard.wire import messages as m
 
 _WAIT_SECONDS = 3.0  # A place in line lapses unless renewed, so a stopped client blocks nobody.
 _LOAD_SECONDS = 0.02
+_LAST_CHANCES = 3
 
 
 class Peer(Protocol):
@@ -44,6 +45,7 @@ class Client:
         self.newest_slot = -1
         self.queue: deque[tuple[Slot, m.SlotRequest]] = deque()
         self.expires = 0.0
+        self.chances = 0
         self.load: m.Load | None = None
         self.has_read_load = True
         self.missed_load = False
@@ -109,7 +111,7 @@ class Shard:
         client, peer.client = peer.client, None
         if client and client.peer is peer:
             client.peer = None
-            client.expires = self._clock() + self._settings.lease
+            client.expires, client.chances = self._clock() + self._settings.lease, _LAST_CHANCES
             self._leave_line(client)
             if goodbye or not client.slots:
                 self._forget(client, abandoned=False)
@@ -140,7 +142,10 @@ class Shard:
         now = self._clock()
         for client in list(self._clients.values()):
             if client.peer is None and now >= client.expires:
-                self._forget(client, abandoned=True)
+                # Its new connection may have waited, unread, behind one long env call.
+                client.chances -= 1
+                if client.chances < 0:
+                    self._forget(client, abandoned=True)
             elif client in self._line and now >= self._line[client][1]:
                 self._leave_line(client)
 
@@ -171,16 +176,16 @@ class Shard:
             slot, request = queue.popleft()
             if slot.closed:
                 continue
-            if request.announce:
-                # Alone in its turn: if the shard dies now, the client knows whose call it was.
-                if replies:
-                    queue.appendleft((slot, request))
-                    break
+            if replies and (slot.slow or request.announce):  # They must not wait for this call.
+                queue.appendleft((slot, request))
+                break
+            if request.announce:  # If the shard dies now, the client knows whose call it was.
                 client.send([m.Running(request.slot, request.seq)])
             vitals[v.SLOT] = request.slot
             slot.reply = reply = slot.run(request)
             replies.append(reply)
-            vitals[v.BEAT] = now = monotonic()
+            before, now = now, monotonic()
+            vitals[v.BEAT], slot.slow = now, now - before > TURN_SECONDS
             if request.announce:
                 break
         vitals[v.ACTIVITY] = v.IDLE

@@ -28,7 +28,7 @@ _known_actions: dict[bytes, Any] = {}
 class Slot:
     __slots__ = (
         "_checksum", "_env", "_instances", "_kwargs", "_replayable", "_reuse", "_start",
-        "_streams", "_vitals", "closed", "reply", "seq",
+        "_streams", "_vitals", "closed", "reply", "seq", "slow",
     )  # fmt: skip
 
     def __init__(
@@ -37,6 +37,7 @@ class Slot:
         self.seq = 0
         self.reply: m.SlotReply | None = None  # To request `seq`, kept in case it is sent again.
         self.closed = False
+        self.slow = False  # Its last call took more than a turn.
         self._kwargs, self._reuse = opened.kwargs, opened.reuse
         self._instances, self._vitals, self._replayable = instances, vitals, replayable
         self._streams = global_random.Streams()
@@ -102,7 +103,7 @@ class Slot:
 
     def _reset_as(self, env: envs.Env, request: m.SlotRequest, reset: m.Reset) -> m.Result:
         seed, options = values.decode(reset.seed), values.decode(reset.options)
-        if reset.start is not None:
+        if reset.start:
             self._start.restore(reset.start)
         if seed is not None:
             self._streams.seed(seed)

@@ -8,7 +8,6 @@ from typing import Any
 
 from envshard.aio.opening import Closes, Opening
 from envshard.aio.session import Session
-from envshard.core import requests
 from envshard.core.slot import Slot
 from envshard.errors import EnvError, UsageError
 from envshard.wire import messages as m
@@ -35,7 +34,7 @@ class Episode(Closes):
     async def step(self, action: Any) -> Step:
         """If a step is cancelled its action still counts; the next call first waits for it."""
         session = self._session
-        encoded = requests.encode("an action", action)
+        encoded = m.encode_checked("an action", action)
         await self._be_idle()
         self._reply = self._listen()
         session.core.step([self._slot], [encoded], session.inbox)

@@ -20,6 +20,7 @@ class Run:
     entries: list[m.Entry] = field(default_factory=list)
     checksum: int | None = None
     size: int = 0
+    finished: bool = False
 
 
 class Journal:
@@ -45,11 +46,7 @@ class Journal:
         self.dropped = False
         runs = self.runs
         runs.append(self.run)
-        # State that outlives a reset seldom shows in a short episode, so the last one that had
-        # steps is kept and checked too.
-        while len(runs) > 1 + self._keeps_last and (
-            len(runs[1].entries) > 1 or len(runs) > _MAX_RUNS or not self._keeps_last
-        ):
+        while len(runs) > 1 and not self._needs_oldest():
             self._retire(runs.pop(0))
         self._count_room()
 
@@ -105,6 +102,14 @@ class Journal:
             "options": values.decode(reset.options),
             "actions": [values.decode(entry) for entry in rest if isinstance(entry, bytes)],
         }
+
+    def _needs_oldest(self) -> bool:
+        """State that outlives a reset seldom shows in a short episode, so the last finished one is
+        kept and checked too, or else the last that had steps."""
+        oldest, following = self.runs[:2]
+        if not self._keeps_last or len(self.runs) > _MAX_RUNS or following.finished:
+            return False
+        return oldest.finished or len(following.entries) == 1
 
     def _retire(self, run: Run) -> None:
         prologue = self.prologue

@@ -53,6 +53,7 @@ class Link:
         self.owes_receipt = False  # A shard sends its next load once it hears from us.
         self.homes: dict[int, Home] = {}
         self.residents = 0  # Of `homes`, those of vectors.
+        self.leaving: set[Home] = set()  # Of those, the ones being moved to even the load.
         self.incarnation: str | None = None  # The worker that holds `homes`.
         self.expected: str | None = None  # The worker that is being dialled.
         self.capacity = 0
@@ -105,6 +106,7 @@ class Link:
 
     def close(self, home: Home) -> None:
         if self.homes.pop(home.number, None):
+            self.leaving.discard(home)
             self.residents -= home.slot.kind is Kind.VECTOR
             if self.state in (State.GREETING, State.UP):  # Otherwise the next hello says it.
                 self.outbox.append(m.Close(home.number))

@@ -121,9 +121,7 @@ class Core:
                 f"the shards do not take the kwargs {others} from a client, only {allowed}; "
                 "add them to spec.env.clientKwargs or --client-kwargs"
             )
-        encoded = values.encode(dict(sorted(kwargs.items())))
-        m.check_fits("kwargs", encoded)
-        return encoded
+        return m.encode_checked("kwargs", dict(sorted(kwargs.items())))
 
     def shards(self) -> list[ShardInfo]:
         return [

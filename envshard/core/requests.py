@@ -17,19 +17,13 @@ def reset(seed: Any, options: Any, drawn: bool = False) -> m.Reset:
         seed = int(seed)
     if not isinstance(options, dict | None):
         raise TypeError(f"options must be a dict or None, not {options!r}")
-    return m.Reset(0, 0, False, values.encode(seed), encode("options", options), drawn)
+    return m.Reset(0, 0, False, values.encode(seed), m.encode_checked("options", options), drawn)
 
 
 def call(name: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> m.Call:
     if not isinstance(name, str):
         raise TypeError(f"an attribute's name must be text, not {name!r}")
-    return m.Call(0, 0, False, values.printable(name), encode("a call", (args, kwargs)))
-
-
-def encode(what: str, value: Any) -> bytes:
-    encoded = values.encode(value)
-    m.check_fits(what, encoded)
-    return encoded
+    return m.Call(0, 0, False, values.printable(name), m.encode_checked("a call", (args, kwargs)))
 
 
 def check_count(name: str, count: Any) -> int:

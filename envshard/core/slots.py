@@ -60,6 +60,7 @@ class Slots:
             if request is not None or slot.journal.runs:
                 self._find_home(slot)
         elif home.unanswered is None:
+            home.link.leaving.discard(home)
             if home.link.draining and self._leave(slot, home):
                 return
             if isinstance(request, m.Step) and home.link.draining:
@@ -87,7 +88,7 @@ class Slots:
     def give_up(self, claim: Claim, error: Exception) -> None:
         for slot in self._placement.cancel(claim):
             slot.rebuild = None
-            if slot.request is not None:
+            if isinstance(slot.request, m.Step | m.Reset):
                 slot.playing = False
             slot.answer(error)
         self.needs_placement = True
@@ -118,7 +119,8 @@ class Slots:
         if type(request) is m.Step:
             if slot.journal.add_step(request.action, result.checksum):
                 self._warn_of_overflow(slot)
-            slot.playing = not (result.terminated or result.truncated)
+            if result.terminated or result.truncated:
+                slot.playing, slot.journal.run.finished = False, True
             if result.restart:
                 began, request = result.restart, m.Reset(0, 0, False, NONE, NONE)
         else:
@@ -207,6 +209,8 @@ class Slots:
             self._blame(slot, cause)
         elif not self.replayable and (slot.journal.runs or slot.journal.dropped):
             self._lose(slot, f"{cause}, and the env is not replayable")
+        elif slot.pinned:
+            self._lose(slot, f"{cause}, and an earlier replay of it gave other results")
         elif not slot.journal.is_whole:
             self._lose(slot, f"{cause}, and its journal had been dropped")
         self.advance(slot)
@@ -277,8 +281,8 @@ class Slots:
         ]
         if targets:
             target = min(targets, key=lambda each: each.residents)
-            leaving = sum(each.slot.rebuild is not None for each in link.homes.values())
-            if target.residents < link.residents - leaving - 1:
+            if target.residents < link.residents - len(link.leaving) - 1:
+                link.leaving.add(home)
                 self._move(slot, [target])
 
     def _move(self, slot: Slot, targets: list[Link]) -> None:
@@ -349,4 +353,4 @@ def _error(slot: Slot, failed: m.Failed) -> Exception:
         return ProtocolError(f"{where}: {failed.message}")
     kind = RemoteAttributeError if failed.kind == "attribute" else EnvError
     message = f"{where}{':' if failed.kind == 'value' else ' raised'} {failed.message}"
-    return kind(message, **slot.evidence()).with_remote_traceback(failed.traceback)
+    return kind(message, **slot.evidence(), remote_traceback=failed.traceback)

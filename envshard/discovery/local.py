@@ -153,7 +153,7 @@ class LocalSource(Source):
             publish([each[0] for each in self._running.values()])
         if last_words:
             message, trace = json.loads(last_words)
-            return EnvError(message, shard=endpoint.name).with_remote_traceback(trace)
+            return EnvError(message, shard=endpoint.name, remote_traceback=trace)
         return EnvError(f"{endpoint.name} exited with code {code}") if code > 0 else None
 
     def _spawn(

@@ -35,7 +35,7 @@ class RemoteEnv(gymnasium.Env[Any, Any]):
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         self._held.check_open()
-        request = m.Step(0, 0, False, requests.encode("an action", action))
+        request = m.Step(0, 0, False, m.encode_checked("an action", action))
         if self._needs_reset:
             raise ResetNeeded(
                 "call reset before step, and after a step that failed or was interrupted"

@@ -30,8 +30,8 @@ class Held:
                 self.slots += core.open(
                     Kind.VECTOR, encoded, requests, inbox, session.driver.timeout
                 )
-                session.wait(lambda: len(inbox) == len(kwargs))
-            described = [check(inbox[index]) for index in encoded]
+                session.wait(lambda: len(inbox) == len(kwargs) or _any_failed(inbox))
+            described = [check(inbox[index]) for index in sorted(inbox)]
             for index, each in enumerate(described):
                 if each.spaces != described[0].spaces:
                     raise ValueError(f"env {index} has other spaces than env 0; check its kwargs")
@@ -92,6 +92,10 @@ def returned(outcome: Any) -> Any:
     if not isinstance(check(outcome), m.Returned):
         raise ProtocolError(f"the shard answered a call with {type(outcome).__name__}")
     return values.decode(outcome.value)
+
+
+def _any_failed(inbox: Inbox) -> bool:
+    return any(issubclass(kind, Exception) for kind in set(map(type, inbox.values())))
 
 
 def _release(session: Session, slots: list[Slot]) -> None:

@@ -15,13 +15,14 @@ from typing import Any
 from envshard.driver import Driver
 
 _IDLE_SECONDS = 0.1
+_SIGINT = int(signal.SIGINT)
 
 
 class Session:
     def __init__(self, driver: Driver) -> None:
         self.driver = driver
         self.core = driver.core
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # A signal handler may close what its thread is using.
         self._progress = threading.Condition(self._lock)
         self._polling = False
         self._followers = 0
@@ -29,16 +30,18 @@ class Session:
         self._abandoned = False
         self._handler: Any = None
         self._interrupt: tuple[Any, ...] | None = None
-        threading.Thread(target=self._keep_house, name="envshard-idle", daemon=True).start()
+        self._main_thread, self._main_depth = threading.main_thread().ident, 0
+        self._keeper = threading.Thread(target=self._keep_house, name="envshard-idle", daemon=True)
+        self._keeper.start()
 
     def __enter__(self) -> None:
         self.driver.check_open()
         # Ctrl-C between two of the core's statements would tear a journal, so it is held back.
-        if threading.current_thread() is threading.main_thread():
-            handler = _signal.getsignal(signal.SIGINT)
-            if callable(handler):
+        if threading.get_ident() == self._main_thread:
+            self._main_depth += 1
+            if self._main_depth == 1 and callable(handler := _signal.getsignal(_SIGINT)):
                 self._handler = handler
-                _signal.signal(signal.SIGINT, self._hold_interrupt)
+                _signal.signal(_SIGINT, self._hold_interrupt)
         self._lock.acquire()
         self._uses += 1
 
@@ -48,10 +51,18 @@ class Session:
                 self.driver.flush()
         finally:
             self._lock.release()
-            if self._handler and threading.current_thread() is threading.main_thread():
-                handler, self._handler = self._handler, None
-                _signal.signal(signal.SIGINT, handler)
-                self._deliver_interrupt(handler)
+            if threading.get_ident() == self._main_thread:
+                self._main_depth -= 1
+                if self._handler and not self._main_depth:
+                    handler, self._handler = self._handler, None
+                    _signal.signal(_SIGINT, handler)
+                    self._deliver_interrupt(handler)
+
+    def allow_interrupt(self) -> None:
+        """Call inside `with`, where all state is whole."""
+        if self._interrupt and threading.get_ident() == self._main_thread:
+            self._deliver_interrupt(self._handler)
+            self.driver.check_open()
 
     def wait(self, done: Callable[[], bool], timeout: float | None = None) -> bool:
         """Call inside `with`. Returns False if `timeout` passed first."""
@@ -67,8 +78,7 @@ class Session:
             now = time.monotonic()
             expired = now >= deadline
             self._poll(max(0.0, min(deadline, self.core.wake_at) - now))
-            if self._interrupt and threading.current_thread() is threading.main_thread():
-                self._deliver_interrupt(self._handler)
+            self.allow_interrupt()
 
     def close(self) -> None:
         if self.driver.is_ours:
@@ -77,8 +87,8 @@ class Session:
                 self._progress.notify_all()
 
     def close_when_safe(self) -> None:
-        """For a finalizer, which the collector may run on a thread that holds the lock."""
-        if self._lock.locked():
+        """For a finalizer, which the collector may run in the middle of housekeeping."""
+        if threading.current_thread() is self._keeper:
             self._abandoned = True
         else:
             self.close()

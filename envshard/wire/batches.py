@@ -9,6 +9,7 @@ from gymnasium import spaces
 from gymnasium.vector.utils import concatenate, create_empty_array, iterate
 
 from envshard.wire import values
+from envshard.wire.messages import check_fits, encode_checked
 
 ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
@@ -21,9 +22,10 @@ def split(batched_space: spaces.Space[Any], batch: Any) -> list[bytes]:
         header = values.array_header(batch.dtype, batch.shape[1:] or None)
         data = batch.tobytes()
         width = len(data) // len(batch)
+        check_fits("an action", width)
         return [header + data[at : at + width] for at in range(0, len(data), width)]
     try:
-        return [values.encode(row) for row in iterate(batched_space, batch)]
+        return [encode_checked("an action", row) for row in iterate(batched_space, batch)]
     except LookupError as error:
         raise ValueError(f"the batch lacks a part of {batched_space}: {error}") from None
 

@@ -4,13 +4,13 @@ Fields travel by position. A later release may only add fields at the end, with 
 """
 
 import hashlib
-from collections.abc import Iterator, Sequence
-from typing import Annotated, Literal
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal
 
 import msgspec
 
 from envshard.errors import ProtocolError
-from envshard.wire import MAX_MESSAGE_BYTES, check_size
+from envshard.wire import MAX_MESSAGE_BYTES, check_size, values
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**53)]
 
@@ -173,20 +173,24 @@ _replies = msgspec.msgpack.Decoder(list[Reply]).decode
 _MALFORMED = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
 
-def encode(items: Sequence[Item]) -> Iterator[bytes]:
+def encode(items: Sequence[Item]) -> list[bytes]:
     """One message, or as many as it takes to keep each under the limit."""
     data = _encode(items)
     if len(data) > MAX_MESSAGE_BYTES and len(items) > 1:
         del data
-        yield from encode(items[: len(items) // 2])
-        yield from encode(items[len(items) // 2 :])
-    else:
-        yield data
+        return encode(items[: len(items) // 2]) + encode(items[len(items) // 2 :])
+    return [data]
 
 
-def check_fits(what: str, *parts: bytes) -> None:
-    """Raise ValueError unless one item with these parts fits a message."""
-    check_size(sum(map(len, parts)) + 1024, what, ValueError)
+def check_fits(what: str, size: int) -> None:
+    """Raise ValueError unless an item that holds this many bytes fits a message."""
+    check_size(size + 1024, what, ValueError)
+
+
+def encode_checked(what: str, value: Any) -> bytes:
+    encoded = values.encode(value)
+    check_fits(what, len(encoded))
+    return encoded
 
 
 def decode_requests(data: bytes | memoryview) -> list[Request]:

@@ -76,6 +76,13 @@ def test_an_idempotency_key_makes_a_retry_safe(shard):
         while not expected["terminated"]:
             expected, number = api.post(f"{twin}/step", json={"action": 1}).json(), number + 1
             assert [each.json() for each in threads.map(step, [str(number)] * 3)] == [expected] * 3
+    mixed = f"{start(api)}/step"
+    keys = {"Idempotency-Key": "a"}, {}, {"Idempotency-Key": "a"}
+    assert [api.post(mixed, json={"action": 0}, headers=k).status_code for k in keys] == [
+        200,
+        200,
+        409,
+    ]
     assert step("1").status_code == step(str(number), action=0).status_code == 409
 
 

@@ -65,7 +65,10 @@ def test_a_group_plays_a_game_on_global_generators_as_if_alone(run):
 
 def test_a_vector_keeps_each_envs_global_generators_across_unseeded_resets(pool):
     envs = pool.vector(6, kwargs={**DICE, "length": 1})
-    seen = [envs.reset(seed=3)[0], envs.step(["a"] * 6)[0], envs.step(["a"] * 6)[0]]
+    others = pool.vector(3, kwargs=DICE)
+    seen = [envs.reset(seed=3)[0]]
+    others.close()
+    seen += [envs.step(["a"] * 6)[0], envs.step(["a"] * 6)[0]]
     for index in range(6):
         first, (second, _) = alone(3 + index, ["a"])
         assert [each[index] for each in seen] == [first, second, Dice().reset()[0]]

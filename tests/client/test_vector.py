@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import envshard
+from envshard.wire.batches import Joiner
 from tests.support.compare import Twins
 from tests.support.envs import Gate
 from tests.support.shards import wait_until
@@ -175,3 +176,45 @@ def test_the_blocking_client_works_inside_a_running_loop(pool):
 
 def test_an_env_that_prints_a_lot_never_blocks(pool):
     assert puppets(pool, 1).step([("shout",)])[0].tolist() == [1]
+
+
+def test_ctrl_c_while_results_are_unpacked_loses_none(pool, monkeypatch):
+    envs, join = puppets(pool, 2), Joiner.join
+    with monkeypatch.context() as patched, pytest.raises(KeyboardInterrupt):
+        patched.setattr(Joiner, "join", lambda *a: signal.raise_signal(signal.SIGINT) or join(*a))
+        envs.step([0, 0])
+    assert envs.recv()[0].tolist() == [1, 1]
+    assert envs.step([0, 0])[0].tolist() == [2, 2]
+
+
+def test_a_signal_handler_may_close_the_pool():
+    with envshard.local("tests.support.envs:Puppet", shards=1) as own:
+        env, gate = own.env(), Gate()
+        env.reset()
+        before = signal.signal(signal.SIGINT, lambda *_: (gate.release(), env.close(), own.close()))
+        try:
+            interrupt_at(gate)
+            with pytest.raises(envshard.EnvShardError, match="closed"):
+                env.step(gate.action)
+        finally:
+            signal.signal(signal.SIGINT, before)
+
+
+def test_a_partial_reset_says_if_it_hides_another_envs_ending(pool):
+    envs = pool.vector(2, kwargs={"id": "Puppet", "length": 1})
+    envs.reset()
+    with pytest.raises(envshard.EnvError):
+        envs.step([("fail",), 0])
+    with pytest.warns(RuntimeWarning, match="env 1 ended an episode"):
+        envs.reset(options={"reset_mask": np.array([True, False])})
+
+
+def test_a_result_does_not_wait_behind_an_env_that_is_known_to_be_slow(pool):
+    envs, gate = puppets(pool, 6), Gate()
+    pids = envs.reset()[1]["pid"]
+    quick, slow = np.flatnonzero(pids == pids[0])
+    envs.send([("sleep", 0.02)], env_id=[slow]), envs.recv()
+    envs.send([0, gate.action], env_id=[quick, slow])
+    assert envs.recv(1)[4]["env_id"] == [quick]
+    gate.open_when(1)
+    envs.recv()

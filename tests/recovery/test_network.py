@@ -112,10 +112,36 @@ def test_a_successor_at_the_same_address_is_used_only_if_it_serves_the_same_env(
 
 
 def test_the_wait_for_a_shard_has_an_end(shards):
-    only = shards.start(PUPPET)
+    only = shards.start(PUPPET, port=free_port())
     with envshard.connect(only.url, wait_timeout=1) as pool:
-        env = pool.env()
-        env.reset()
+        envs = pool.vector(1)
+        envs.reset(), envs.step([0])
         only.kill()
         with pytest.raises(envshard.Unavailable, match=r"no shard for env 0 after .*refused"):
-            env.step(0)
+            envs.get_attr("level")
+        shards.start(PUPPET, port=only.port)
+        wait_until(lambda: pool.shards)
+        assert envs.step([0])[0].tolist() == [2]
+
+
+def test_a_lease_does_not_run_out_behind_a_long_step(shards):
+    shard, gate = shards.start(PUPPET, "--no-replay", "--lease", 0), Gate()
+    with Proxy(shard.ready().port) as proxy, envshard.connect(proxy.url) as pool:
+        envs = pool.vector(2)
+        envs.reset()
+        envs.send([gate.action, ("sleep", 1)])
+        gate.wait_for(1)
+        proxy.cut()
+        gate.release()
+        assert envs.recv()[0].tolist() == [1, 1]
+        assert pool.stats == envshard.Stats(reconnects=1)
+
+
+def test_without_replay_a_fresh_env_still_gets_its_settings(shard):
+    with envshard.connect(shard.url) as pool:
+        env = pool.env()
+        env.reset(), env.set_wrapper_attr("level", 5)
+        shard.kill_worker()
+        with pytest.warns(RuntimeWarning, match="not replayable"):
+            assert env.reset()[1]["envshard_lost"]
+        assert env.step(0)[1] == 6

@@ -127,3 +127,16 @@ def test_a_full_journal_is_dropped_until_the_next_episode_or_for_good(pool, monk
     for env in (long, called):
         with pytest.raises(envshard.EpisodeLost, match="journal had been dropped"):
             env.step(0)
+
+
+def test_an_abandoned_episode_does_not_displace_the_finished_one(pool):
+    envs = pool.vector(1, kwargs={"id": "Counting", "length": 3})
+    envs.reset()
+    for _ in range(4 * 4 + 1):
+        envs.step([0])
+    envs.reset()
+    kill_worker(local_shard(pool))
+    with pytest.warns(RuntimeWarning, match="a fresh env answers"):
+        envs.get_attr("level")
+    with pytest.warns(RuntimeWarning, match="previous episode gave other results"):
+        assert envs.step([0])[4]["envshard_lost"].all()

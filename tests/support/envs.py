@@ -169,6 +169,9 @@ class Dice:
         self.turn += 1
         return f"{action} {self._roll()}", random.random(), self.turn == self.length, False, {}
 
+    def close(self):
+        random.random()  # Must not come out of another slot's stream.
+
     def _roll(self):
         hidden = np.random.mtrand._rand.randint(1000), random._inst.choice("abcdef")
         return f"{random.gauss(0, 1)} {np.random.randn()} {hidden}"

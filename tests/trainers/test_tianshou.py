@@ -11,7 +11,8 @@ from tests.support.shards import kill_worker, local_shard
 
 class Lean(Policy):
     def forward(self, batch, state=None, **kwargs):
-        return Batch(act=(batch.obs[:, 2] > 0).astype(int))
+        angle = batch.obs[:, 2]  # AsyncCollector cannot index an empty policy entry.
+        return Batch(act=(angle > 0).astype(int), policy=Batch(angle=angle.copy()))
 
 
 def collector(envs, kind=Collector):
@@ -27,9 +28,10 @@ def test_the_collector_gathers_what_it_does_on_dummy_vector_env(pool):
         each.collect(n_step=150)
     kill_worker(local_shard(pool))
     for each in both:
-        each.collect(n_step=90, random=True)
+        each.collect(n_step=90)
         each.collect(n_episode=5)
     got, want = (each.buffer[each.buffer.sample_indices(0)] for each in both)
+    assert both[0].env.action_space[1].sample() == both[1].env.action_space[1].sample()
     assert len(want) > 300 and pool.stats.replayed
     for field in ("obs", "act", "rew", "terminated", "truncated", "obs_next"):
         assert np.array_equal(got[field], want[field]) and got[field].dtype == want[field].dtype
