@@ -17,6 +17,7 @@ if __name__ == "__main__":
         sys.exit(f"no such section: {unknown}; there are {', '.join(SECTIONS)}")
     logging.getLogger("envshard").setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", "the journal of")
+    warnings.filterwarnings("ignore", ".*precision lowered")
     print("| work | figure | median | range | target |\n| --- | --- | --- | --- | --- |")
     for name in sys.argv[1:] or SECTIONS:
         SECTIONS[name]()

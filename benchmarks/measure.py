@@ -58,13 +58,14 @@ def stepper(envs: Any, space: Any = None) -> Callable[[], float]:
 
 
 @contextmanager
-def running(*command: object) -> Iterator[subprocess.Popen[str]]:
+def running(*command: object, ends_with_input: bool = False) -> Iterator[subprocess.Popen[str]]:
     pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen(list(map(str, command)), text=True, **pipes) as process:
         try:
             yield process
         finally:
-            process.terminate()
+            if not ends_with_input:
+                process.terminate()
 
 
 def python(module: str, *arguments: object) -> tuple[object, ...]:

@@ -1,6 +1,5 @@
 """A peer in a process of its own: `runner KIND ENV COUNT` prints a rate for each line it reads."""
 
-import signal
 import sys
 from typing import Any
 
@@ -40,7 +39,6 @@ class RayActors:
 
 
 if __name__ == "__main__":
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # So that Ray ends its processes.
     run = stepper({"sync": sync, "ray": RayActors}[sys.argv[1]](sys.argv[2], int(sys.argv[3])))
     for _ in sys.stdin:
         print("rate", run(), flush=True)

@@ -54,7 +54,9 @@ def _race(work: str, env: str, count: int, targets: dict[str, str], native: dict
             half = python("benchmarks.runner", "sync", env, count // 2)
             contenders["the limit"] = partial(_ask, enter(running(*half)), enter(running(*half)))
         if "Ray actors" in targets:
-            ray = running(*_ISOLATED, *python("benchmarks.runner", "ray", env, count))
+            ray = running(
+                *_ISOLATED, *python("benchmarks.runner", "ray", env, count), ends_with_input=True
+            )
             contenders["Ray actors"] = partial(_ask, enter(ray))
         contenders |= {name: stepper(make(), forked.action_space) for name, make in native.items()}
         rates = interleave(contenders)
@@ -73,7 +75,7 @@ def pair() -> None:
 
 
 def cartpole() -> None:
-    targets = {"AsyncVectorEnv": "7x", "Ray actors": "4x", "SyncVectorEnv": "1.0x"}
+    targets = {"AsyncVectorEnv": "7x", "Ray actors": "4x", "SyncVectorEnv": "1.0x", "the limit": ""}
     native = {
         "EnvPool": partial(_envpool, "CartPole-v1", 64),
         "Gymnasium's native vector": partial(gymnasium.make_vec, "CartPole-v1", 64),

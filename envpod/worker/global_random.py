@@ -14,6 +14,8 @@ from typing import Any
 
 import numpy as np
 
+from envshard.wire import values
+
 
 class Streams:
     """One slot's generators. Each is made at its first draw."""
@@ -38,16 +40,20 @@ class Streams:
             self._numpy = np.random.RandomState(self._seed % 2**32)
         return self._numpy
 
-    def save(self) -> tuple[Any, ...]:
+    def save(self) -> bytes:
+        if not (self._python or self._numpy):
+            return values.encode(self._seed)
         python = numpy = None
         if self._python:
             version, words, gaussian = self._python.getstate()
             python = version, np.array(words, np.uint32), gaussian
         if self._numpy:
             numpy = self._numpy.get_state(legacy=False)
-        return self._seed, python, numpy
+        return values.encode((self._seed, python, numpy))
 
-    def restore(self, seed: int, python: Any, numpy: Any) -> None:
+    def restore(self, data: bytes) -> None:
+        saved = values.decode(data)
+        seed, python, numpy = (saved, None, None) if isinstance(saved, int) else saved
         self.seed(seed)
         if python:
             version, words, gaussian = python

@@ -19,6 +19,7 @@ from envshard.wire import messages as m
 TURN_SECONDS = 0.005
 
 _LARGEST_REPLY = MAX_MESSAGE_BYTES - 2**16
+_ARRAY = np.ndarray
 _READS = frozenset({"render", "get_wrapper_attr", "has_wrapper_attr"})
 _outcome = struct.Struct("<d??").pack
 # Discrete actions recur and are immutable, so each is decoded once.
@@ -26,11 +27,6 @@ _known_actions: dict[bytes, Any] = {}
 
 
 class Slot:
-    __slots__ = (
-        "_checksum", "_env", "_instances", "_kwargs", "_replayable", "_reuse", "_start",
-        "_streams", "_vitals", "closed", "reply", "seq", "slow",
-    )  # fmt: skip
-
     def __init__(
         self, opened: m.Open, instances: Instances, vitals: v.Vitals, replayable: bool
     ) -> None:
@@ -43,6 +39,7 @@ class Slot:
         self._streams = global_random.Streams()
         self._env: envs.Env | None = None
         self._checksum = 0
+        self._dtype: Any = None
 
     def run(self, request: m.SlotRequest) -> m.SlotReply:
         global_random.current = self._streams
@@ -90,13 +87,17 @@ class Slot:
         return m.Described(request.slot, request.seq, envs.encode_spaces(env), details)
 
     def _step(self, env: envs.Env, request: m.SlotRequest, encoded: bytes) -> m.Result:
-        action = _known_actions.get(encoded) if len(encoded) < 32 else None
+        action = _known_actions.get(encoded)
         if action is None:
             action = values.decode(encoded)
-            if isinstance(action, int | np.integer) and len(_known_actions) < 4096:
+            if (
+                isinstance(action, int | np.integer)
+                and len(encoded) < 32
+                and len(_known_actions) < 4096
+            ):
                 _known_actions[encoded] = action
         observation, reward, terminated, truncated, info = env.step(action)
-        self._vitals[v.STEPS] += 1
+        self._vitals[v.STEPS] += 1.0
         return self._result(
             request, observation, float(reward), bool(terminated), bool(truncated), info
         )
@@ -133,12 +134,21 @@ class Slot:
         truncated: bool,
         info: Any,
     ) -> m.Result:
-        encoded = values.encode(observation)
-        if not isinstance(info, dict):
-            raise TypeError(f"info must be a dict, not a {type(info).__name__}")
-        encoded_info = values.encode_info(info) if info else values.EMPTY_DICT
-        if len(encoded) + len(encoded_info) > _LARGEST_REPLY:
+        if (
+            type(observation) is _ARRAY
+            and observation.dtype is self._dtype
+            and observation.shape == self._shape
+        ):  # A small array like the last one, in a sixth of the general encoder's time.
+            encoded = self._header + observation.tobytes()
+        else:
+            encoded = self._encode_observation(observation)
+        if type(info) is dict and not info:
+            encoded_info = values.EMPTY_DICT
+        elif isinstance(info, dict):
+            encoded_info = values.encode_info(info)
             _check_fits(encoded, encoded_info)
+        else:
+            raise TypeError(f"info must be a dict, not a {type(info).__name__}")
         if self._replayable:
             outcome = checksum(_outcome(reward, terminated, truncated), self._checksum)
             self._checksum = checksum(encoded, outcome)
@@ -146,6 +156,14 @@ class Slot:
             request.slot, request.seq, encoded, reward, terminated, truncated, encoded_info,
             self._checksum,
         )  # fmt: skip
+
+    def _encode_observation(self, observation: Any) -> bytes:
+        encoded = values.encode(observation)
+        _check_fits(encoded)
+        if type(observation) is _ARRAY and observation.dtype.kind in "biuf" and len(encoded) < 4096:
+            self._dtype, self._shape = observation.dtype, observation.shape
+            self._header = values.array_header(self._dtype, self._shape)
+        return encoded
 
     def _call(self, env: envs.Env, call: m.Call) -> tuple[Any, bool]:
         """The result, and whether the env may have changed."""

@@ -18,6 +18,7 @@ class _Start(msgspec.Struct, array_like=True):
     emulator: bytes | None
 
 
+_encode = msgspec.msgpack.Encoder().encode
 _decode = msgspec.msgpack.Decoder(_Start).decode
 
 
@@ -41,15 +42,14 @@ class StartingState:
         if self._is_atari and not seeded:  # Sticky actions draw from the emulator's own generator.
             emulator = self._core.clone_state(include_rng=True).serialize()
         generators = [_save(owner.np_random) for owner in self._owners]
-        start = _Start(generators, values.encode(self._streams.save()), emulator)
-        return msgspec.msgpack.encode(start)
+        return _encode(_Start(generators, self._streams.save(), emulator))
 
     def restore(self, data: bytes) -> None:
         start = _decode(data)
         for owner, saved in zip(self._owners, start.generators, strict=True):
             # In place, since envs keep references to their generator.
             owner.np_random.bit_generator.state = _load(saved)
-        self._streams.restore(*values.decode(start.streams))
+        self._streams.restore(start.streams)
         if start.emulator is not None:
             self._core.restore_state(type(self._core.clone_state())(start.emulator))
 

@@ -97,17 +97,17 @@ class Core:
     ) -> None:
         """Step each slot, or reset it if its episode has ended."""
         for slot, action in zip(slots, actions, strict=True):
-            request: m.SlotRequest
-            if slot.playing or slot.loss:
-                request = m.Step(0, 0, False, action, then_reset)
+            home, slot.inbox = slot.home, inbox
+            if slot.playing and home and not (slot.rebuild or slot.loss or home.link.load.draining):
+                # What `submit` would come to, without its other questions.
+                home.seq += 1
+                step = m.Step(home.number, home.seq, False, action, then_reset)
+                slot.request = home.unanswered = step
+                home.link.outbox.append(step)
+            elif slot.playing or slot.loss:
+                self.submit(slot, m.Step(0, 0, False, action, then_reset), inbox)
             else:
-                request = m.Reset(0, 0, False, NONE, NONE)
-            slot.request, slot.inbox = request, inbox
-            home = slot.home
-            if home and not (slot.rebuild or slot.loss or home.link.load.draining):
-                home.send(request)  # What `advance` would do, without its other questions.
-            else:
-                self.slots.advance(slot)
+                self.submit(slot, m.Reset(0, 0, False, NONE, NONE), inbox)
 
     def encode_kwargs(self, kwargs: Any) -> bytes:
         if kwargs is None:
@@ -158,15 +158,18 @@ class Core:
         """Raises ProtocolError if the shard should not be used."""
         homes, slots = link.homes, self.slots
         for reply in replies:
-            if not isinstance(reply, m.SlotReply):
-                self._receive_other(link, reply)
-                if link.state is State.DOWN:
-                    return
-            elif (home := homes.get(reply.slot)) and home.seq == reply.seq and home.unanswered:
+            if type(reply) is m.Result or isinstance(reply, m.SlotReply):
+                home = homes.get(reply.slot)
+                if home is None or home.seq != reply.seq or home.unanswered is None:
+                    continue  # A repeat, or from a former home.
                 if type(reply) is m.Result:
                     slots.on_result(home, reply)
                 else:
                     slots.on_reply(home, reply)
+            else:
+                self._receive_other(link, reply)
+                if link.state is State.DOWN:
+                    return
 
     def plan(self) -> None:
         fleet, slots, now = self.fleet, self.slots, self._clock()
