@@ -24,9 +24,4 @@ def pytest_runtest_makereport():
     return report
 
 
-@pytest.hookimpl(wrapper=True)
-def pytest_make_collect_report():
-    report = yield
-    if report.skipped:
-        report.outcome = "failed"
-    return report
+pytest_make_collect_report = pytest_runtest_makereport

@@ -15,12 +15,12 @@ from envpod import vitals as v
 from envpod.settings import Settings
 from envpod.worker import envs
 from envpod.worker.instances import Instances
+from envpod.worker.line import Line
 from envpod.worker.slot import TURN_SECONDS, Slot
 from envshard.errors import ProtocolError
 from envshard.wire import VERSION, values
 from envshard.wire import messages as m
 
-_WAIT_SECONDS = 3.0  # A place in line lapses unless renewed, so a stopped client blocks nobody.
 _LOAD_SECONDS = 0.02
 _LAST_CHANCES = 3
 
@@ -71,7 +71,7 @@ class Shard:
         self._instances = Instances(factory, settings, vitals)
         self._clients: dict[str, Client] = {}
         self._turns: dict[Client, None] = {}
-        self._line: dict[Client, tuple[m.Wait, float]] = {}
+        self._line = Line()
         self._load_changed = False
         self._load_sent_at = 0.0
         first = self._instances.take(values.EMPTY_DICT, reuse=False)
@@ -112,7 +112,8 @@ class Shard:
         if client and client.peer is peer:
             client.peer = None
             client.expires, client.chances = self._clock() + self._settings.lease, _LAST_CHANCES
-            self._leave_line(client)
+            self._line.leave(client.name)
+            self._load_changed = True
             if goodbye or not client.slots:
                 self._forget(client, abandoned=False)
 
@@ -146,8 +147,7 @@ class Shard:
                 client.chances -= 1
                 if client.chances < 0:
                     self._forget(client, abandoned=True)
-            elif client in self._line and now >= self._line[client][1]:
-                self._leave_line(client)
+        self._load_changed |= self._line.expire(now)
 
     def drain(self) -> None:
         self.draining = True
@@ -236,10 +236,8 @@ class Shard:
         elif isinstance(request, m.Close):
             self._close(client, request.slot)
         elif isinstance(request, m.Wait):
-            self._leave_line(client)
-            if request.count:
-                self._line[client] = request, self._clock() + _WAIT_SECONDS
-                self._load_changed = True
+            self._line.stand(client.name, request, self._clock())
+            self._load_changed = True
         else:
             raise ProtocolError("hello may only begin a stream")
 
@@ -258,21 +256,9 @@ class Shard:
         self._vitals[v.USED] = self.used = self.used + change
         self._load_changed = True
 
-    def _leave_line(self, client: Client) -> None:
-        if self._line.pop(client, None):
-            self._load_changed = True
-
     def _room(self, client: Client) -> int:
-        """Free slots, less those that older tickets wait for. No slot is held by waiting."""
-        if self.draining:
-            return 0
-        own = self._line.get(client)
-        ahead = sum(
-            wait.count
-            for other, (wait, _) in self._line.items()
-            if own is None or (wait.ticket, other.name) < (own[0].ticket, client.name)
-        )
-        return max(0, self._settings.slots - self.used - ahead)
+        free = self._settings.slots - self.used - self._line.wanted_ahead_of(client.name)
+        return 0 if self.draining else max(0, free)
 
     def _news(self, client: Client) -> list[m.Item]:
         held = len(client.slots)

@@ -40,6 +40,10 @@ class Journal:
     def is_whole(self) -> bool:
         return self.prologue is not None and not self.dropped
 
+    @property
+    def has_begun(self) -> bool:
+        return bool(self.runs) or self.dropped
+
     def begin(self, reset: m.Reset, checksum: int) -> None:
         size = len(reset.options) + len(reset.start or b"")
         self.run = Run([reset], checksum, size)

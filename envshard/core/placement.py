@@ -110,3 +110,10 @@ class Placement:
             self._wait, self._renew_at = wait, now + _RENEW_SECONDS
             for link in links:
                 link.outbox.append(wait)
+
+
+def lighter_than(link: Link, usable: Sequence[Link]) -> Link | None:
+    """Where one of this link's vector slots should go to even the load, if anywhere."""
+    with_room = (each for each in usable if each.room > 0)
+    lightest = min(with_room, key=lambda each: each.residents, default=link)
+    return lightest if lightest.residents < link.residents - len(link.leaving) - 1 else None

@@ -4,8 +4,9 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import TYPE_CHECKING, Any
 
+from envshard.core.blame import Suspicion
 from envshard.core.journal import Journal
-from envshard.errors import EpisodeLost
+from envshard.errors import EnvError, EpisodeLost, ProtocolError, RemoteAttributeError
 from envshard.wire import messages as m
 from envshard.wire import values
 
@@ -36,7 +37,8 @@ class Home:
 
     def send(self, request: m.SlotRequest) -> None:
         self.seq += 1
-        request.slot, request.seq, request.announce = self.number, self.seq, self.slot.suspect
+        request.slot, request.seq = self.number, self.seq
+        request.announce = self.slot.suspicion is not None
         self.unanswered = request
         self.link.outbox.append(request)
 
@@ -62,17 +64,26 @@ class Slot:
     pinned: bool = False  # A rebuild did not check, so it is not moved by choice again.
     loss: EpisodeLost | None = None  # Not yet reported.
 
-    # Blame for the workers that died under the request.
-    suspect: bool = False
-    strikes: int = 0
-    unexplained: int = 0
+    suspicion: Suspicion | None = None  # That the request ends workers.
 
     def answer(self, outcome: Any) -> None:
         if self.request is not None:
             self.request = None
             self.inbox[self.index] = outcome
-        if self.suspect or self.strikes:
-            self.suspect, self.strikes, self.unexplained = False, 0, 0
+        self.suspicion = None
+
+    def fail(self, error: Exception) -> None:
+        if isinstance(self.request, m.Step | m.Reset):
+            self.playing = False
+        self.answer(error)
+
+    def error_for(self, failed: m.Failed) -> Exception:
+        where = f"{self} on {self.shard_name}"
+        if failed.kind == "request":
+            return ProtocolError(f"{where}: {failed.message}")
+        kind = RemoteAttributeError if failed.kind == "attribute" else EnvError
+        message = f"{where}{':' if failed.kind == 'value' else ' raised'} {failed.message}"
+        return kind(message, remote_traceback=failed.traceback, **self.evidence())
 
     def evidence(self) -> dict[str, Any]:
         """The fields of an error about the current request."""

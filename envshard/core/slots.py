@@ -10,21 +10,19 @@ import logging
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
+from envshard.core import blame
 from envshard.core.journal import Run
 from envshard.core.link import Link
-from envshard.core.placement import Claim, Placement
+from envshard.core.placement import Claim, Placement, lighter_than
 from envshard.core.rebuild import Reason, Rebuild
 from envshard.core.slot import Home, Kind, Slot
-from envshard.errors import EnvError, EpisodeLost, ProtocolError, RemoteAttributeError
+from envshard.errors import EnvError, EpisodeLost, ProtocolError
 from envshard.wire import messages as m
 from envshard.wire import values
 
 log = logging.getLogger("envshard")
 
 NONE = values.encode(None)
-
-_MAX_STRIKES = 2
-_MAX_UNEXPLAINED = 8
 
 
 @dataclass
@@ -88,9 +86,7 @@ class Slots:
     def give_up(self, claim: Claim, error: Exception) -> None:
         for slot in self._placement.cancel(claim):
             slot.rebuild = None
-            if isinstance(slot.request, m.Step | m.Reset):
-                slot.playing = False
-            slot.answer(error)
+            slot.fail(error)
         self.needs_placement = True
 
     def on_opened(self, home: Home, granted: bool) -> None:
@@ -152,9 +148,7 @@ class Slots:
         if isinstance(request, m.Call) and changed and slot.journal.add_call(request):
             self._warn_of_overflow(slot)
         if isinstance(reply, m.Failed):
-            if not isinstance(request, m.Call):
-                slot.playing = False
-            slot.answer(_error(slot, reply))
+            slot.fail(slot.error_for(reply))
         else:
             slot.answer(reply)
         self.advance(slot)
@@ -186,11 +180,8 @@ class Slots:
 
     def _lose_home(self, slot: Slot, home: Home, cause: str, culprit: int | None) -> None:
         if home.unanswered is not None:
-            slot.strikes += home.number == culprit
-            slot.unexplained += culprit is None
-            # From now on the shard says when it begins this slot's call, so blame is never a guess.
-            slot.suspect = slot.suspect or culprit in (None, home.number)
-        deadly = slot.strikes >= _MAX_STRIKES or slot.unexplained >= _MAX_UNEXPLAINED
+            slot.suspicion = blame.after_death(slot.suspicion, home.number, culprit)
+        deadly = slot.suspicion is not None and slot.suspicion.is_proven
         reason = slot.rebuild.reason if slot.rebuild else None
         if slot.home is not home:  # The home that was being built.
             assert reason is not None
@@ -207,7 +198,7 @@ class Slots:
         self._vacate(slot)
         if deadly:
             self._blame(slot, cause)
-        elif not self.replayable and (slot.journal.runs or slot.journal.dropped):
+        elif not self.replayable and slot.journal.has_begun:
             self._lose(slot, f"{cause}, and the env is not replayable")
         elif slot.pinned:
             self._lose(slot, f"{cause}, and an earlier replay of it gave other results")
@@ -222,16 +213,14 @@ class Slots:
             return
         what = type(slot.request).__name__.lower().replace("describe", "constructor")
         error = EnvError(f"the {what} of {slot} ended a worker twice: {cause}", **slot.evidence())
-        if not isinstance(slot.request, m.Call):
-            slot.playing = False
-        slot.answer(error)
+        slot.fail(error)
 
     def _lose(self, slot: Slot, why: str) -> None:
         self.stats.lost += 1
         slot.loss = EpisodeLost(f"{slot} is lost: {why}", **slot.evidence())
         log.warning("%s", slot.loss)
         slot.journal.forget_episodes()
-        slot.pinned, slot.suspect, slot.strikes, slot.unexplained = False, False, 0, 0
+        slot.pinned, slot.suspicion = False, None
         if isinstance(slot.request, m.Call) and not self.replayable:
             slot.answer(slot.loss)  # It may have run.
 
@@ -255,9 +244,7 @@ class Slots:
         if not targets:
             return False
         journal = slot.journal
-        if (self.replayable and journal.is_whole and not slot.pinned) or not (
-            journal.runs or journal.dropped
-        ):
+        if self._can_move(slot) or not journal.has_begun:
             self._move(slot, targets)
         elif isinstance(slot.request, m.Reset):
             self._warn(
@@ -273,17 +260,12 @@ class Slots:
         return True
 
     def _even_out(self, slot: Slot, home: Home) -> None:
-        if slot.pinned or not (self.replayable and slot.journal.is_whole):
-            return
-        link = home.link
-        targets = [
-            each for each in self.usable if each.residents < link.residents - 1 and each.room > 0
-        ]
-        if targets:
-            target = min(targets, key=lambda each: each.residents)
-            if target.residents < link.residents - len(link.leaving) - 1:
-                link.leaving.add(home)
-                self._move(slot, [target])
+        if self._can_move(slot) and (target := lighter_than(home.link, self.usable)):
+            home.link.leaving.add(home)
+            self._move(slot, [target])
+
+    def _can_move(self, slot: Slot) -> bool:
+        return self.replayable and slot.journal.is_whole and not slot.pinned
 
     def _move(self, slot: Slot, targets: list[Link]) -> None:
         slot.rebuild = Rebuild(Reason.MOVE, list(slot.journal.replay()))
@@ -313,7 +295,7 @@ class Slots:
         former, slot.home = slot.home, None
         self._vacate(slot)
         slot.home = former
-        slot.suspect, slot.strikes, slot.unexplained = False, 0, 0
+        slot.suspicion = None
         if reason is Reason.MOVE and slot.journal.runs:
             slot.pinned = True
             log.warning("%s stays on %s: %s", slot, slot.shard_name, problem)
@@ -345,12 +327,3 @@ class Slots:
     def _warn(self, message: str) -> None:
         log.warning("%s", message)
         self.warnings.append(message)
-
-
-def _error(slot: Slot, failed: m.Failed) -> Exception:
-    where = f"{slot} on {slot.shard_name}"
-    if failed.kind == "request":
-        return ProtocolError(f"{where}: {failed.message}")
-    kind = RemoteAttributeError if failed.kind == "attribute" else EnvError
-    message = f"{where}{':' if failed.kind == 'value' else ' raised'} {failed.message}"
-    return kind(message, **slot.evidence(), remote_traceback=failed.traceback)

@@ -87,7 +87,7 @@ def group(core, rng, bomb=None):
 def hurt(world, rng):
     slots = [h.slot for c in world.cores for k in c.fleet.links.values() for h in k.homes.values()]
     node, fault = rng.choice(list(world.nodes.values())), rng.randrange(7)
-    if fault < 2 and not any(slot.suspect for slot in slots):  # No fault hits another's retry.
+    if fault < 2 and not any(slot.suspicion for slot in slots):  # No fault hits another's retry.
         world.kill(node, whole=bool(fault))
     elif fault == 2:
         node.shard.drain()

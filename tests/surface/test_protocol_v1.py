@@ -13,6 +13,7 @@ from envpod import vitals
 from envpod.settings import Settings
 from envpod.worker.shard import Shard
 from envshard.core import requests
+from envshard.core.blame import Suspicion
 from envshard.core.link import Endpoint
 from envshard.core.pool import Core
 from envshard.core.slot import Kind
@@ -71,7 +72,7 @@ def exchange():
 
     (slot,) = core.open(Kind.VECTOR, {0: b"\x80"}, [requests.reset(7, {"all": True})], inbox, 60)
     yield from settle()
-    slot.suspect = True
+    slot.suspicion = Suspicion()
     for request in (
         m.Step(0, 0, False, values.encode(np.int64(2)), True),
         requests.call("set_wrapper_attr", ("level", 1), {}),
