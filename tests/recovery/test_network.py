@@ -1,5 +1,6 @@
 """Connections that drop, go silent, or lead somewhere new."""
 
+import os
 import signal
 import subprocess
 import sys
@@ -145,3 +146,24 @@ def test_without_replay_a_fresh_env_still_gets_its_settings(shard):
         with pytest.warns(RuntimeWarning, match="not replayable"):
             assert env.reset()[1]["envshard_lost"]
         assert env.step(0)[1] == 6
+
+
+VANISHING = f"""
+import pathlib, subprocess, sys, envshard
+from tests.support.shards import Shards, wait_until
+journal = pathlib.Path(sys.argv[1])
+subprocess.check_call(["ip", "link", "set", "lo", "up"])
+with Shards() as shards:
+    shard = shards.start("{PUPPET}", "--lease", 1, "--client-kwargs", "journal")
+    env = envshard.connect(shard.url).env(kwargs={{"journal": str(journal)}})
+    subprocess.check_call(["ip", "link", "set", "lo", "down"])
+    wait_until(journal.exists, timeout=90)
+"""
+
+
+@pytest.mark.slow
+def test_a_client_whose_network_vanishes_loses_its_slots(tmp_path):
+    """In a network namespace of its own, so that loopback can go away with no FIN or RST."""
+    journal, unshare = tmp_path / "journal", ["unshare", "-rn" if os.geteuid() else "-n"]
+    subprocess.check_call([*unshare, sys.executable, "-c", VANISHING, journal], env=ENVIRON)
+    assert journal.read_text() == "closed\n"

@@ -61,6 +61,9 @@ class Puppet(gymnasium.Env):
     def info(self, info):
         return info
 
+    def swell(self, size):
+        return {"ballast": bytes(size)}
+
     def hold_lock(self):
         return {"lock": self.lock, "fine": 1}
 

@@ -1,7 +1,9 @@
 """A shard against docs/protocol.md, through an independent WebSocket client."""
 
 import base64
+import resource
 import secrets
+from contextlib import ExitStack
 
 import msgspec
 import pytest
@@ -9,6 +11,7 @@ from websockets.exceptions import ConnectionClosed, InvalidStatus
 from websockets.sync.client import connect
 
 import envshard
+from envshard.net.http import Route
 from envshard.wire import frames
 from tests.support.envs import ANY
 from tests.support.shards import wait_until
@@ -163,3 +166,26 @@ def test_a_client_that_does_not_read_holds_up_nobody_and_little_memory(shard, by
         bystander.reset()
     assert shard.metric("resets_total") < before + 300 + 200
     peer.socket.socket.close()
+
+
+def test_what_would_pass_the_message_limit_fails_only_its_own_call(shard):
+    with envshard.connect(shard.url, token=TOKEN) as pool:
+        env = pool.env(kwargs={"id": "Puppet"})
+        env.reset()
+        with pytest.raises(ValueError, match="256 MiB"):
+            env.step(bytes(2**28))
+        assert env.step(0)[0] == 1
+        with pytest.raises(envshard.EnvError, match="256 MiB"):
+            env.step(("swell", 2**28))
+        assert env.reset()[0] == 0
+
+
+@pytest.mark.slow
+def test_connections_past_the_limit_are_refused_by_name(shards):
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 2**14), hard))
+    route = Route(shards.start("CartPole-v1").ready().url)
+    with ExitStack() as held, pytest.raises(OSError, match=r"429 .*limit of 8192 connections"):
+        for count in range(9000):  # noqa: B007
+            held.enter_context(route.open_stream(None))
+    assert count >= 8192
