@@ -11,8 +11,8 @@ from tests.support.shards import kill_worker, local_shard
 
 class Lean(Policy):
     def forward(self, batch, state=None, **kwargs):
-        angle = batch.obs[:, 2]  # AsyncCollector cannot index an empty policy entry.
-        return Batch(act=(angle > 0).astype(int), policy=Batch(angle=angle.copy()))
+        angle = batch.obs[:, 2]  # AsyncCollector fails on any env if a policy has no state.
+        return Batch(act=(angle > 0).astype(int), state=angle.copy())
 
 
 def collector(envs, kind=Collector):
