@@ -106,7 +106,7 @@ def journaling() -> None:
         step_bare = stepper(bare.vector(64))
 
         def without() -> float:
-            with patch.multiple(Journal, add_step=lambda *_: False, begin=lambda *_: None):
+            with patch.multiple(Journal, add_steps=lambda *_: False, begin=lambda *_: None):
                 return step_bare()
 
         on, off = interleave({"on": stepper(pool.vector(64)), "off": without}).values()

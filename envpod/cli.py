@@ -52,11 +52,12 @@ def serve(
         idle=idle,
         drain=drain,
         replayable=not no_replay,
-        factory_fd=_inherited("FACTORY"),
+        factory_fd=_inherited("FACTORY_FD"),
+        cpu=_inherited("CPU"),
     )
     listener, token = _prepare(host, port, no_auth)
     name = os.environ.get("ENVSHARD_NAME") or socket.gethostname()
-    parent = None if (fd := _inherited("PARENT")) is None else socket.socket(fileno=fd)
+    parent = None if (fd := _inherited("PARENT_FD")) is None else socket.socket(fileno=fd)
     try:
         asyncio.run(run_shard(settings, name, listener, token, parent))
     except EnvError as error:
@@ -84,9 +85,9 @@ def gateway(
 
 
 def _inherited(name: str) -> int | None:
-    """A descriptor from the process that started this local shard."""
-    fd = os.environ.pop(f"ENVSHARD_{name}_FD", None)
-    return None if fd is None else int(fd)
+    """A number from the process that started this local shard."""
+    found = os.environ.pop(f"ENVSHARD_{name}", None)
+    return None if found is None else int(found)
 
 
 def _prepare(host: str, port: int, no_auth: bool) -> tuple[socket.socket, str | None]:
@@ -98,7 +99,7 @@ def _prepare(host: str, port: int, no_auth: bool) -> tuple[socket.socket, str | 
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(2**16, hard)), hard))
     token = flags.token_for(host, no_auth)
     listener = (
-        listen(host, port) if (fd := _inherited("LISTEN")) is None else socket.socket(fileno=fd)
+        listen(host, port) if (fd := _inherited("LISTEN_FD")) is None else socket.socket(fileno=fd)
     )
     return listener, token
 

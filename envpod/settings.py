@@ -18,3 +18,4 @@ class Settings(msgspec.Struct, frozen=True):
     replayable: bool = True
     # From `envshard.local`: an inherited file that holds the parent's own pickle of the env.
     factory_fd: int | None = None
+    cpu: int | None = None  # Also from there: which of the allowed CPUs is this shard's own.

@@ -117,12 +117,13 @@ class Driver:
 
     def handle(self, ready: Ready) -> None:
         for key, events in ready:
-            if key.data is None:
+            if (link := key.data) is None:
+                self.core.stirred = True
                 self._woken.recv(4096)
                 while self._posted:
                     self._posted.popleft()()
-            elif (stream := self._streams.get(key.data)) and key.data.state is not State.DOWN:
-                self._transfer(key.data, stream, events)
+            elif (stream := self._streams.get(link)) and link.state is not State.DOWN:
+                self._transfer(link, stream, events)
 
     def decode_info(self, info: bytes) -> dict[str, Any]:
         return {} if info == values.EMPTY_DICT else values.decode(info, self._report_repr)
@@ -160,19 +161,18 @@ class Driver:
 
     def _transfer(self, link: Link, stream: Stream, events: int) -> None:
         core = self.core
-        core.heard(link)
+        link.heard_at = time.monotonic()
         try:
             if events & _WRITE:
                 stream.flush()
                 self._watch(link, stream)
             if events & _READ:
-                for message in stream.receive():
-                    core.receive(link, m.decode_replies(message))
-                    if link.state is State.DOWN:
-                        return
+                stream.receive(lambda message: core.receive(link, m.decode_replies(message)))
         except ProtocolError as error:
+            core.stirred = True
             core.fleet.reject(link, ProtocolError(f"{link.name}: {error}"))
         except OSError as error:
+            core.stirred = True
             if link.state is not State.DOWN:
                 core.fleet.hang_up(link, f"its stream broke: {error}")
 

@@ -6,7 +6,6 @@ import os
 import pickle
 import socket
 import sys
-from contextlib import suppress
 
 import msgspec
 
@@ -32,18 +31,10 @@ def main(incarnation: str, control_fd: str, vitals_fd: str) -> None:
         control.sendall(msgspec.json.encode(explain(error)) + b"\n")
         sys.exit(1)
     control.sendall(b"null\n")
-    _yield_to_clients()
-    Server(shard, control, vitals).run()
+    Server(shard, control, vitals).run(settings.cpu)
     shard.close()
     sys.stdout.flush()
     os._exit(0)  # A thread that an env left running must not keep the shard alive.
-
-
-def _yield_to_clients() -> None:
-    """A worker that took over the CPU as it woke would keep a local client from waking the rest."""
-    if hasattr(os, "SCHED_BATCH") and not os.environ.get("NOBATCH"):
-        with suppress(OSError):
-            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def _factory(settings: Settings) -> envs.Factory:

@@ -8,6 +8,7 @@ from time import monotonic
 from envpod import vitals as v
 from envpod.worker import DRAIN
 from envpod.worker.shard import Client, Shard
+from envpod.worker.waking import on_own_cpu
 from envshard.errors import ProtocolError
 from envshard.net.stream import Stream
 from envshard.wire import frames, values
@@ -21,19 +22,17 @@ _CONGESTED_BYTES = 2**22
 class Connection:
     def __init__(self, sock: socket.socket, server: "Server") -> None:
         self.client: Client | None = None
+        self.congested = False
         self.stream = Stream(sock, client=False)
         self._server = server
         self._events = selectors.EVENT_READ
         server.selector.register(sock, self._events, self)
 
-    @property
-    def congested(self) -> bool:
-        return self.stream.unsent > _CONGESTED_BYTES
-
     def send(self, replies: list[m.Item]) -> None:
         for message in m.encode(replies):
             self.stream.send(message)
-        self._watch()
+        if self.stream.unsent or self._events != selectors.EVENT_READ:
+            self._watch()
 
     def hang_up(self) -> None:
         if self in self._server.connections:
@@ -46,10 +45,11 @@ class Connection:
         try:
             if events & selectors.EVENT_WRITE:
                 self.stream.flush()
+                self._watch()
             if events & selectors.EVENT_READ:
-                for message in self.stream.receive():
-                    self._server.shard.receive(self, m.decode_requests(message))
-            self._watch()
+                self.stream.receive(self._take)
+                if self.stream.unsent:  # A pong.
+                    self._watch()
         except ProtocolError as error:
             log.warning("ended a stream: %r", str(error))
             self.send([m.Refusal(values.printable(str(error)))])
@@ -58,9 +58,12 @@ class Connection:
         except OSError:
             self.hang_up()
 
+    def _take(self, message: bytes | memoryview) -> None:
+        self._server.shard.receive(self, m.decode_requests(message))
+
     def _watch(self) -> None:
         """A client that does not read is not read from, so what is kept for it stays bounded."""
-        events = selectors.EVENT_READ
+        self.congested, events = self.stream.unsent > _CONGESTED_BYTES, selectors.EVENT_READ
         if self.stream.unsent:
             events = selectors.EVENT_WRITE | (0 if self.congested else events)
         if events != self._events:
@@ -77,11 +80,13 @@ class Server:
         self._control = control
         self._vitals = vitals
 
-    def run(self) -> None:
+    def run(self, cpu: int | None) -> None:
         """Returns when the supervisor hangs up, or a drain has emptied the shard."""
         shard, busy, next_sweep = self.shard, False, 0.0
+        select = self.selector.select
+        wait = select if cpu is None else on_own_cpu(select, cpu)
         while shard.used or not shard.draining:
-            for key, events in self.selector.select(0 if busy else shard.patience):
+            for key, events in wait(0 if busy else shard.patience):
                 if key.data is None:
                     if not self._obey_supervisor():
                         return

@@ -15,8 +15,9 @@ from envpod import vitals as v
 from envpod.settings import Settings
 from envpod.worker import envs
 from envpod.worker.instances import Instances
+from envpod.worker.jobs import JointSteps, Requests
 from envpod.worker.line import Line
-from envpod.worker.slot import TURN_SECONDS, Slot
+from envpod.worker.slot import Slot
 from envshard.errors import ProtocolError
 from envshard.wire import VERSION, values
 from envshard.wire import messages as m
@@ -29,9 +30,8 @@ class Peer(Protocol):
     """A connection."""
 
     client: "Client | None"
+    congested: bool
 
-    @property
-    def congested(self) -> bool: ...
     def send(self, replies: list[m.Item]) -> None: ...
     def hang_up(self) -> None: ...
 
@@ -43,7 +43,7 @@ class Client:
         self.peer: Peer | None = None
         self.slots: dict[int, Slot] = {}
         self.newest_slot = -1
-        self.queue: deque[tuple[Slot, m.SlotRequest]] = deque()
+        self.jobs: deque[Requests | JointSteps] = deque()
         self.expires = 0.0
         self.chances = 0
         self.load: m.Load | None = None
@@ -88,21 +88,17 @@ class Shard:
             requests = requests[1:]
         client = peer.client
         client.has_read_load = True
-        for request in requests:
-            if not isinstance(request, m.SlotRequest):
-                self._manage(client, request, replies)
-            elif (slot := client.slots.get(request.slot)) is None:
-                message = f"this client has no slot {request.slot}"
-                replies.append(m.Failed(request.slot, request.seq, "request", message))
-            elif request.seq == slot.seq + 1 and (slot.reply is not None or not slot.seq):
-                slot.seq, slot.reply = request.seq, None
-                client.queue.append((slot, request))
-            elif request.seq > slot.seq:
-                raise ProtocolError(f"request {request.seq} of slot {request.slot} is out of turn")
-            elif request.seq == slot.seq and slot.reply is not None:
-                replies.append(slot.reply)
-        if client.queue:
-            self._turns[client] = None
+        try:
+            for request in requests:
+                if type(request) is m.Steps:
+                    self._admit_steps(client, request, replies)
+                elif isinstance(request, m.SlotRequest):
+                    self._admit(client, request, replies)
+                else:
+                    self._manage(client, request, replies)
+        finally:
+            if client.jobs:
+                self._turns[client] = None
         if replies or client.missed_load:
             client.missed_load = False
             client.send(replies + self._news(client))
@@ -122,7 +118,7 @@ class Shard:
         if client := self._next_client():
             del self._turns[client]
             self._take_turn(client)
-            if client.queue:
+            if client.jobs:
                 self._turns[client] = None
         if self._instances.unwanted:
             self._vitals[v.CLIENT], self._vitals[v.ACTIVITY] = 0.0, v.CALLING
@@ -167,31 +163,44 @@ class Shard:
                 return client
         return None
 
+    def _admit(self, client: Client, request: m.SlotRequest, replies: list[m.Item]) -> None:
+        if (slot := client.slots.get(request.slot)) is None:
+            message = f"this client has no slot {request.slot}"
+            replies.append(m.Failed(request.slot, request.seq, "request", message))
+        elif request.seq == slot.seq + 1 and (slot.reply is not None or not slot.seq):
+            slot.seq, slot.reply = request.seq, None
+            if not (client.jobs and isinstance(job := client.jobs[-1], Requests)):
+                client.jobs.append(job := Requests())
+            job.append((slot, request))
+        elif request.seq > slot.seq:
+            raise ProtocolError(f"request {request.seq} of slot {request.slot} is out of turn")
+        elif request.seq == slot.seq and slot.reply is not None:
+            reply = slot.reply
+            replies.append(
+                m.Result(slot.number, slot.seq, *reply) if isinstance(reply, tuple) else reply
+            )
+
+    def _admit_steps(self, client: Client, steps: m.Steps, replies: list[m.Item]) -> None:
+        if not len(steps.slots) == len(steps.seqs) == len(steps.actions):
+            raise ProtocolError("malformed message: the lists of steps differ in length")
+        slots = []
+        for slot, seq in zip(map(client.slots.get, steps.slots), steps.seqs):  # noqa: B905
+            if slot is None or slot.reply is None or seq != slot.seq + 1:
+                break
+            slot.seq, slot.reply = seq, None
+            slots.append(slot)
+        client.jobs.append(JointSteps(steps, slots))
+        if len(slots) < len(steps.slots):
+            for request in steps.items()[len(slots) :]:
+                self._admit(client, request, replies)
+
     def _take_turn(self, client: Client) -> None:
-        vitals, queue = self._vitals, client.queue
-        replies: list[m.Item] = []
-        vitals[v.BEAT] = began = now = monotonic()
+        vitals = self._vitals
+        vitals[v.BEAT] = began = monotonic()
         vitals[v.CLIENT], vitals[v.ACTIVITY] = client.mark, v.CALLING
-        while queue and now < began + TURN_SECONDS:
-            slot, request = queue.popleft()
-            if slot.closed:
-                continue
-            if replies and (slot.slow or request.announce):  # They must not wait for this call.
-                queue.appendleft((slot, request))
-                break
-            if request.announce:  # If the shard dies now, the client knows whose call it was.
-                client.send([m.Running(request.slot, request.seq)])
-            vitals[v.SLOT] = request.slot
-            slot.reply = reply = slot.run(request)
-            replies.append(reply)
-            before, now = now, monotonic()
-            vitals[v.BEAT], slot.slow = now, now - before > TURN_SECONDS
-            if request.announce:
-                break
-        vitals[v.ACTIVITY] = v.IDLE
-        client.send(replies)
-        vitals[v.CALLS] += len(replies)
-        vitals[v.CALL_SECONDS] += now - began
+        if client.jobs[0].take_turn(vitals, client.send):
+            client.jobs.popleft()
+        vitals[v.CALL_SECONDS] += vitals[v.BEAT] - began
 
     def _greet(self, peer: Peer, hello: m.Hello, replies: list[m.Item]) -> Client:
         if hello.version != VERSION:

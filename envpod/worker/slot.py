@@ -18,6 +18,9 @@ from envshard.wire import messages as m
 
 TURN_SECONDS = 0.005
 
+Row = tuple[bytes, float, bool, bool, bytes, int, bytes | None, m.Result | None]
+"""The fields of a `Result`, after its slot and sequence number."""
+
 _LARGEST_REPLY = MAX_MESSAGE_BYTES - 2**16
 _ARRAY = np.ndarray
 _READS = frozenset({"render", "get_wrapper_attr", "has_wrapper_attr"})
@@ -30,8 +33,8 @@ class Slot:
     def __init__(
         self, opened: m.Open, instances: Instances, vitals: v.Vitals, replayable: bool
     ) -> None:
-        self.seq = 0
-        self.reply: m.SlotReply | None = None  # To request `seq`, kept in case it is sent again.
+        self.number, self.seq = opened.slot, 0
+        self.reply: m.SlotReply | Row | None = None  # To `seq`, kept in case it is sent again.
         self.closed = False
         self.slow = False  # Its last call took more than a turn.
         self._kwargs, self._reuse = opened.kwargs, opened.reuse
@@ -42,24 +45,31 @@ class Slot:
         self._dtype: Any = None
 
     def run(self, request: m.SlotRequest) -> m.SlotReply:
+        if type(request) is m.Step:
+            row = self.advance(request.action, request.then_reset)
+            return m.Result(self.number, self.seq, *row) if isinstance(row, tuple) else row
         global_random.current = self._streams
         try:
-            env = self._env
-            if env is None:
-                env = self._instances.take(self._kwargs, self._reuse)
-                self._env, self._start = env, StartingState(env, self._streams)
-            if type(request) is m.Step:
-                result = self._step(env, request, request.action)
-                if request.then_reset and (result.terminated or result.truncated):
-                    self._vitals[v.BEAT] = monotonic()
-                    result.restart = self._reset(env, request, None, None)
-                    _check_fits(result.observation, result.info, result.restart.observation)
-                return result
-            return self._run_other(env, request)
+            return self._run_other(self._env or self._make(), request)
         except (Exception, SystemExit) as error:
-            self._reuse = False
-            self._vitals[v.ERRORS] += 1
-            return _failure(request, error)
+            return self._failure(error, isinstance(request, m.Call))
+
+    def advance(self, action: bytes | None, then_reset: bool) -> Row | m.Failed:
+        """A step, or a plain reset if there is no action."""
+        global_random.current = self._streams
+        try:
+            env = self._env or self._make()
+            if action is None:
+                return self._reset(env, None, None)
+            row = self._step(env, action)
+            if then_reset and (row[2] or row[3]):
+                self._vitals[v.BEAT] = monotonic()
+                restart = m.Result(self.number, self.seq, *self._reset(env, None, None))
+                _check_fits(row[0], row[4], restart.observation, restart.info)
+                return (*row[:-1], restart)
+            return row
+        except (Exception, SystemExit) as error:
+            return self._failure(error)
 
     def close(self, abandoned: bool = False) -> None:
         self.closed = True
@@ -70,9 +80,15 @@ class Slot:
         else:
             self._instances.unwanted.append(self._env)
 
+    def _make(self) -> envs.Env:
+        if self._env is None:  # An env may be false, if it has a length.
+            self._env = self._instances.take(self._kwargs, self._reuse)
+            self._start = StartingState(self._env, self._streams)
+        return self._env
+
     def _run_other(self, env: envs.Env, request: m.SlotRequest) -> m.SlotReply:
         if isinstance(request, m.Reset):
-            return self._reset_as(env, request, request)
+            return m.Result(self.number, self.seq, *self._reset_as(env, request))
         if isinstance(request, m.Replay):
             return self._replay(env, request)
         if isinstance(request, m.Call):
@@ -81,28 +97,20 @@ class Slot:
                 encoded = values.encode(value)
                 _check_fits(encoded)
             except values.CannotTravel as error:
-                return m.Failed(request.slot, request.seq, "value", str(error), "", changed)
-            return m.Returned(request.slot, request.seq, encoded, changed)
+                return m.Failed(self.number, self.seq, "value", str(error), "", changed)
+            return m.Returned(self.number, self.seq, encoded, changed)
         details = envs.encode_details(env)
-        return m.Described(request.slot, request.seq, envs.encode_spaces(env), details)
+        return m.Described(self.number, self.seq, envs.encode_spaces(env), details)
 
-    def _step(self, env: envs.Env, request: m.SlotRequest, encoded: bytes) -> m.Result:
+    def _step(self, env: envs.Env, encoded: bytes) -> Row:
         action = _known_actions.get(encoded)
         if action is None:
-            action = values.decode(encoded)
-            if (
-                isinstance(action, int | np.integer)
-                and len(encoded) < 32
-                and len(_known_actions) < 4096
-            ):
-                _known_actions[encoded] = action
+            action = _decode_action(encoded)
         observation, reward, terminated, truncated, info = env.step(action)
         self._vitals[v.STEPS] += 1.0
-        return self._result(
-            request, observation, float(reward), bool(terminated), bool(truncated), info
-        )
+        return self._row(observation, float(reward), bool(terminated), bool(truncated), info, None)
 
-    def _reset_as(self, env: envs.Env, request: m.SlotRequest, reset: m.Reset) -> m.Result:
+    def _reset_as(self, env: envs.Env, reset: m.Reset) -> Row:
         seed, options = values.decode(reset.seed), values.decode(reset.options)
         if reset.start:
             self._start.restore(reset.start)
@@ -110,30 +118,28 @@ class Slot:
             self._streams.seed(seed)
         if reset.drawn and isinstance(env, envs.Game):
             seed = None
-        return self._reset(env, request, seed, options)
+        return self._reset(env, seed, options)
 
-    def _reset(self, env: envs.Env, request: m.SlotRequest, seed: Any, options: Any) -> m.Result:
+    def _reset(self, env: envs.Env, seed: Any, options: Any) -> Row:
         start = self._start.save(seeded=seed is not None) if self._replayable else b""
         returned = env.reset(seed=seed, options=options)
-        if not isinstance(returned, tuple | list) or len(returned) != 2:
+        if not isinstance(returned, (tuple, list)) or len(returned) != 2:
             raise TypeError(
                 f"reset must return (observation, info), not a {type(returned).__name__}"
             )
-        self._vitals[v.RESETS] += 1
+        self._vitals[v.RESETS] += 1.0
         self._checksum = 0
-        result = self._result(request, returned[0], 0.0, False, False, returned[1])
-        result.start = start
-        return result
+        return self._row(returned[0], 0.0, False, False, returned[1], start)
 
-    def _result(
+    def _row(
         self,
-        request: m.SlotRequest,
         observation: Any,
         reward: float,
         terminated: bool,
         truncated: bool,
         info: Any,
-    ) -> m.Result:
+        start: bytes | None,
+    ) -> Row:
         if (
             type(observation) is _ARRAY
             and observation.dtype is self._dtype
@@ -152,10 +158,7 @@ class Slot:
         if self._replayable:
             outcome = checksum(_outcome(reward, terminated, truncated), self._checksum)
             self._checksum = checksum(encoded, outcome)
-        return m.Result(
-            request.slot, request.seq, encoded, reward, terminated, truncated, encoded_info,
-            self._checksum,
-        )  # fmt: skip
+        return encoded, reward, terminated, truncated, encoded_info, self._checksum, start, None
 
     def _encode_observation(self, observation: Any) -> bytes:
         encoded = values.encode(observation)
@@ -189,13 +192,23 @@ class Slot:
             if count and now > began + TURN_SECONDS:
                 break
             if isinstance(entry, bytes):
-                self._step(env, request, entry)
+                self._step(env, entry)
             elif isinstance(entry, m.Reset):
-                self._reset_as(env, request, entry)
+                self._reset_as(env, entry)
             else:
                 self._call(env, entry)
             count += 1
-        return m.Replayed(request.slot, request.seq, count, self._checksum)
+        return m.Replayed(self.number, self.seq, count, self._checksum)
+
+    def _failure(self, error: BaseException, in_call: bool = False) -> m.Failed:
+        self._reuse = False
+        self._vitals[v.ERRORS] += 1
+        if isinstance(error, ProtocolError):
+            return m.Failed(self.number, self.seq, "request", values.printable(str(error)))
+        missing = in_call and isinstance(error, AttributeError)
+        return m.Failed(
+            self.number, self.seq, "attribute" if missing else "raised", *explain(error)
+        )
 
 
 def _check_fits(*parts: bytes) -> None:
@@ -203,13 +216,11 @@ def _check_fits(*parts: bytes) -> None:
         raise values.CannotTravel(f"a result of {size} bytes is over the message limit of 256 MiB")
 
 
-def _failure(request: m.SlotRequest, error: BaseException) -> m.Failed:
-    if isinstance(error, ProtocolError):
-        return m.Failed(request.slot, request.seq, "request", values.printable(str(error)))
-    missing = isinstance(error, AttributeError) and isinstance(request, m.Call)
-    return m.Failed(
-        request.slot, request.seq, "attribute" if missing else "raised", *explain(error)
-    )
+def _decode_action(encoded: bytes) -> Any:
+    action = values.decode(encoded)
+    if len(encoded) < 32 and isinstance(action, int | np.integer) and len(_known_actions) < 4096:
+        _known_actions[encoded] = action
+    return action
 
 
 def explain(error: BaseException) -> tuple[str, str]:

@@ -1,6 +1,6 @@
 """What it takes to bring a fresh env to where a slot's env is, and to check that it got there."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -54,14 +54,14 @@ class Journal:
             self._retire(runs.pop(0))
         self._count_room()
 
-    def add_step(self, action: bytes, checksum: int) -> bool:
-        """Returns whether this entry made the journal overflow."""
+    def add_steps(self, actions: Sequence[bytes], checksum: int) -> bool:
+        """Returns whether these entries made the journal overflow."""
         if self.dropped:
             return False
         run = self.run
-        run.entries.append(action)
+        run.entries += actions
         run.checksum = checksum
-        run.size += len(action)
+        run.size += sum(map(len, actions))
         return (len(run.entries) > self.entries_left or run.size > self.bytes_left) and self._drop()
 
     def add_call(self, call: m.Call) -> bool:

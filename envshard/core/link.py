@@ -6,11 +6,15 @@ says that the slots are gone; otherwise the stream is dialled again and resumes 
 
 from dataclasses import dataclass
 from enum import Enum, auto
+from typing import TYPE_CHECKING
 
 from envshard.core.slot import Home, Kind, Slot
 from envshard.errors import EnvShardError
 from envshard.wire import VERSION
 from envshard.wire import messages as m
+
+if TYPE_CHECKING:
+    from envshard.core.convoy import Lane
 
 QUIET_SECONDS = 3.0  # How long a client waits for a reply before it asks /healthz.
 SILENT_SECONDS = 15.0  # How long /healthz may fail before the shard is given up.
@@ -52,6 +56,7 @@ class Link:
         self.outbox: list[m.Item] = []
         self.owes_receipt = False  # A shard sends its next load once it hears from us.
         self.homes: dict[int, Home] = {}
+        self.lanes: list[Lane] = []
         self.residents = 0  # Of `homes`, those of vectors.
         self.leaving: set[Home] = set()  # Of those, the ones being moved to even the load.
         self.incarnation: str | None = None  # The worker that holds `homes`.
@@ -94,7 +99,13 @@ class Link:
 
     @property
     def is_owed_a_reply(self) -> bool:
-        return self.state is State.GREETING or any(home.unanswered for home in self.homes.values())
+        if self.state is State.GREETING or any(lane.missing for lane in self.lanes):
+            return True
+        return any(home.unanswered for home in self.homes.values())
+
+    def disband_convoys(self) -> None:
+        while self.lanes:
+            self.lanes[-1].convoy.disband()
 
     def open(self, slot: Slot) -> Home:
         self._last_number += 1
@@ -119,6 +130,7 @@ class Link:
         self.outbox += sorted(unanswered, key=lambda item: not isinstance(item, m.Open))
 
     def went_down(self, now: float, trouble: str) -> None:
+        self.disband_convoys()
         if self.state is State.UP:
             self.down_at = self.probe_at = now
         else:

@@ -10,12 +10,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from envshard.core.convoy import Convoy
 from envshard.core.fleet import Fleet
 from envshard.core.journal import Journal
 from envshard.core.link import Link, State
 from envshard.core.placement import Claim, Placement
 from envshard.core.slot import Inbox, Kind, Slot
-from envshard.core.slots import NONE, Slots, Stats
+from envshard.core.slots import Slots, Stats
 from envshard.errors import CapacityError, EnvShardError, EpisodeLost, ProtocolError, Unavailable
 from envshard.wire import messages as m
 from envshard.wire import values
@@ -47,6 +48,7 @@ class Core:
     ) -> None:
         self.wait_timeout = wait_timeout
         self.wake_at = 0.0
+        self.stirred = False  # Since the last `plan`, more has come than a convoy's results.
         self._clock, self._wall_clock = clock, wall_clock
         self._placement = Placement(rng or random.Random())
         self.slots = Slots(self._placement, clock, wait_timeout)
@@ -85,6 +87,7 @@ class Core:
         return slot
 
     def submit(self, slot: Slot, request: m.SlotRequest, inbox: Inbox) -> None:
+        slot.leave_convoy()
         slot.request, slot.inbox = request, inbox
         self.slots.advance(slot)
 
@@ -97,6 +100,8 @@ class Core:
     ) -> None:
         """Step each slot, or reset it if its episode has ended."""
         for slot, action in zip(slots, actions, strict=True):
+            if slot.lane:
+                slot.leave_convoy()
             home, slot.inbox = slot.home, inbox
             if slot.playing and home and not (slot.rebuild or slot.loss or home.link.load.draining):
                 # What `submit` would come to, without its other questions.
@@ -107,7 +112,11 @@ class Core:
             elif slot.playing or slot.loss:
                 self.submit(slot, m.Step(0, 0, False, action, then_reset), inbox)
             else:
-                self.submit(slot, m.Reset(0, 0, False, NONE, NONE), inbox)
+                self.submit(slot, m.plain_reset(), inbox)
+
+    def convoy(self, slots: Sequence[Slot], inbox: Inbox) -> Convoy | None:
+        """A faster way to `step` all of these again and again, if each is at rest."""
+        return Convoy(self.slots, slots, inbox) if all(map(self.slots.is_at_rest, slots)) else None
 
     def encode_kwargs(self, kwargs: Any) -> bytes:
         if kwargs is None:
@@ -151,15 +160,22 @@ class Core:
 
     # What a driver reports.
 
-    def heard(self, link: Link) -> None:
-        link.heard_at = self._clock()
-
-    def receive(self, link: Link, replies: list[m.Reply]) -> None:
+    def receive(self, link: Link, replies: Sequence[m.Reply]) -> None:
         """Raises ProtocolError if the shard should not be used."""
         homes, slots = link.homes, self.slots
         for reply in replies:
+            if link.state is State.DOWN:
+                return
+            if type(reply) is m.Results:
+                home = homes.get(reply.slots[0])
+                if not (home and (lane := home.slot.lane) and lane.accept(reply)):
+                    self.receive(link, reply.items())
+                continue
+            self.stirred = True
             if type(reply) is m.Result or isinstance(reply, m.SlotReply):
                 home = homes.get(reply.slot)
+                if home and home.slot.lane:
+                    home.slot.leave_convoy()
                 if home is None or home.seq != reply.seq or home.unanswered is None:
                     continue  # A repeat, or from a former home.
                 if type(reply) is m.Result:
@@ -168,12 +184,10 @@ class Core:
                     slots.on_reply(home, reply)
             else:
                 self._receive_other(link, reply)
-                if link.state is State.DOWN:
-                    return
 
     def plan(self) -> None:
         fleet, slots, now = self.fleet, self.slots, self._clock()
-        ticks = fleet.changed or now >= self.wake_at
+        ticks, self.stirred = fleet.changed or now >= self.wake_at, False
         if not (ticks or slots.needs_placement):
             return
         if ticks:
@@ -184,6 +198,9 @@ class Core:
         slots.leave_draining(fleet.links.values())
         with_room = (link.residents for link in slots.usable if link.room > 0)
         slots.fewest_residents = min(with_room, default=2**53)
+        for link in slots.usable:
+            if link.residents > slots.fewest_residents + 1:
+                link.disband_convoys()
         fleet.changed = slots.needs_placement = False
 
     def _receive_other(self, link: Link, reply: m.Reply) -> None:

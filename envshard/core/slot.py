@@ -11,6 +11,7 @@ from envshard.wire import messages as m
 from envshard.wire import values
 
 if TYPE_CHECKING:
+    from envshard.core.convoy import Lane
     from envshard.core.link import Link
     from envshard.core.placement import Claim
     from envshard.core.rebuild import Rebuild
@@ -61,10 +62,22 @@ class Slot:
     claim: "Claim | None" = None
     rebuild: "Rebuild | None" = None
 
+    lane: "Lane | None" = None  # While it is set, the rest is out of date.
     pinned: bool = False  # A rebuild did not check, so it is not moved by choice again.
     loss: EpisodeLost | None = None  # Not yet reported.
 
     suspicion: Suspicion | None = None  # That the request ends workers.
+
+    def leave_convoy(self) -> None:
+        if self.lane:
+            self.lane.convoy.disband()
+
+    def begin_episode(self, reset: m.Reset, start: bytes | None, checksum: int) -> None:
+        reset.start, self.playing = start, True
+        self.journal.begin(reset, checksum)
+
+    def end_episode(self) -> None:
+        self.playing, self.journal.run.finished = False, True
 
     def answer(self, outcome: Any) -> None:
         if self.request is not None:

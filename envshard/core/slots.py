@@ -18,11 +18,8 @@ from envshard.core.rebuild import Reason, Rebuild
 from envshard.core.slot import Home, Kind, Slot
 from envshard.errors import EnvError, EpisodeLost, ProtocolError
 from envshard.wire import messages as m
-from envshard.wire import values
 
 log = logging.getLogger("envshard")
-
-NONE = values.encode(None)
 
 
 @dataclass
@@ -67,6 +64,7 @@ class Slots:
                 home.send(request)
 
     def release(self, slot: Slot) -> None:
+        slot.leave_convoy()
         slot.request = None
         if slot.claim:
             claim = slot.claim
@@ -111,26 +109,32 @@ class Slots:
     def on_result(self, home: Home, result: m.Result) -> None:
         slot, request = home.slot, home.unanswered
         home.unanswered, home.running = None, False
-        began = None
-        if type(request) is m.Step:
-            if slot.journal.add_step(request.action, result.checksum):
-                self._warn_of_overflow(slot)
-            if result.terminated or result.truncated:
-                slot.playing, slot.journal.run.finished = False, True
-            if result.restart:
-                began, request = result.restart, m.Reset(0, 0, False, NONE, NONE)
-        else:
-            began = result
         slot.answer(result)
-        if began:
-            if not isinstance(request, m.Reset):
-                raise ProtocolError(f"the shard answered {type(request).__name__} with a result")
-            request.start, slot.playing = began.start, True
-            slot.journal.begin(request, began.checksum)
-            if home.link.residents > self.fewest_residents + 1 and len(slot.journal.runs) > 1:
+        if type(request) is m.Step:
+            self.add_steps(slot, (request.action,), result.checksum)
+            if result.terminated or result.truncated:
+                slot.end_episode()
+            if restart := result.restart:
+                slot.begin_episode(m.plain_reset(), restart.start, restart.checksum)
                 self._even_out(slot, home)
+        elif type(request) is m.Reset:
+            slot.begin_episode(request, result.start, result.checksum)
+            self._even_out(slot, home)
+        else:
+            raise ProtocolError(f"the shard answered {type(request).__name__} with a result")
         if home.link.load.draining and (slot.playing or slot.kind is Kind.VECTOR):
             self.advance(slot)
+
+    def add_steps(self, slot: Slot, actions: Sequence[bytes], checksum: int) -> None:
+        if slot.journal.add_steps(actions, checksum):
+            self._warn_of_overflow(slot)
+
+    def is_at_rest(self, slot: Slot) -> bool:
+        """Whether its next steps will take nothing but sending them."""
+        home = slot.home
+        if home is None or slot.request or slot.rebuild or slot.loss:
+            return False
+        return home.link.usable and not self._should_move(slot, home)
 
     def on_reply(self, home: Home, reply: m.SlotReply) -> None:
         slot, request = home.slot, home.unanswered
@@ -173,6 +177,7 @@ class Slots:
     def leave_draining(self, links: Iterable[Link]) -> None:
         for link in links:
             if link.draining:
+                link.disband_convoys()
                 for home in list(link.homes.values()):
                     if not any(each.room > 0 for each in self.usable):
                         return
@@ -259,8 +264,12 @@ class Slots:
             return False
         return True
 
+    def _should_move(self, slot: Slot, home: Home) -> bool:
+        return home.link.residents > self.fewest_residents + 1 and self._can_move(slot)
+
     def _even_out(self, slot: Slot, home: Home) -> None:
-        if self._can_move(slot) and (target := lighter_than(home.link, self.usable)):
+        can_check = self._should_move(slot, home) and len(slot.journal.runs) > 1
+        if can_check and (target := lighter_than(home.link, self.usable)):
             home.link.leaving.add(home)
             self._move(slot, [target])
 

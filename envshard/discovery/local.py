@@ -142,7 +142,7 @@ class LocalSource(Source):
                     return None
                 url = http_url(*listener.getsockname()[:2])
                 endpoint = Endpoint(secrets.token_hex(8), f"local-{index}", url)
-                process = self._spawn(endpoint.name, listener, theirs, factory)
+                process = self._spawn(index, listener, theirs, factory)
                 self._running[index] = endpoint, process, lifeline
                 publish([each[0] for each in self._running.values()])
             with lifeline.makefile("rb") as stream:
@@ -157,16 +157,19 @@ class LocalSource(Source):
         return EnvError(f"{endpoint.name} exited with code {code}") if code > 0 else None
 
     def _spawn(
-        self, name: str, listener: socket.socket, lifeline: socket.socket, factory: IO[bytes]
+        self, index: int, listener: socket.socket, lifeline: socket.socket, factory: IO[bytes]
     ) -> subprocess.Popen[bytes]:
         fds = {"ENVSHARD_LISTEN_FD": listener.fileno(), "ENVSHARD_PARENT_FD": lifeline.fileno()}
         if self._factory:
             factory.write(self._factory)
             factory.flush()
             fds["ENVSHARD_FACTORY_FD"] = factory.fileno()
+        variables = {name: str(fd) for name, fd in fds.items()}
+        if sys.platform == "linux" and len(self.ports) == _cpu_count():
+            variables["ENVSHARD_CPU"] = str(index)
         return subprocess.Popen(
             [sys.executable, "-m", "envpod", "serve"],
-            env={**self._environ, **{k: str(fd) for k, fd in fds.items()}, "ENVSHARD_NAME": name},
+            env={**self._environ, **variables, "ENVSHARD_NAME": f"local-{index}"},
             stdin=subprocess.DEVNULL,
             pass_fds=list(fds.values()),
             start_new_session=True,  # Ctrl-C is for the trainer to handle.

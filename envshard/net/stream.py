@@ -5,7 +5,7 @@ import socket
 import ssl
 import weakref
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable
 from contextlib import suppress
 
 from envshard.wire import frames
@@ -52,12 +52,19 @@ class Stream:
 
     def send(self, payload: bytes, opcode: int = frames.BINARY) -> None:
         header = frames.header(opcode, len(payload), self._client)
-        self.unsent += len(header) + len(payload)
-        if len(payload) <= _JOINED_BYTES:
-            self._output.append(header + payload)
-        else:
+        if self.unsent or len(payload) > _JOINED_BYTES:
             self._output += (header, payload)
-        self.flush()
+            self.unsent += len(header) + len(payload)
+            self.flush()
+            return
+        frame = header + payload
+        try:
+            rest = frame[self.socket.send(frame) :]
+        except OSError:
+            rest = frame  # For `flush` to sort out.
+        if rest:
+            self._output.append(rest)
+            self.unsent = len(rest)
 
     def flush(self) -> None:
         """Write what the socket takes now. A broken socket is for `receive` to report."""
@@ -76,8 +83,8 @@ class Stream:
             output.clear()
             self.unsent = 0
 
-    def receive(self) -> Iterator[bytes | memoryview]:
-        """Yield the messages that have arrived. Raises OSError at the end of the stream."""
+    def receive(self, take: Callable[[bytes | memoryview], object]) -> None:
+        """Pass on the messages that have arrived. Raises OSError at the end of the stream."""
         while True:
             try:
                 count = self.socket.recv_into(self._reader.space())
@@ -87,7 +94,7 @@ class Stream:
                 raise ConnectionResetError("the connection was closed")
             for opcode, payload in self._reader.filled(count):
                 if opcode == frames.BINARY:
-                    yield payload
+                    take(payload)
                 elif opcode == frames.PING:
                     self.send(bytes(payload), frames.PONG)
                 elif opcode == frames.CLOSE:

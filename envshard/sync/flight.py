@@ -4,10 +4,12 @@ All of it runs inside the session.
 """
 
 from collections.abc import Sequence
+from operator import attrgetter
 
 from msgspec.structs import replace
 
 from envshard.core import requests
+from envshard.core.convoy import Columns, Convoy
 from envshard.core.slot import Inbox
 from envshard.errors import EpisodeLost
 from envshard.sync.held import Held
@@ -15,6 +17,7 @@ from envshard.wire import messages as m
 from envshard.wire import values
 
 _ONLY_RESULTS = {m.Result}
+_row = attrgetter("observation", "reward", "terminated", "truncated", "info", "restart")
 
 
 class Flight:
@@ -29,15 +32,21 @@ class Flight:
         self._resetting: dict[int, m.Reset] = {}
         self._finals: dict[int, m.Result] = {}  # Last steps that wait for their same-step reset.
         self._reset_failed = False
+        self._convoy: Convoy | None = None
 
     def step(self, envs: Sequence[int], actions: list[bytes]) -> None:
-        slots = self._held.slots
-        if type(envs) is not range:
+        slots, whole = self._held.slots, type(envs) is range
+        if not whole:
             slots = [slots[index] for index in envs]
         if self._held.interrupted:
             self._held.settle(slots)
         self.owed.update(envs)
-        self._core.step(slots, actions, self._inbox, self._same_step)
+        if whole and not (self._convoy and self._convoy.active):
+            self._convoy = self._core.convoy(slots, self._inbox)
+        if whole and self._convoy:
+            self._convoy.send(actions, self._same_step)
+        else:
+            self._core.step(slots, actions, self._inbox, self._same_step)
 
     def reset(self, resets: dict[int, m.Reset]) -> None:
         self._held.settle([self._held.slots[index] for index in resets])
@@ -46,7 +55,12 @@ class Flight:
         for index, request in resets.items():
             self._start_reset(index, request)
 
+    def wait_for_all(self) -> None:
+        self._session.wait(self._has_all)
+
     def wait(self, count: int, timeout: float | None = None) -> None:
+        """As `wait_for_all`, but the outcomes are sure to be in `ready`."""
+        self._held.slots[0].leave_convoy()
         self._session.wait(lambda: self._sort() >= count, timeout)
 
     def wait_for_resets(self) -> None:
@@ -55,11 +69,24 @@ class Flight:
 
     def wait_for(self, envs: Sequence[int]) -> None:
         if wanted := self.owed.intersection(envs):
+            self._held.slots[0].leave_convoy()
             self._session.wait(lambda: self._sort() > 0 and wanted <= self.ready.keys())
 
+    def columns(self, envs: Sequence[int]) -> Columns | None:
+        """These envs' results, field by field, or None if one of them failed."""
+        if self._convoy and self._convoy.in_flight:
+            return self._convoy.columns()
+        outcomes = [self.ready[index] for index in envs]
+        if set(map(type, outcomes)) != _ONLY_RESULTS:
+            return None
+        return list(zip(*map(_row, outcomes), strict=True))
+
     def hand_over(self, envs: Sequence[int]) -> None:
+        if self._convoy and self._convoy.in_flight:
+            self._convoy.end_round()
         if len(envs) == len(self.owed):
             self.owed.clear()
+            self._inbox.clear()  # A signal handler may have disbanded the convoy meanwhile.
             self.ready.clear()
             self.lost.clear()
             return
@@ -67,6 +94,11 @@ class Flight:
             self.owed.remove(index)
             del self.ready[index]
             self.lost.pop(index, None)
+
+    def _has_all(self) -> bool:
+        if self._convoy and self._convoy.in_flight:
+            return not self._convoy.missing
+        return self._sort() == len(self.owed)
 
     def _sort(self) -> int:
         """Take in what has arrived. Returns how many outcomes are ready."""

@@ -16,19 +16,19 @@ def merge(infos: Sequence[tuple[int, dict[str, Any]]], count: int) -> dict[str, 
 
 def _merge_numbers(infos: Sequence[tuple[int, dict[str, Any]]], count: int) -> dict[str, Any]:
     """The usual case, by columns: all rows have the same keys, each with one type of number."""
-    if [row for row, _ in infos] != list(range(count)):
+    if len(infos) != count:
         return {}
-    keys = list(infos[0][1])
-    if "final_obs" in keys or any(list(info) != keys for _, info in infos):
+    rows, dicts = zip(*infos, strict=True)
+    keys, *other_keys = set(map(tuple, dicts))
+    if other_keys or "final_obs" in keys or rows != tuple(range(count)):
         return {}
     merged: dict[str, Any] = {}
-    for key, column in zip(
-        keys, zip(*(info.values() for _, info in infos), strict=True), strict=True
-    ):
+    everywhere = np.ones(count, np.bool_)
+    for key, *column in zip(keys, *map(dict.values, dicts), strict=True):
         kind, *others = set(map(type, column))
         if others or kind not in _NUMBERS or f"_{key}" in keys:
             return {}
-        merged[key], merged[f"_{key}"] = np.array(column, kind), np.ones(count, np.bool_)
+        merged[key], merged[f"_{key}"] = np.array(column, kind), everywhere.copy()
     return merged
 
 

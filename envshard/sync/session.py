@@ -5,6 +5,7 @@
 
 # `signal.signal` converts handlers to enums, which costs as much as a CartPole step.
 import _signal  # type: ignore[import-not-found]
+import math
 import select
 import signal
 import threading
@@ -66,19 +67,22 @@ class Session:
 
     def wait(self, done: Callable[[], bool], timeout: float | None = None) -> bool:
         """Call inside `with`. Returns False if `timeout` passed first."""
-        driver = self.driver
-        deadline = float("inf") if timeout is None else time.monotonic() + timeout
+        driver, core = self.driver, self.core
+        deadline = math.inf if timeout is None else time.monotonic() + timeout
+        driver.flush()
         expired = False
-        while True:
-            driver.flush()
-            if done():
-                return True
+        while not done():
             if expired:
                 return False
             now = time.monotonic()
             expired = now >= deadline
-            self._poll(max(0.0, min(deadline, self.core.wake_at) - now))
-            self.allow_interrupt()
+            left = (deadline if deadline < core.wake_at else core.wake_at) - now
+            self._poll(left)
+            if core.stirred or left <= 0:
+                driver.flush()
+            if self._interrupt:
+                self.allow_interrupt()
+        return True
 
     def close(self) -> None:
         if self.driver.is_ours:
@@ -113,7 +117,8 @@ class Session:
             self._polling = False
             if self._followers:
                 self._progress.notify_all()
-        self.driver.check_open()
+        if self.driver.closed:
+            self.driver.check_open()
         self.driver.handle(ready)
 
     def _hold_interrupt(self, *arguments: Any) -> None:

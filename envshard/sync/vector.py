@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
-from msgspec.structs import astuple, replace
+from msgspec.structs import replace
 
 from envshard.core import requests
+from envshard.core.convoy import Columns
 from envshard.errors import EpisodeLost, ResetNeeded, UsageError
 from envshard.sync import arguments, infos
 from envshard.sync.flight import Flight
@@ -20,6 +21,8 @@ from envshard.wire import batches, values
 from envshard.wire import messages as m
 
 Batch = tuple[Any, Any, Any, Any, dict[str, Any]]
+
+_FLOAT, _BOOL = np.dtype(np.float64), np.dtype(np.bool_)
 
 
 class RemoteVectorEnv(VectorEnv[Any, Any, Any]):
@@ -39,6 +42,7 @@ class RemoteVectorEnv(VectorEnv[Any, Any, Any]):
         self._raises_on_loss = on_lost == "raise"
         self._resets_by_hand = autoreset_mode is AutoresetMode.DISABLED
         self._flight = Flight(held, autoreset_mode is AutoresetMode.SAME_STEP, self._raises_on_loss)
+        self._splitter = batches.Splitter(self.action_space)
         self._joiner = batches.Joiner(held.observation_space)
         self._merge_infos = infos.merge
         self._all = range(self.num_envs)
@@ -70,7 +74,7 @@ class RemoteVectorEnv(VectorEnv[Any, Any, Any]):
         encoded = self._check_step(actions, self._all)
         with self._session:
             self._flight.step(self._all, encoded)
-            self._flight.wait(self.num_envs)
+            self._flight.wait_for_all()
             batch = self._take(self._all, whole=True)
         self._session.driver.show_warnings()
         return batch
@@ -102,8 +106,13 @@ class RemoteVectorEnv(VectorEnv[Any, Any, Any]):
         if count > owed:
             raise ValueError(f"count is {count}, but only {owed} envs are in flight")
         with self._session:
-            flight.wait(count, timeout)
-            if not (envs := sorted(islice(flight.ready, count))):
+            if count == owed and timeout is None:
+                flight.wait_for_all()
+                envs = sorted(flight.owed)
+            else:
+                flight.wait(count, timeout)
+                envs = sorted(islice(flight.ready, count))
+            if not envs:
                 raise TimeoutError(f"none of {owed} envs in flight answered in {timeout:g} s")
             batch = self._take(envs, whole=False)
         self._session.driver.show_warnings()
@@ -164,7 +173,7 @@ class RemoteVectorEnv(VectorEnv[Any, Any, Any]):
         if self._needs_reset and not self._needs_reset.isdisjoint(envs):
             ended = sorted(self._needs_reset.intersection(envs))[:8]
             raise ResetNeeded(f"envs {ended} are not in an episode; reset them before step")
-        encoded = batches.split(self.action_space, actions)
+        encoded = self._splitter.split(actions)
         if len(encoded) != len(envs):
             raise ValueError(f"got {len(encoded)} actions for {len(envs)} envs")
         return encoded
@@ -195,21 +204,19 @@ class RemoteVectorEnv(VectorEnv[Any, Any, Any]):
         If one failed, its error is raised instead and the others are kept for `recv`.
         """
         flight = self._flight
-        results: list[m.Result] = [flight.ready[index] for index in envs]
-        try:
-            _, _, observations, rewards, terminated, truncated, encoded_infos, *_, restarts = zip(
-                *map(astuple, results), strict=True
-            )
-        except TypeError:
+        if (columns := flight.columns(envs)) is None:
             failed = next(i for i in envs if isinstance(flight.ready[i], Exception))
             error: Exception = flight.ready[failed]
             flight.hand_over([failed])
             self._needs_reset.add(failed)
-            raise error from None
-        info = {}
-        if flight.lost or any(restarts) or encoded_infos.count(values.EMPTY_DICT) < len(envs):
-            info = self._infos(envs, results, whole)
-            observations = tuple([(each.restart or each).observation for each in results])
+            raise error
+        observations, rewards, terminated, truncated, encoded_infos, restarts = columns
+        info, restarted = {}, any(restarts)
+        if restarted or flight.lost or encoded_infos.count(values.EMPTY_DICT) < len(envs):
+            info = self._infos(envs, columns, whole)
+        if restarted:
+            pairs = zip(restarts, observations, strict=True)
+            observations = [restart.observation if restart else last for restart, last in pairs]
         latest = list(observations)
         if len(envs) < self.num_envs:
             latest = flight.observations.copy() if whole else flight.observations
@@ -217,9 +224,9 @@ class RemoteVectorEnv(VectorEnv[Any, Any, Any]):
                 latest[index] = observation
         batch = (
             self._joiner.join(latest if whole else observations),
-            np.array(rewards, np.float64),
-            np.array(terminated, np.bool_),
-            np.array(truncated, np.bool_),
+            np.fromiter(rewards, _FLOAT, len(envs)),
+            np.frombuffer(bytearray(terminated), _BOOL),
+            np.frombuffer(bytearray(truncated), _BOOL),
             info,
         )
         self._session.allow_interrupt()  # Up to here, `recv` can still give all of this again.
@@ -229,17 +236,18 @@ class RemoteVectorEnv(VectorEnv[Any, Any, Any]):
             self._needs_reset.update(compress(envs, map(or_, terminated, truncated)))
         return batch
 
-    def _infos(self, envs: Sequence[int], results: list[m.Result], whole: bool) -> dict[str, Any]:
+    def _infos(self, envs: Sequence[int], columns: Columns, whole: bool) -> dict[str, Any]:
         driver, lost = self._session.driver, self._flight.lost
         found: list[tuple[int, dict[str, Any]]] = []
-        for position, (index, result) in enumerate(zip(envs, results, strict=True)):
-            row = index if whole else position
-            if result.restart:
-                last, last_info = values.decode(result.observation), driver.decode_info(result.info)
-                found.append((row, {"final_obs": last, "final_info": last_info}))
-                result = result.restart
-            if result.info != values.EMPTY_DICT:
-                found.append((row, driver.decode_info(result.info)))
+        observations, *_, encoded_infos, restarts = columns
+        for position, index in enumerate(envs):
+            row, info = index if whole else position, encoded_infos[position]
+            if restart := restarts[position]:
+                last = values.decode(observations[position])
+                found.append((row, {"final_obs": last, "final_info": driver.decode_info(info)}))
+                info = restart.info
+            if info != values.EMPTY_DICT:
+                found.append((row, driver.decode_info(info)))
             if index in lost:
                 found.append((row, {"envshard_lost": True}))
                 driver.core.slots.warnings.append(f"{lost[index]}; going on with a fresh env")

@@ -5,7 +5,8 @@ the reader's buffer and the message is decoded straight from it.
 """
 
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from functools import lru_cache
 
 from websockets.frames import apply_mask  # type: ignore[attr-defined]
 
@@ -20,7 +21,10 @@ _ZERO_MASK = bytes(4)
 _FIRST_SIZE = 2**13
 _KEPT_SIZE = 2**24
 
+Frame = tuple[int, bytes | memoryview]
 
+
+@lru_cache(maxsize=1024)
 def header(opcode: int, length: int, masked: bool) -> bytes:
     bit, mask = (0x80, _ZERO_MASK) if masked else (0, b"")
     if length < 126:
@@ -28,6 +32,16 @@ def header(opcode: int, length: int, masked: bool) -> bytes:
     if length < 2**16:
         return struct.pack("!BBH", 0x80 | opcode, bit | 126, length) + mask
     return struct.pack("!BBQ", 0x80 | opcode, bit | 127, length) + mask
+
+
+@lru_cache(maxsize=1024)
+def _sole_header(size: int, masked: bool) -> tuple[bytes, int]:
+    """How `size` bytes begin if they are one whole message, and the length of that beginning."""
+    for width in (2, 4, 10):
+        width += 4 * masked
+        if size >= width and len(found := header(BINARY, size - width, masked)) == width:
+            return found, width
+    return b"none", 0
 
 
 class FrameReader:
@@ -40,6 +54,8 @@ class FrameReader:
         self._fragments: bytearray | None = None
 
     def space(self) -> memoryview:
+        if not self._end:
+            return self._buffer
         held = self._end - self._start
         if not held:
             self._start = self._end = 0
@@ -52,9 +68,17 @@ class FrameReader:
             self._buffer, self._start, self._end = larger, 0, held
         return self._buffer[self._end :]
 
-    def filled(self, count: int) -> Iterator[tuple[int, bytes | memoryview]]:
-        """Yields opcodes and payloads. A payload is valid until the next call of `space`."""
+    def filled(self, count: int) -> Iterable[Frame]:
+        """Opcodes and payloads. A payload is valid until the next call of `space`."""
+        if not self._end and self._fragments is None:
+            # Usually one message comes whole, which takes one comparison to see.
+            expected, width = _sole_header(count, self._masked)
+            if self._buffer[:width] == expected:
+                return ((BINARY, self._buffer[width:count]),)
         self._end += count
+        return self._frames()
+
+    def _frames(self) -> Iterator[Frame]:
         while self._end - self._start >= 2 and (frame := self._take_frame()):
             final, opcode, payload = frame
             if opcode >= CLOSE or (final and opcode == BINARY and self._fragments is None):

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
 import msgspec
+from msgspec.structs import astuple
 
 from envshard.errors import ProtocolError
 from envshard.wire import MAX_MESSAGE_BYTES, check_size, values
@@ -60,6 +61,26 @@ class Reset(SlotRequest):
 class Step(SlotRequest):
     action: bytes
     then_reset: bool = False
+
+
+class Steps(Item):
+    """Short for a step of each slot, or a plain reset where its action is None."""
+
+    slots: list[Count]
+    seqs: list[Count]
+    actions: list[bytes | None]
+    then_reset: bool
+
+    def items(self) -> list[Step | Reset]:
+        then_reset = self.then_reset
+        return [
+            plain_reset(slot, seq) if action is None else Step(slot, seq, False, action, then_reset)
+            for slot, seq, action in zip(self.slots, self.seqs, self.actions, strict=True)
+        ]
+
+
+def plain_reset(slot: int = 0, seq: int = 0) -> Reset:
+    return Reset(slot, seq, False, values.NONE, values.NONE)
 
 
 class Call(SlotRequest):
@@ -126,6 +147,26 @@ class Result(SlotReply):
     restart: "Result | None" = None
 
 
+class Results(Item):
+    """Short for several results: each field lists that field of each."""
+
+    slots: Annotated[list[int], msgspec.Meta(min_length=1)]
+    seqs: list[int]
+    observations: list[bytes]
+    rewards: list[float]
+    terminated: list[bool]
+    truncated: list[bool]
+    infos: list[bytes]
+    checksums: list[int]
+    starts: list[bytes | None]
+    restarts: list[Result | None]
+
+    def items(self) -> list[Result]:
+        if len(set(map(len, astuple(self)))) != 1:
+            raise ProtocolError("malformed message: the lists of results differ in length")
+        return list(map(Result, *astuple(self)))
+
+
 class Returned(SlotReply):
     value: bytes
     changed: bool
@@ -162,10 +203,9 @@ class Health(msgspec.Struct):
     deaths: list[Death]
 
 
-Request = Hello | Wait | Open | Close | Describe | Reset | Step | Call | Replay
-Reply = (
-    Welcome | Load | Opened | Refusal | Running | Described | Result | Returned | Replayed | Failed
-)
+Request = Hello | Wait | Open | Close | Describe | Reset | Step | Steps | Call | Replay
+Answer = Described | Result | Results | Returned | Replayed | Failed
+Reply = Welcome | Load | Opened | Refusal | Running | Answer
 
 _encode = msgspec.msgpack.Encoder().encode
 _requests = msgspec.msgpack.Decoder(list[Request]).decode
@@ -176,10 +216,12 @@ _MALFORMED = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 def encode(items: Sequence[Item]) -> list[bytes]:
     """One message, or as many as it takes to keep each under the limit."""
     data = _encode(items)
-    if len(data) > MAX_MESSAGE_BYTES and len(items) > 1:
+    if len(data) <= MAX_MESSAGE_BYTES:
+        return [data]
+    if len(items) > 1:
         del data
         return encode(items[: len(items) // 2]) + encode(items[len(items) // 2 :])
-    return [data]
+    return encode(items[0].items()) if isinstance(items[0], Steps | Results) else [data]
 
 
 def check_fits(what: str, size: int) -> None:

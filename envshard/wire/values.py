@@ -16,12 +16,14 @@ from gymnasium.spaces import GraphInstance, Space
 from envshard.errors import ProtocolError
 from envshard.wire import MAX_DEPTH, spaces
 
-EMPTY_DICT = b"\x80"
+EMPTY_DICT, NONE = b"\x80", b"\xc0"
 
 _pack = msgspec.msgpack.Encoder().encode
 _unpack = msgspec.msgpack.Decoder().decode
 
 _PLAIN = frozenset({type(None), bool, float, bytes})
+_OWN_FORM = _PLAIN | {str, int}  # Unpacked, they need no lifting.
+_FLOAT64 = np.float64
 _COLLECTIONS: dict[str, Any] = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset}
 _DTYPE = re.compile(r"[<>|][biufcSUMm]\d{1,9}(\[\w{1,8}\])?")
 _BIT_GENERATORS = ("PCG64", "PCG64DXSM", "MT19937", "Philox", "SFC64")
@@ -44,7 +46,10 @@ def encode(value: Any) -> bytes:
 
 def encode_info(info: Any) -> bytes:
     """As `encode`, but what cannot travel is replaced by its repr."""
-    return _pack(_lower(info, 0, "info"))
+    try:  # Naming each value's place costs as much as all the rest.
+        return _pack(_lower(info, 0, None))
+    except CannotTravel:
+        return _pack(_lower(info, 0, "info"))
 
 
 def decode(data: bytes, on_repr: OnRepr | None = None) -> Any:
@@ -75,6 +80,8 @@ def _lower(value: Any, depth: int, key: str | None) -> Any:
         return value
     if kind is str:
         return value if value.isascii() else _lower_text(value)
+    if kind is _FLOAT64:  # The usual NumPy scalar, in a tenth of the time of the others.
+        return ["float64", float(value)]
     if kind is int:
         if -(2**63) <= value < 2**64:
             return value
@@ -149,10 +156,12 @@ def _lower_mapping(value: Mapping[Any, Any], depth: int, key: str | None) -> Any
 
 def _lift(node: Any, depth: int, on_repr: OnRepr | None) -> Any:
     kind = type(node)
-    if kind is str or kind is int or kind in _PLAIN:
+    if kind in _OWN_FORM:
         return node
     if kind is list:
         tag = node[0]
+        if tag == "float64" and type(node[1]) is float:
+            return _FLOAT64(node[1])
         if tag == "scalar":
             dtype = _dtype(node[1])
             if not dtype.itemsize:
@@ -170,6 +179,8 @@ def _lift(node: Any, depth: int, on_repr: OnRepr | None) -> Any:
     if depth >= MAX_DEPTH:
         raise ProtocolError(_TOO_DEEP)
     if kind is dict:
+        if _OWN_FORM.issuperset(map(type, node.values())):
+            return node
         return {name: _lift(item, depth + 1, on_repr) for name, item in node.items()}
     if kind is list:
         return _lift_compound(node[0], node[1:], depth + 1, on_repr)

@@ -120,3 +120,15 @@ def test_probes_answer_while_the_env_is_being_made(shards):
         shard.get("/readyz")
     gate.release()
     assert shard.ready().metric("slots") == 1024
+
+
+def test_the_envs_of_a_shard_for_each_cpu_may_use_every_cpu():
+    class Looks:
+        def reset(self):
+            return sorted(os.sched_getaffinity(0)), {}
+
+        step = None
+
+    with envshard.local(Looks) as pool:
+        seen, _ = pool.vector(len(pool.shards)).reset()
+    assert list(seen) == [sorted(os.sched_getaffinity(0))] * len(os.sched_getaffinity(0))

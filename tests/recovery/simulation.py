@@ -99,7 +99,7 @@ class World:
             while wire.up and wire.node and self._soon():
                 wire.node.shard.receive(wire, m.decode_requests(wire.up.popleft()))
             while wire.down and link.state is not State.DOWN and self._soon():
-                core.heard(link)
+                link.heard_at = self.now
                 if message := wire.down.popleft():
                     core.receive(link, m.decode_replies(message))
                 else:

@@ -1,5 +1,7 @@
+import copy
 import itertools
 import random
+from collections import Counter
 from unittest.mock import patch
 
 import gymnasium
@@ -15,6 +17,7 @@ from tests.recovery.simulation import Crash, World
 from tests.support.strategies import seeded
 
 WORKER_BOMB, SHARD_BOMB = -1, -2
+ROUNDS = Counter()
 
 
 class Walk(gymnasium.Env):
@@ -64,6 +67,45 @@ def vector_slot(core, rng):
     core.slots.release(slot)
 
 
+def vector(core, rng):
+    """A player that yields what to wait for. It steps as a convoy whenever the core allows."""
+    size, seed, inbox, convoy = rng.randint(2, 4), rng.randrange(99), {}, None
+    plains, then_reset = [Walk() for _ in range(size)], rng.random() < 0.5
+    resets = [requests.reset(seed + row, None) for row in range(size)]
+    slots = core.open(Kind.VECTOR, dict.fromkeys(range(size), b"\x80"), resets, inbox, 10_000)
+    yield lambda: len(inbox) == size
+    for row, plain in enumerate(plains):
+        same(inbox.pop(row), plain.reset(seed=seed + row)[:1])
+    ended = set()
+    for _ in range(40):
+        actions = [rng.randrange(5) for _ in slots]
+        if not (convoy and convoy.active):
+            convoy = core.convoy(slots, inbox)
+        if convoy:
+            convoy.send(list(map(values.encode, actions)), then_reset)
+        else:
+            core.step(slots, list(map(values.encode, actions)), inbox, then_reset)
+        yield lambda c=convoy: not c.missing if c and c.in_flight else len(inbox) == size
+        if whole := convoy and convoy.in_flight:
+            for row, fields in enumerate(zip(*convoy.columns(), strict=True)):
+                inbox[row] = m.Result(0, 0, *fields[:5], 0, None, copy.copy(fields[5]))
+            convoy.end_round()
+        ROUNDS["whole" if whole else "broken" if convoy else "alone"] += 1
+        for row, (plain, action) in enumerate(zip(plains, actions, strict=True)):
+            result = inbox.pop(row)
+            if row in ended:
+                same(result, plain.reset()[:1])
+                ended.remove(row)
+                continue
+            same(result, plain.step(action)[:3])
+            if result.restart:
+                same(result.restart, plain.reset()[:1])
+            elif result.terminated:
+                ended.add(row)
+    for slot in slots:
+        core.slots.release(slot)
+
+
 def group(core, rng, bomb=None):
     size, seed, inbox = rng.randint(1, 3), rng.randrange(99), {}
     resets = [requests.reset(seed, None) for _ in range(size)]
@@ -104,11 +146,14 @@ def simulate(seed, fault_rate, bombs=()):
     rng, ticks = random.Random(seed), itertools.count(step=0.002)
     with (
         patch("envpod.worker.shard.monotonic", ticks.__next__),
+        patch("envpod.worker.jobs.monotonic", ticks.__next__),
+        patch("envshard.core.convoy._MAX_ROUNDS", 12),
         patch("envpod.worker.slot.monotonic", ticks.__next__),
     ):
-        world = World(Walk, rng, clients=2, capacity=5)
+        world = World(Walk, rng, clients=2, capacity=6)
         world.add_shard(), world.add_shard()
-        players = [kind(core, rng) for core in world.cores for kind in [vector_slot, group] * 3]
+        kinds = vector, vector_slot, vector_slot, group, group, group
+        players = [kind(core, rng) for core in world.cores for kind in kinds]
         players += [group(world.cores[0], rng, bomb) for bomb in bombs]
         waiting = {player: next(player) for player in players}
         for turn in range(20_000):
@@ -116,11 +161,13 @@ def simulate(seed, fault_rate, bombs=()):
                 hurt(world, rng)
             world.turn()
             for player, inbox in list(waiting.items()):
-                if inbox:
-                    try:
+                try:
+                    if callable(inbox) and inbox():
+                        waiting[player] = next(player)
+                    elif inbox and not callable(inbox):
                         player.send(inbox.pop(next(iter(inbox))))
-                    except StopIteration:
-                        del waiting[player]
+                except StopIteration:
+                    del waiting[player]
             if not waiting and not any(node.shard.used for node in world.nodes.values()):
                 return world
     raise AssertionError(f"{len(waiting)} players never finished, or a slot was never freed")
@@ -142,6 +189,8 @@ def test_a_deadly_action_loses_its_own_episode_and_kills_a_bounded_number(seed, 
 
 
 def test_the_simulated_faults_do_reach_every_kind_of_recovery():
+    ROUNDS.clear()
     stats = [core.stats() for seed in range(5) for core in simulate(seed, 0.1).cores]
     for name in ("replayed", "moved", "reconnects", "recreated_workers"):
         assert any(getattr(each, name) for each in stats), name
+    assert min(ROUNDS[kind] for kind in ("whole", "broken", "alone")) >= 10

@@ -26,6 +26,7 @@ EVERY_TAG = {
     "a": [(1.5,), {2}, frozenset(), {3: None}, np.float32(1), 2**70, "\ud83d", bytearray(1), 1j],
     "b": [np.array([None]), spaces.GraphInstance(np.ones(1), None, None), np.random.default_rng(0)],
     "c": spaces.Tuple([spaces.Text(2, charset="a"), spaces.Dict(x=spaces.MultiBinary(2))]),
+    "d": np.float64(1),
     "unknown": Ellipsis,
 }
 
@@ -80,6 +81,12 @@ def exchange():
     ):
         core.submit(slot, request, inbox)
         yield from settle()
+    convoy = core.convoy([slot], inbox)
+    for action, then_reset in ((2, False), (0, False), (2, True), (1, True)):
+        convoy.send([values.encode(action)], then_reset)
+        yield from settle()
+        convoy.end_round()
+    convoy.disband()
     fork = core.fork(slot, 1, inbox)
     yield from settle()
     assert isinstance(inbox[1], m.Described)
@@ -89,7 +96,11 @@ def exchange():
 
 
 def recorded():
-    with patch("secrets.randbits", lambda _: 0), patch("envpod.worker.slot.TURN_SECONDS", 60):
+    with (
+        patch("secrets.randbits", lambda _: 0),
+        patch("envpod.worker.slot.TURN_SECONDS", 60),
+        patch("envpod.worker.jobs.TURN_SECONDS", 60),
+    ):
         return [f"{side} {message.hex()}" for side, message in exchange()]
 
 

@@ -30,6 +30,14 @@ def test_frames_are_read_however_they_are_cut(sizes, masked, chunk):
     assert read(data, masked, chunk) == [(frames.BINARY, each) for each in payloads]
 
 
+@pytest.mark.parametrize("masked", [False, True])
+def test_a_message_that_comes_alone_is_read_whole_and_only_when_whole(masked):
+    for size in range(140):
+        data = frames.header(frames.BINARY, size, masked) + bytes(range(size))
+        assert read(data, masked) == [(frames.BINARY, bytes(range(size)))]
+        assert read(data[:-1], masked) == []
+
+
 @pytest.mark.parametrize("size", [0, 125, 126, 65535, 65536])
 def test_headers_are_the_standard_ones(size):
     ours = frames.header(frames.BINARY, size, masked=False) + bytes(size)

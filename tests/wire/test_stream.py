@@ -109,6 +109,8 @@ def test_a_stream_begins_with_hello(shard):
         (pack([["step", -1, 2, False, b"0"]]), ">= 0"),
         (b"\x91" * 100_000, "malformed"),
         (pack([["step", 1, 9, False, b"0"]]), "out of turn"),
+        (pack([["steps", [1], [9], [b"0"], False]]), "out of turn"),
+        (pack([["steps", [1], [2], [], False]]), "differ in length"),
         ("text", "not text"),
     ],
     ids=lambda value: ascii(value)[:30],
@@ -154,6 +156,17 @@ def test_a_step_that_is_sent_again_moves_the_env_once(shard):
     assert second.expect("result") == answer
     second.send(["step", 1, 3, False, pack(0)])
     assert unpack(second.expect("result")[2]) == 2
+
+
+def test_steps_stands_for_its_single_requests(shard):
+    peer = Peer(shard).start()
+    peer.send(["steps", [1, 1, 7], [2, 2, 1], [pack(0)] * 3, False])
+    assert peer.expect("failed")[3] == "this client has no slot 7"
+    row = [column for (column,) in peer.expect("results")]
+    peer.send(["step", 1, 2, False, pack(0)])
+    assert peer.expect("result") == row and unpack(row[2]) == 1
+    peer.send(["steps", [1], [3], [None], False])
+    assert peer.expect("results")[2] == [pack(0)]
 
 
 def test_a_client_that_does_not_read_holds_up_nobody_and_little_memory(shard, bystander):

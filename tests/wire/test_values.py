@@ -2,15 +2,19 @@ import collections
 import enum
 import threading
 
+import gymnasium
 import msgspec
 import numpy as np
 import pytest
 from gymnasium import spaces
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec.structs import astuple
 
 from envshard import ProtocolError
+from envshard.wire import messages as m
 from envshard.wire import values
+from envshard.wire.batches import Joiner
 from envshard.wire.spaces import Opaque
 from tests.support.compare import assert_same
 from tests.support.strategies import SPACES, VALUES, seeded
@@ -134,3 +138,16 @@ def test_a_cut_value_is_a_protocol_error(value, data):
     encoded = values.encode(value)
     with pytest.raises(ProtocolError):
         values.decode(encoded[: data.draw(st.integers(0, len(encoded) - 1))])
+
+
+def test_results_too_large_for_one_message_travel_one_by_one(monkeypatch):
+    results = [m.Result(slot, 1, bytes(600), 0.0, False, False, b"\x80", 0) for slot in range(3)]
+    monkeypatch.setattr(m, "MAX_MESSAGE_BYTES", 1000)
+    messages = m.encode([m.Results(*zip(*map(astuple, results), strict=True))])
+    assert [m.decode_replies(each) for each in messages] == [[result] for result in results]
+
+
+def test_rows_that_only_add_up_to_the_spaces_size_are_not_taken_for_its_own():
+    space = gymnasium.spaces.Box(0, 9, (2,), np.float32)
+    rows = [np.array([1, 2], np.int32), np.array([3, 4], np.float32)]
+    assert Joiner(space).join(list(map(values.encode, rows))).tolist() == [[1, 2], [3, 4]]
