@@ -12,14 +12,13 @@ from typing import Any
 
 import psutil
 
-from benchmarks import measure
 from benchmarks.measure import compare, interleave, python, row, running, serving
 from envshard import aio
 
 Step = Callable[[], Awaitable[Any]]
 
 
-async def _rate(steps: Sequence[Step], seconds: float = measure.SECONDS) -> float:
+async def _rate(steps: Sequence[Step], seconds: float = 1.5) -> float:
     """Each episode steps at its own pace. Steps are counted in a window after all have begun."""
     ends: list[float] = []
     opens = time.perf_counter() + 0.3

@@ -11,16 +11,25 @@ from pathlib import Path
 from typing import Any
 
 ROUNDS = 5
-SECONDS = 1.5
+SLICES = 5
+SECONDS = 0.3
 
 RATES: dict[str, dict[str, float]] = {}
 """Median steps a second, by work and by who did it, for the plot."""
 
 
-def interleave(contenders: dict[str, Callable[[], float]]) -> dict[str, list[float]]:
+def interleave(
+    contenders: dict[str, Callable[[], float]], rounds: int = ROUNDS, warm: bool = True
+) -> dict[str, list[float]]:
     """After one round to warm up, each round runs every contender once."""
-    rounds = [{name: run() for name, run in contenders.items()} for _ in range(ROUNDS + 1)]
-    return {name: [each[name] for each in rounds[1:]] for name in contenders}
+    found = [{name: run() for name, run in contenders.items()} for _ in range(warm + rounds)]
+    return {name: [each[name] for each in found[warm:]] for name in contenders}
+
+
+def race(contenders: dict[str, Callable[[], float]]) -> dict[str, list[float]]:
+    """Each round alternates in short slices, since a shared host's speed changes by the second."""
+    slices = [interleave(contenders, rounds=SLICES, warm=not each) for each in range(ROUNDS)]
+    return {name: [statistics.mean(each[name]) for each in slices] for name in contenders}
 
 
 def row(work: str, figure: str, values: Sequence[float], form: str, target: str = "") -> None:

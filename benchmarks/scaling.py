@@ -7,7 +7,17 @@ from functools import partial
 import numpy as np
 
 import envshard
-from benchmarks.measure import compare, interleave, python, rate, row, running, serving, stepper
+from benchmarks.measure import (
+    compare,
+    interleave,
+    python,
+    race,
+    rate,
+    row,
+    running,
+    serving,
+    stepper,
+)
 
 
 def _client_microseconds(envs: envshard.RemoteVectorEnv) -> float:
@@ -24,9 +34,7 @@ def shards() -> None:
     with serving(64) as urls:
         for count, target in ((8, "95%"), (64, "85%")):
             with envshard.connect(urls[:count], min_shards=count) as pool:
-                (rates,) = interleave(
-                    {"": stepper(pool.vector(count, kwargs={"low": 0.02}))}
-                ).values()
+                (rates,) = race({"": stepper(pool.vector(count, kwargs={"low": 0.02}))}).values()
             shares = [each / (50 * count) for each in rates]
             row(
                 f"20 ms steps, one env on each of {count} shards",
@@ -39,7 +47,7 @@ def shards() -> None:
             with envshard.connect(urls[:count], min_shards=count) as pool:
                 (costs,) = interleave({"": partial(_client_microseconds, pool.vector(n))}).values()
             row(
-                f"{n:,} idle envs on {count} shards",
+                f"{n:,} idle envs on {count} shard{'s' * (count > 1)}",
                 "client's CPU time for a step",
                 costs,
                 "{:,.0f} µs",
@@ -58,7 +66,7 @@ def uneven() -> None:
             envs.recv()
             return found
 
-        rates = interleave({"recv(1)": first_come, "lockstep `step`": stepper(envs)})
+        rates = race({"recv(1)": first_come, "lockstep `step`": stepper(envs)})
     compare("4 envs of 1 to 20 ms on 4 shards, `recv(1)`", rates, {"lockstep `step`": "1.4x"})
 
 
@@ -72,7 +80,7 @@ def delay() -> None:
         )
         for count in (64, 640):
             with closing(far.vector(count)) as slow, closing(pool.vector(count)) as near:
-                rates = interleave({"delayed": stepper(slow), "no delay": stepper(near)})
+                rates = race({"delayed": stepper(slow), "no delay": stepper(near)})
             compare(f"CartPole, {count} envs, 2 ms added to a round trip", rates, {})
 
 

@@ -17,7 +17,7 @@ from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
 import envshard
 from benchmarks import measure
-from benchmarks.measure import compare, interleave, python, row, running, stepper
+from benchmarks.measure import compare, interleave, python, race, row, running, stepper
 from envshard.core.journal import Journal
 
 # Ray probes an outside address when it starts, so it gets a network with nothing but loopback.
@@ -40,7 +40,9 @@ def _ask(*runners: Any) -> float:
     return sum(float(answer.split()[1]) for answer in answers)
 
 
-def _race(work: str, env: str, count: int, targets: dict[str, str], native: dict[str, Any]) -> None:
+def _beside_peers(
+    work: str, env: str, count: int, targets: dict[str, str], native: dict[str, Any]
+) -> None:
     makers = [partial(gymnasium.make, env)] * count
     with ExitStack() as stack:
         enter = stack.enter_context
@@ -59,7 +61,7 @@ def _race(work: str, env: str, count: int, targets: dict[str, str], native: dict
             )
             contenders["Ray actors"] = partial(_ask, enter(ray))
         contenders |= {name: stepper(make(), forked.action_space) for name, make in native.items()}
-        rates = interleave(contenders)
+        rates = race(contenders)
     compare(work, rates, targets)
     measure.RATES[work] = {name: statistics.median(each) for name, each in rates.items()}
 
@@ -71,7 +73,7 @@ def _envpool(env: str, count: int, **settings: Any) -> Any:
 
 
 def pair() -> None:
-    _race("CartPole, 2 envs", "CartPole-v1", 2, {"AsyncVectorEnv": "1.2x"}, {})
+    _beside_peers("CartPole, 2 envs", "CartPole-v1", 2, {"AsyncVectorEnv": "1.2x"}, {})
 
 
 def cartpole() -> None:
@@ -80,7 +82,7 @@ def cartpole() -> None:
         "EnvPool": partial(_envpool, "CartPole-v1", 64),
         "Gymnasium's native vector": partial(gymnasium.make_vec, "CartPole-v1", 64),
     }
-    _race("CartPole, 64 envs", "CartPole-v1", 64, targets, native)
+    _beside_peers("CartPole, 64 envs", "CartPole-v1", 64, targets, native)
 
 
 def pong() -> None:
@@ -89,12 +91,12 @@ def pong() -> None:
         "EnvPool": partial(_envpool, "Pong-v5", 16, repeat_action_probability=0.25, **whole_frames)
     }
     targets = {"AsyncVectorEnv": "1.3x", "the limit": "0.80x"}
-    _race("ALE/Pong, 16 envs", "ale_py:ALE/Pong-v5", 16, targets, native)
+    _beside_peers("ALE/Pong, 16 envs", "ale_py:ALE/Pong-v5", 16, targets, native)
 
 
 def cheetah() -> None:
     native = {"EnvPool": partial(_envpool, "HalfCheetah-v5", 16)}
-    _race("HalfCheetah, 16 envs", "HalfCheetah-v5", 16, {"AsyncVectorEnv": "1.5x"}, native)
+    _beside_peers("HalfCheetah, 16 envs", "HalfCheetah-v5", 16, {"AsyncVectorEnv": "1.5x"}, native)
 
 
 def journaling() -> None:
@@ -109,7 +111,7 @@ def journaling() -> None:
             with patch.multiple(Journal, add_steps=lambda *_: False, begin=lambda *_: None):
                 return step_bare()
 
-        on, off = interleave({"on": stepper(pool.vector(64)), "off": without}).values()
+        on, off = race({"on": stepper(pool.vector(64)), "off": without}).values()
     costs = [1 - a / b for a, b in zip(on, off, strict=True)]
     row("CartPole, 64 envs", "cost of journaling", costs, "{:.0%}", "under 15%")
 

@@ -16,6 +16,14 @@ log = logging.getLogger("envpod")
 
 
 class _Server(uvicorn.Server):
+    def __init__(self, config: uvicorn.Config) -> None:
+        super().__init__(config)
+        self.done = asyncio.Event()
+
+    async def main_loop(self) -> None:
+        """Uvicorn's own wakes ten times a second, which adds up over many shards on one host."""
+        await self.done.wait()
+
     def capture_signals(self) -> AbstractContextManager[None]:  # type: ignore[override]
         return nullcontext()
 
@@ -44,5 +52,5 @@ async def serving(
     try:
         yield
     finally:
-        server.should_exit = True
+        server.done.set()
         await task

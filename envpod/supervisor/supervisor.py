@@ -6,6 +6,7 @@ import secrets
 import socket
 import tempfile
 from collections import deque
+from contextlib import suppress
 from time import monotonic
 
 from envpod import vitals as v
@@ -17,10 +18,10 @@ from envshard.wire.messages import Death, Health
 
 log = logging.getLogger("envpod")
 
-_TICK_SECONDS = 0.1
+_TICK_SECONDS = 1.0
 _STALL_SECONDS = 20.0  # Between env calls, a worker's loop turns several times a second.
 _CLOSING_SECONDS = 3.0
-_BUSY_WINDOW_TICKS = 50
+_BUSY_WINDOW_SECONDS = 5.0
 
 
 class Supervisor:
@@ -36,7 +37,13 @@ class Supervisor:
         self._deaths: deque[Death] = deque(maxlen=32)
         self._worker: WorkerProcess | None = None
         self._stop_at = float("inf")
-        self._busy: deque[tuple[float, float]] = deque(maxlen=_BUSY_WINDOW_TICKS)
+        self._woken = asyncio.Event()
+        self._tick = min(
+            _TICK_SECONDS, max(0.05, min(settings.step_timeout, settings.start_timeout) / 10)
+        )
+        self._busy: deque[tuple[float, float]] = deque(
+            maxlen=round(_BUSY_WINDOW_SECONDS / self._tick) + 1
+        )
 
     def health(self) -> Health:
         return Health(
@@ -65,11 +72,13 @@ class Supervisor:
         log.info("draining: %d slots are in use", self.vitals[v.USED])
         self.draining = True
         self._stop_at = min(self._stop_at, monotonic() + self.settings.drain * self.serving)
+        self._woken.set()
         if self._worker and self.serving:
             self._worker.send(DRAIN)
 
     def stop(self) -> None:
         self.draining, self._stop_at = True, 0.0
+        self._woken.set()
 
     async def run(self) -> None:
         """Returns when the shard should exit. Raises EnvError if the env cannot be made."""
@@ -122,8 +131,12 @@ class Supervisor:
     async def _watch(self, worker: WorkerProcess) -> str | None:
         """Wait until the worker exits or the shard must stop, or return why to kill the worker."""
         awake_since = last = monotonic()
+        worker.exited.add_done_callback(lambda _: self._woken.set())
         while not worker.exited.done() and last < self._stop_at:
-            await asyncio.wait([worker.exited], timeout=_TICK_SECONDS)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(min(self._tick, self._stop_at - last)):
+                    await self._woken.wait()
+            self._woken.clear()
             now = monotonic()
             if now - last > _STALL_SECONDS / 2:  # The whole shard was frozen, not just the env.
                 awake_since = now
