@@ -118,10 +118,10 @@ class Driver:
     def handle(self, ready: Ready) -> None:
         for key, events in ready:
             if (link := key.data) is None:
-                self.core.stirred = True
                 self._woken.recv(4096)
                 while self._posted:
                     self._posted.popleft()()
+                self.core.stirred = True
             elif (stream := self._streams.get(link)) and link.state is not State.DOWN:
                 self._transfer(link, stream, events)
 

@@ -1,6 +1,6 @@
 """verl's shape: one coroutine for each sample, in several processes. A group shares only its seed.
 
-cd examples && envshard up number_game:NumberGame --shards 2
+PYTHONPATH=examples envshard up number_game:NumberGame --shards 2 &
 python examples/verl_style.py http://127.0.0.1:8000,http://127.0.0.1:8001
 """
 

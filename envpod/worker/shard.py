@@ -189,7 +189,8 @@ class Shard:
                 break
             slot.seq, slot.reply = seq, None
             slots.append(slot)
-        client.jobs.append(JointSteps(steps, slots))
+        if slots:
+            client.jobs.append(JointSteps(steps, slots))
         if len(slots) < len(steps.slots):
             for request in steps.items()[len(slots) :]:
                 self._admit(client, request, replies)

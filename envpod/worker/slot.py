@@ -50,7 +50,7 @@ class Slot:
             return m.Result(self.number, self.seq, *row) if isinstance(row, tuple) else row
         global_random.current = self._streams
         try:
-            return self._run_other(self._env or self._make(), request)
+            return self._run_other(self._make() if self._env is None else self._env, request)
         except (Exception, SystemExit) as error:
             return self._failure(error, isinstance(request, m.Call))
 
@@ -58,7 +58,7 @@ class Slot:
         """A step, or a plain reset if there is no action."""
         global_random.current = self._streams
         try:
-            env = self._env or self._make()
+            env = self._make() if self._env is None else self._env
             if action is None:
                 return self._reset(env, None, None)
             row = self._step(env, action)
@@ -81,10 +81,9 @@ class Slot:
             self._instances.unwanted.append(self._env)
 
     def _make(self) -> envs.Env:
-        if self._env is None:  # An env may be false, if it has a length.
-            self._env = self._instances.take(self._kwargs, self._reuse)
-            self._start = StartingState(self._env, self._streams)
-        return self._env
+        env = self._instances.take(self._kwargs, self._reuse)
+        self._env, self._start = env, StartingState(env, self._streams)
+        return env
 
     def _run_other(self, env: envs.Env, request: m.SlotRequest) -> m.SlotReply:
         if isinstance(request, m.Reset):

@@ -20,6 +20,7 @@ _EPISODES = 6
 _MAX_STEPS = 300
 _MAX_SECONDS = 5.0  # For one episode.
 _INSTANCES = 4
+_BASE_MIB = 200  # An idle shard, and room for its buffers.
 
 _MANIFEST = """\
 apiVersion: envshard.dev/v1alpha1
@@ -27,13 +28,13 @@ kind: EnvShardSet
 metadata:
   name: {name}
 spec:
-  shards: 4
+  shards: 4  # Each asks for one core, below.
   # image: one that holds envshard and your env
   env:
     id: {env}
     kwargs: {kwargs}
     replayable: {replayable}
-  slotsPerShard: 64
+  slotsPerShard: 64  # The memory below is for this many envs.
   resources:
     requests: {{cpu: "1", memory: {memory}Mi}}
 """
@@ -56,7 +57,7 @@ def check(
         env=json.dumps(env),
         kwargs=json.dumps(arguments),
         replayable=json.dumps(problem is None),
-        memory=math.ceil(report["shard_mib"] + 64 * report["instance_mib"]),
+        memory=math.ceil(max(_BASE_MIB, report["shard_mib"]) + 64 * report["instance_mib"]),
     )
     if as_json:
         print(json.dumps(report))

@@ -2,11 +2,12 @@
 
 import ipaddress
 import json
-import os
 import socket
 from typing import Annotated, Any
 
 import typer
+
+from envshard.discovery.source import token_from_environment
 
 
 def _option(name: str, text: str, **rest: Any) -> Any:
@@ -46,7 +47,7 @@ def parse_kwargs(text: str) -> dict[str, Any]:
 
 def token_for(host: str, no_auth: bool) -> str | None:
     """The token to demand. Raises ValueError if others could reach `host` without one."""
-    token = os.environ.get("ENVSHARD_TOKEN", "").strip() or None
+    token = token_from_environment()
     if not (token or no_auth):
         try:
             addresses = [found[4][0] for found in socket.getaddrinfo(host or "0.0.0.0", None)]

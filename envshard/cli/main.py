@@ -1,6 +1,10 @@
 """The `envshard` command."""
 
 import sys
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
 
 from envshard.cli.check import check
 from envshard.cli.run import run
@@ -11,6 +15,21 @@ from envshard.cli.up import up
 app = new_app("Run, serve and inspect reinforcement-learning envs on shards.")
 for command in (run, up, status, check):
     app.command()(command)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(version("envshard"))
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

@@ -1,6 +1,7 @@
 """`envshard run`."""
 
 import json
+import re
 import time
 from collections.abc import Callable
 from typing import Annotated, Any
@@ -11,6 +12,7 @@ from rich.console import Console
 from rich.progress import track
 
 import envshard
+from envshard.cli import flags
 from envshard.cli.actions import AsJson, Choices, sampler
 
 
@@ -21,19 +23,23 @@ def run(
     ] = None,
     envs: Annotated[int, typer.Option(min=1, help="How many envs to step together.")] = 16,
     steps: Annotated[int, typer.Option(min=1, help="How many steps each env takes.")] = 1000,
+    kwargs: flags.Kwargs = "{}",
     action: Choices = None,
     as_json: AsJson = False,
 ) -> None:
     """Play random actions, and report speed and returns."""
+    arguments = flags.parse_kwargs(kwargs)
+    if re.fullmatch(r"[^/]+:\d+", env_or_target):
+        raise ValueError(f"a shard's address needs its scheme: http://{env_or_target}")
     if "://" in env_or_target:
         pool = envshard.connect(env_or_target, min_shards=shards or 1)
     else:
-        pool = envshard.local(env_or_target, shards=shards, slots=max(envs, 1024))
+        pool = envshard.local(env_or_target, shards=shards, kwargs=arguments, slots=max(envs, 1024))
     with pool:
-        vector = pool.vector(envs, autoreset_mode="SameStep")
+        vector = pool.vector(envs, kwargs=arguments, autoreset_mode="SameStep")
         returns, seconds = _play(vector, sampler(vector, action), steps)
         report = {
-            "shards": len(pool.shards),
+            "shards": (used := len(pool.shards)),
             "envs": envs,
             "steps": envs * steps,
             "steps_per_second": envs * steps / seconds,
@@ -45,7 +51,7 @@ def run(
         print(json.dumps(report))
         return
     print(
-        f"{envs * steps:,} steps of {envs} envs on {report['shards']} shards: "
+        f"{_count(envs * steps, 'step')} of {_count(envs, 'env')} on {_count(used, 'shard')}: "
         f"{report['steps_per_second']:,.0f} steps a second"
     )
     spread = (
@@ -53,7 +59,11 @@ def run(
         if returns
         else ""
     )
-    print(f"{len(returns):,} episodes ended{spread}")
+    print(f"{_count(len(returns), 'episode')} ended{spread}")
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
 def _play(

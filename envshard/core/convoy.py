@@ -23,8 +23,9 @@ Columns = Sequence[Sequence[Any]]
 """Observations, rewards, terminated, truncated, infos and restarts, each with one for each env."""
 
 _plus_one = (1).__add__
-_COLUMNS = len(m.Results.__struct_fields__)
-_MAX_ROUNDS = 64  # The journals' limit is looked at only when they catch up.
+# The journals' limit is looked at only when they catch up, so they must not fall far behind.
+_MAX_ROUNDS = 64
+_MAX_BYTES = 2**20  # For each slot.
 
 
 class Convoy:
@@ -32,7 +33,7 @@ class Convoy:
         self.active = True
         self.in_flight = False
         self.missing = 0  # Lanes that are owed results.
-        self._machine, self._rounds = machine, 0
+        self._machine, self._rounds, self._bytes_left = machine, 0, _MAX_BYTES * len(slots)
         by_link: dict[Link, dict[int, Home]] = {}
         for row, slot in enumerate(slots):
             assert slot.home is not None
@@ -46,6 +47,7 @@ class Convoy:
     def send(self, actions: Sequence[bytes], then_reset: bool) -> None:
         """Step each slot, or reset it if its episode has ended."""
         self.in_flight, self.missing = True, len(self._lanes)
+        self._bytes_left -= sum(map(len, actions))
         for lane in self._lanes:
             lane.send(actions, then_reset)
 
@@ -69,7 +71,7 @@ class Convoy:
         for lane in self._lanes:
             lane.end_round()
         self._rounds += 1
-        if self._rounds == _MAX_ROUNDS:
+        if self._rounds == _MAX_ROUNDS or self._bytes_left < 0:
             self.disband()
 
     def disband(self) -> None:
@@ -109,7 +111,7 @@ class Lane:
     def accept(self, results: m.Results) -> bool:
         """Returns whether these results are the next that it is owed."""
         sent, size = self._sent, len(results.slots)
-        if size > self.missing or sum(map(len, astuple(results))) != _COLUMNS * size:
+        if size > self.missing or {*map(len, astuple(results))} != {size}:
             return False
         if results.slots != sent.slots or results.seqs != sent.seqs:  # Perhaps one turn's worth.
             at = len(sent.slots) - self.missing

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from envshard.core.link import QUIET_SECONDS, SILENT_SECONDS, Endpoint, Link, Order, State
 from envshard.core.slots import Slots
-from envshard.errors import EnvShardError, ProtocolError, Unavailable
+from envshard.errors import AuthError, EnvShardError, ProtocolError, Unavailable
 from envshard.wire import VERSION, values
 from envshard.wire import messages as m
 
@@ -107,7 +107,8 @@ class Fleet:
 
     def reject(self, link: Link, error: EnvShardError) -> None:
         """Leave this worker alone for good. Its successor gets a new chance."""
-        log.warning("not using %s: %s", link.name, error)
+        if self.welcome or not isinstance(error, AuthError):  # Or `connect` is about to raise it.
+            log.warning("not using %s: %s", link.name, error)
         link.probing = False
         self._bury(link, f"{link.name} cannot be used ({error})", 0)
         link.rejection = error

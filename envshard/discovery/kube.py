@@ -2,6 +2,7 @@
 
 import base64
 import json
+import logging
 import socket
 from contextlib import suppress
 from http import HTTPStatus
@@ -17,8 +18,11 @@ from envshard.errors import AuthError, EnvShardError, Unavailable
 from envshard.net.http import Route, StatusError
 from envshard.wire.messages import Health
 
+log = logging.getLogger("envshard")
+
 _PORT = 8000
 _WATCH_SECONDS = 60
+_EMPTY_WATCH_SECONDS = 3  # Then the set's status is read again, for why it has no pod.
 _TRAINER_ROLE = "ask for the chart's trainer role in that namespace"
 _REMOTE_ROLE = "ask for the chart's remote-trainer role in that namespace"
 
@@ -35,6 +39,7 @@ class KubernetesSource(Source):
         self._token_given = token is not None
         self._direct: bool | None = None  # Whether pod addresses answer from here.
         self._seen_ready: set[str] = set()
+        self._degraded: str | None = None
 
     def watch(self, publish: Publish) -> None:
         self._api = KubernetesApi()
@@ -43,7 +48,7 @@ class KubernetesSource(Source):
         while not self._closed.is_set():
             try:
                 if not listed:
-                    self._check_set()
+                    self._read_set()
                 slices = self._api.get(
                     self._slices, f"list endpointslices in {self._namespace}", _TRAINER_ROLE
                 )
@@ -92,7 +97,7 @@ class KubernetesSource(Source):
     def _proxy(self, endpoint: Endpoint) -> Route:
         return self._api.route(f"{self._core}/pods/{quote(endpoint.name, safe='')}:{_PORT}/proxy")
 
-    def _check_set(self) -> None:
+    def _read_set(self) -> Any:
         namespace, name = self._namespace, self._set
         path = f"/apis/envshard.dev/v1alpha1/namespaces/{namespace}/envshardsets/{name}"
         found = self._api.get(path, f"get envshardsets in {namespace}", _TRAINER_ROLE)
@@ -101,10 +106,21 @@ class KubernetesSource(Source):
                 f"there is no EnvShardSet {name!r} in the namespace {namespace!r}; "
                 f"apply one, or see `kubectl get ess -n {namespace}`"
             )
+        return found
+
+    def _report_degraded(self) -> None:
+        before, self._degraded = self._degraded, None
+        for condition in self._read_set().get("status", {}).get("conditions", []):
+            if (condition["type"], condition["status"]) == ("Degraded", "True"):
+                self._degraded = f"no pod is ready: {condition['reason']}: {condition['message']!r}"
+        if self._degraded and not before:
+            log.warning("waiting for %s, where %s", self, self._degraded)
+        self.trouble = self._degraded or self.trouble
 
     def _read_token(self) -> str:
         name = f"{self._set}-token"
         fix = f"set ENVSHARD_TOKEN from it with a secretKeyRef, or {_REMOTE_ROLE}"
+        fix += f", with {self._set} among the chart's remoteTrainerSets"
         permission = f"get the Secret {name} in {self._namespace}"
         secret = self._api.get(f"{self._core}/secrets/{name}", permission, fix)
         if secret is None:
@@ -114,10 +130,13 @@ class KubernetesSource(Source):
     def _follow(self, listing: Any, publish: Publish) -> None:
         """Returns when the watch ends or expires, for the caller to list again."""
         slices = {each["metadata"]["uid"]: each for each in listing["items"]}
-        publish(self._endpoints(slices))
+        publish(endpoints := self._endpoints(slices))
+        if not endpoints:
+            self._report_degraded()
+        seconds = _WATCH_SECONDS if endpoints else _EMPTY_WATCH_SECONDS
         version = listing["metadata"]["resourceVersion"]
-        path = f"{self._slices}&watch=1&resourceVersion={version}&timeoutSeconds={_WATCH_SECONDS}"
-        with self._api.route().open(path, _WATCH_SECONDS + 10) as events:
+        path = f"{self._slices}&watch=1&resourceVersion={version}&timeoutSeconds={seconds}"
+        with self._api.route().open(path, seconds + 10) as events:
             for event in map(json.loads, events):
                 if self._closed.is_set() or event["type"] == "ERROR":
                     return
@@ -139,5 +158,5 @@ class KubernetesSource(Source):
                     found.setdefault(pod["uid"], Endpoint(pod["uid"], pod["name"], url, draining))
         self._seen_ready = set(found)
         describe = f"kubectl describe ess -n {self._namespace} {self._set}"
-        self.trouble = None if found else f"no pod is ready; see `{describe}`"
+        self.trouble = None if found else self._degraded or f"no pod is ready; see `{describe}`"
         return list(found.values())

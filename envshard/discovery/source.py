@@ -1,5 +1,6 @@
 """What every kind of target provides."""
 
+import os
 import socket
 import threading
 from collections.abc import Callable
@@ -59,10 +60,17 @@ class Source:
         except StatusError as error:
             if error.status != HTTPStatus.UNAUTHORIZED:
                 raise
-            problem = "refused the token" if self.token else "needs a token"
-            raise AuthError(
-                f"{endpoint.name} {problem}; pass token= or set ENVSHARD_TOKEN"
-            ) from None
+            raise AuthError(f"{endpoint.name} {self._token_problem()}") from None
+
+    def _token_problem(self) -> str:
+        if self.token and self.token == token_from_environment():
+            return "refused the token in ENVSHARD_TOKEN; correct it, or unset it for a set's Secret"
+        problem = "refused the token" if self.token else "needs a token"
+        return f"{problem}; pass token= or set ENVSHARD_TOKEN"
+
+
+def token_from_environment() -> str | None:
+    return os.environ.get("ENVSHARD_TOKEN", "").strip() or None
 
 
 def http_url(host: str, port: int) -> str:

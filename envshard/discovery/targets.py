@@ -1,6 +1,5 @@
 """Reads a target, and lists the two simple kinds: URLs and a DNS name."""
 
-import os
 import re
 import socket
 from collections.abc import Sequence
@@ -8,7 +7,7 @@ from urllib.parse import SplitResult, urlsplit
 
 from envshard.core.link import Endpoint
 from envshard.discovery.kube import KubernetesSource
-from envshard.discovery.source import Publish, Source, http_url
+from envshard.discovery.source import Publish, Source, http_url, token_from_environment
 
 _FORMS = "k8s://NAMESPACE/NAME, dns://HOST:PORT, or http(s):// URLs"
 _KUBERNETES = re.compile(r"k8s://([a-z0-9][-a-z0-9]*)/([a-z0-9][-a-z0-9]*)/?")
@@ -20,7 +19,7 @@ def parse_target(target: str | Sequence[str], token: str | None = None) -> Sourc
     if not isinstance(parts, Sequence) or not all(isinstance(part, str) for part in parts):
         raise TypeError(f"a target is text or a list of URLs, not {target!r}")
     parts = [part.strip() for part in parts if part.strip()]
-    token = token or os.environ.get("ENVSHARD_TOKEN", "").strip() or None
+    token = token or token_from_environment()
     if len(parts) == 1 and (found := _KUBERNETES.fullmatch(parts[0])):
         return KubernetesSource(found[1], found[2], token)
     urls = [_split(part) for part in parts]

@@ -33,6 +33,7 @@ class Flight:
         self._finals: dict[int, m.Result] = {}  # Last steps that wait for their same-step reset.
         self._reset_failed = False
         self._convoy: Convoy | None = None
+        self._in_lockstep = True  # Whether the last wait was for all, which a convoy needs.
 
     def step(self, envs: Sequence[int], actions: list[bytes]) -> None:
         slots, whole = self._held.slots, type(envs) is range
@@ -42,7 +43,7 @@ class Flight:
             self._held.settle(slots)
         self.owed.update(envs)
         if whole and not (self._convoy and self._convoy.active):
-            self._convoy = self._core.convoy(slots, self._inbox)
+            self._convoy = self._core.convoy(slots, self._inbox) if self._in_lockstep else None
         if whole and self._convoy:
             self._convoy.send(actions, self._same_step)
         else:
@@ -56,10 +57,12 @@ class Flight:
             self._start_reset(index, request)
 
     def wait_for_all(self) -> None:
+        self._in_lockstep = True
         self._session.wait(self._has_all)
 
     def wait(self, count: int, timeout: float | None = None) -> None:
         """As `wait_for_all`, but the outcomes are sure to be in `ready`."""
+        self._in_lockstep = False
         self._held.slots[0].leave_convoy()
         self._session.wait(lambda: self._sort() >= count, timeout)
 

@@ -39,10 +39,9 @@ class Session:
         self.driver.check_open()
         # Ctrl-C between two of the core's statements would tear a journal, so it is held back.
         if threading.get_ident() == self._main_thread:
-            self._main_depth += 1
-            if self._main_depth == 1 and callable(handler := _signal.getsignal(_SIGINT)):
-                self._handler = handler
-                _signal.signal(_SIGINT, self._hold_interrupt)
+            if not self._main_depth and callable(_signal.getsignal(_SIGINT)):
+                self._handler = _signal.signal(_SIGINT, self._hold_interrupt)
+            self._main_depth += 1  # Only now can Ctrl-C no longer leave it raised.
         self._lock.acquire()
         self._uses += 1
 

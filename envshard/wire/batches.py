@@ -41,9 +41,10 @@ class Splitter:
             return False
         width = batch.nbytes // len(batch)
         check_fits("an action", width)
+        self._dtype = None  # In case Ctrl-C comes before the last line.
         self._with_header = values.array_header(batch.dtype, batch.shape[1:] or None).__add__
         self._cut = struct.Struct(f"{width}s" * len(batch)).unpack
-        self._dtype, self._shape = batch.dtype, batch.shape
+        self._shape, self._dtype = batch.shape, batch.dtype
         return True
 
 

@@ -1,6 +1,7 @@
 # Trains on the set of examples/cartpole.yaml, in the default namespace. Put your own image below.
 #   kubectl apply -f trainer-job.yaml
-#   kubectl logs -f job/cartpole-trainer
+#   kubectl wait --for condition=Complete job/cartpole-trainer --timeout 5m
+#   kubectl logs job/cartpole-trainer
 apiVersion: v1
 kind: ServiceAccount
 metadata:

@@ -45,6 +45,8 @@ def test_run_draws_opaque_actions_from_the_given_ones():
 @pytest.mark.parametrize(
     ("command", "cause"),
     [
+        ("envshard run 127.0.0.1:8000", "http://127.0.0.1:8000"),
+        ('envshard run CartPole-v1 --shards 1 --kwargs {"colour":1}', "colour"),
         ("envshard run tests.support.envs:Dice --shards 1", "--action VALUE"),
         ("envshard status k8s://cartpole", "k8s://NAMESPACE/NAME"),
         ("envpod serve CartPole-v1 --kwargs [1]", "JSON object"),

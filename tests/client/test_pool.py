@@ -124,11 +124,12 @@ def test_probes_answer_while_the_env_is_being_made(shards):
 
 
 def test_the_envs_of_a_shard_for_each_cpu_may_use_every_cpu():
-    class Looks:
-        def reset(self):
+    class Looks(gymnasium.Env):
+        def reset(self, **_):
             return sorted(os.sched_getaffinity(0)), {}
 
-        step = None
+        def __len__(self):
+            raise AssertionError("nothing may ask whether an env is true")
 
     with envshard.local(Looks) as pool:
         seen, _ = pool.vector(len(pool.shards)).reset()

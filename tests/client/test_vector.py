@@ -187,6 +187,14 @@ def test_ctrl_c_while_results_are_unpacked_loses_none(pool, monkeypatch):
     assert envs.step([0, 0])[0].tolist() == [2, 2]
 
 
+def test_ctrl_c_is_still_held_back_after_one_that_came_as_a_call_began(pool, monkeypatch):
+    envs = puppets(pool, 2)
+    with monkeypatch.context() as patched, pytest.raises(KeyboardInterrupt):
+        patched.setattr("_signal.getsignal", lambda _: signal.raise_signal(signal.SIGINT))
+        envs.step([0, 0])
+    test_ctrl_c_while_results_are_unpacked_loses_none(pool, monkeypatch)
+
+
 def test_a_signal_handler_may_close_the_pool():
     with envshard.local("tests.support.envs:Puppet", shards=1) as own:
         env, gate = own.env(), Gate()

@@ -7,6 +7,7 @@ import subprocess
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -115,6 +116,13 @@ class Namespace:
         eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": pod}}
         path = self._pod_path(pod, "/eviction")
         self.kubectl("create", "--raw", path, "-f", "-", stdin=json.dumps(eviction))
+
+    def crash(self, pod: str) -> None:
+        """As running out of memory does. A deletion, even a forced one, lets a shard drain."""
+        # In the pod's own PID namespace, -1 is every other process of that pod.
+        with suppress(Refused):  # The command may end with its container.
+            self.kubectl("exec", pod, "--", "python", "-c", "import os; os.kill(-1, 9)")
+        self.wait("jsonpath={.status.containerStatuses[0].restartCount}=1", f"pod/{pod}")
 
     def _pod_path(self, pod: str, tail: str) -> str:
         return f"/api/v1/namespaces/{self.name}/pods/{pod}{tail}"

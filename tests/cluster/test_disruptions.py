@@ -55,6 +55,13 @@ def test_a_pod_is_deleted_with_no_grace(namespace, trainers, settle):
     assert all(now > then for now, then in zip(rebuilt(trainers), before, strict=True))
 
 
+def test_a_pod_crashes(namespace, trainers, settle):
+    victim, before = settle(2).pop(), [each.ask()["replayed"] for each in trainers]
+    namespace.crash(victim)
+    assert victim in settle(2)
+    assert all(each.ask()["replayed"] > then for each, then in zip(trainers, before, strict=True))
+
+
 def test_a_pod_is_evicted(namespace, settle):
     victim = settle(2).pop()
     namespace.wait("jsonpath={.status.disruptionsAllowed}=1", f"pdb/{NAME}")

@@ -16,6 +16,7 @@ def test_64_http_games_end_as_they_would_have_although_a_pod_is_killed(namespace
         assert games.ask() == {"finished": 0}
         victim = next(pod for pod in shards if "slots_used 0.0" not in namespace.metrics(pod))
         address = namespace.get(f"pod/{victim}")["status"]["podIP"]
+        namespace.crash(victim)
         namespace.kubectl("delete", f"pod/{victim}", "--grace-period=0", "--force")
         assert games.ask(address) == {"finished": 64}
     namespace.kubectl("delete", "ess/games")

@@ -2,6 +2,7 @@
 
 import pytest
 
+import envshard
 from tests.cluster.kube import Namespace, eventually, shard_set
 
 
@@ -47,6 +48,12 @@ def assert_degraded(namespace, name, reason, cause):
 @pytest.mark.parametrize("name", FAULTS)
 def test_kubectl_describe_shows_the_cause(broken, name):
     assert_degraded(broken, name, *FAULTS[name][1:])
+
+
+def test_a_client_that_waits_in_vain_is_told_the_cause(broken):
+    broken.wait("condition=Degraded", "ess/bad-field")
+    with pytest.raises(envshard.Unavailable, match=r"ApplyRefused.*nodeSelecter"):
+        envshard.connect(broken.target("bad-field"), timeout=10)
 
 
 def test_an_unhealthy_pod_can_be_evicted(broken):

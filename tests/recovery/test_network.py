@@ -43,6 +43,15 @@ def test_a_step_runs_once_wherever_the_connection_is_cut(shard, tmp_path, direct
         assert pool.stats.reconnects and not pool.stats.lost
 
 
+def test_connecting_and_resuming_wait_for_no_timer(shard, monkeypatch):
+    monkeypatch.setattr("envshard.core.pool._TICK_SECONDS", 10_000)
+    with Proxy(shard.port) as proxy, envshard.connect(proxy.url) as pool:
+        envs = pool.vector(2)
+        envs.reset()
+        proxy.cut_after(0, "down")
+        assert envs.step([0, 0])[0].tolist() == [1, 1] and pool.stats.reconnects == 1
+
+
 def test_a_paused_trainer_resumes_by_itself(shard):
     with Proxy(shard.port) as proxy, envshard.connect(proxy.url) as pool:
         env = pool.env()

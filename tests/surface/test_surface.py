@@ -49,7 +49,9 @@ def python_names():
 
 def flags():
     for program, app in (("envshard", envshard.cli.main.app), ("envpod", envpod.cli.app)):
-        for name, command in typer.main.get_command(app).commands.items():
+        group = typer.main.get_command(app)
+        yield from (f"{program} {each.opts[0]}" for each in group.params)
+        for name, command in group.commands.items():
             for each in command.params:
                 yield f"{program} {name} {each.opts[0]} default={each.default!r} env={each.envvar}"
 

@@ -79,6 +79,12 @@ def test_the_client_says_what_is_wrong_with_its_token(shard, token):
         envshard.connect(shard.url, token=token)
 
 
+def test_a_refused_token_from_the_environment_is_named_as_such(shard, monkeypatch):
+    monkeypatch.setenv("ENVSHARD_TOKEN", "stale")
+    with pytest.raises(envshard.AuthError, match="refused the token in ENVSHARD_TOKEN"):
+        envshard.connect(shard.url)
+
+
 @pytest.mark.parametrize(
     "value", [f"Bearer {TOKEN}", "Basic " + base64.b64encode(f"me:{TOKEN}".encode()).decode()]
 )
