@@ -2,6 +2,8 @@
 
 import argparse
 import asyncio
+import ctypes
+import gc
 import logging
 import random
 import signal
@@ -31,6 +33,13 @@ def reference(seed):
     np.random.seed(seed)
     game = Dice(LENGTH)
     return [game.reset()[0]] + [game.step(turn)[:3] for turn in range(LENGTH)]
+
+
+def mib_in_use():
+    """The proxies' threads come and go, and glibc would keep what each of them had freed."""
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
+    return psutil.Process().memory_info().rss / 2**20
 
 
 class Place:
@@ -122,7 +131,7 @@ def soak(faults, seed, players=200):
                 place = rng.choice(places)
                 place.suffer(fault, rng, lambda: len(pools["episodes"].shards) < 4)
                 done[fault] += 1
-                memory.append(psutil.Process().memory_info().rss / 2**20)
+                memory.append(mib_in_use())
             all_have_stepped_twice()
         finally:
             stop.set()

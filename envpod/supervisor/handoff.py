@@ -34,8 +34,7 @@ def websocket_protocol(supervisor: Supervisor, token: str | None) -> type[asynci
             if not isinstance(request, Request) or request.path.partition("?")[0] != STREAM_PATH:
                 ordinary = WebSocketsSansIOProtocol(**self._arguments)
                 ordinary.connection_made(transport)
-                # Not now, since older uvicorns set this protocol once more when this call returns.
-                asyncio.get_running_loop().call_soon(transport.set_protocol, ordinary)
+                transport.set_protocol(ordinary)
                 ordinary.data_received(data)
                 return
             response = _answer(handshake, request, supervisor, token)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 from gymnasium.utils.env_checker import data_equivalence
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from envpod.api import guard, jobs
@@ -27,6 +27,7 @@ def strict(text):
 def test_a_member_of_any_space_survives_json(space):
     space.seed(0)
     member = space.sample()
+    assume(member in space)  # Gymnasium 1.2 samples a Graph without regard to `start`.
     parsed = parse(space, strict(dumps(member)), "action")
     assert dumps(parsed) == dumps(member)
     assert parsed in space

@@ -3,6 +3,7 @@
 import logging
 import warnings
 
+import gymnasium
 import numpy as np
 import pytest
 from gymnasium.vector import AutoresetMode
@@ -15,7 +16,7 @@ from tests.support.shards import kill_worker, local_shard
 
 REPLAYABLE = [
     {"id": "CartPole-v1"},
-    {"id": "Taxi-v4", "max_episode_steps": 12},
+    {"id": "Taxi-v4" if "Taxi-v4" in gymnasium.registry else "Taxi-v3", "max_episode_steps": 12},
     {"id": "HalfCheetah-v5", "max_episode_steps": 12},
     {"id": "minigrid:MiniGrid-Dynamic-Obstacles-6x6-v0", "max_episode_steps": 12},
     {"id": "ale_py:ALE/Breakout-v5", "max_episode_steps": 40},

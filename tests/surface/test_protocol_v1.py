@@ -33,6 +33,7 @@ EVERY_TAG = {
 
 class Echo(gymnasium.Env):
     def __init__(self):
+        self.metadata = {"render_modes": []}
         self.observation_space, self.action_space = spaces.Box(0, 9, (2,)), spaces.Discrete(3)
         for each in (self.observation_space, self.action_space):
             each.seed(0)
