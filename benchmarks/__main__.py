@@ -1,6 +1,8 @@
 """`make bench`, or `make bench ONLY="cartpole pong"`. docs/performance.md gives the method."""
 
 import logging
+import os
+import secrets
 import sys
 import warnings
 
@@ -15,6 +17,7 @@ SECTIONS = {
 if __name__ == "__main__":
     if unknown := set(sys.argv[1:]) - set(SECTIONS):
         sys.exit(f"no such section: {unknown}; there are {', '.join(SECTIONS)}")
+    os.environ["ENVSHARD_TOKEN"] = secrets.token_hex(16)
     logging.getLogger("envshard").setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", "the journal of")
     warnings.filterwarnings("ignore", ".*precision lowered")

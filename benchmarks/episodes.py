@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import re
 import socket
 import time
@@ -73,6 +74,7 @@ async def _http_game(port: int) -> Step:
         data = json.dumps(body)
         writer.write(
             f"POST {path} HTTP/1.1\r\nHost: gateway\r\nContent-Type: application/json\r\n"
+            f"Authorization: Bearer {os.environ['ENVSHARD_TOKEN']}\r\n"
             f"Content-Length: {len(data)}\r\n\r\n{data}".encode()
         )
         head = await reader.readuntil(b"\r\n\r\n")
