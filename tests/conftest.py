@@ -1,3 +1,5 @@
+import signal
+
 import pytest
 
 from tests.support.shards import Shards
@@ -25,3 +27,8 @@ def pytest_runtest_makereport():
 
 
 pytest_make_collect_report = pytest_runtest_makereport
+
+
+def pytest_configure():
+    # Some tests send Ctrl-C, which a job in a script's background would ignore.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
