@@ -9,9 +9,6 @@ import socket
 import sys
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated
-
-import typer
 
 from envpod.gateway import run_gateway
 from envpod.settings import Settings
@@ -73,7 +70,7 @@ def serve(
 
 @app.command()
 def gateway(
-    target: Annotated[str, typer.Argument(help="k8s://NAMESPACE/NAME, dns://HOST:PORT or URLs.")],
+    target: flags.Target,
     host: flags.Host = "127.0.0.1",
     port: flags.Port = 8000,
     idle: flags.Idle = 900,

@@ -19,6 +19,7 @@ _ENV_HELP = "A Gymnasium id, module:id or module:callable."
 _SECONDS = {"min": 0.001, "metavar": "SECONDS"}
 
 Env = Annotated[str, typer.Argument(envvar="ENVSHARD_ENV", help=_ENV_HELP)]
+Target = Annotated[str, typer.Argument(help="k8s://NAMESPACE/NAME, dns://HOST:PORT or URLs.")]
 Kwargs = Annotated[str, _option("kwargs", "The env's constructor arguments.", metavar="JSON")]
 ClientKwargs = Annotated[
     str, _option("client-kwargs", "Those that clients may add.", metavar="a,b")

@@ -16,6 +16,7 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
+from envshard.cli import flags
 from envshard.cli.actions import AsJson
 from envshard.cli.running import one_line
 from envshard.core.link import Endpoint
@@ -37,7 +38,7 @@ Row = dict[str, Any]
 
 
 def status(
-    target: Annotated[str, typer.Argument(help="k8s://NAMESPACE/NAME, dns://HOST:PORT or URLs.")],
+    target: flags.Target,
     watch: Annotated[bool, typer.Option("--watch", help="Keep the table up to date.")] = False,
     as_json: AsJson = False,
 ) -> None:

@@ -89,8 +89,8 @@ class Lane:
     def __init__(self, convoy: Convoy, link: Link, homes: dict[int, Home]) -> None:
         self.convoy, self._link = convoy, link
         self._rows, self._homes = list(homes), list(homes.values())
-        self._numbers = [home.number for home in self._homes]
-        self._sent = m.Steps(self._numbers, [home.seq for home in self._homes], [], False)
+        numbers = [home.number for home in self._homes]
+        self._sent = m.Steps(numbers, [home.seq for home in self._homes], [], False)
         self.results: m.Results  # Those of this round, if `missing` is not all.
         self.missing = 0
         self._resting = [at for at, home in enumerate(self._homes) if not home.slot.playing]
@@ -104,7 +104,7 @@ class Lane:
         own: list[bytes | None] = [*map(actions.__getitem__, self._rows)]
         for at in self._resting:
             own[at] = None
-        self._sent = m.Steps(self._numbers, [*map(_plus_one, self._sent.seqs)], own, then_reset)
+        self._sent = m.Steps(self._sent.slots, [*map(_plus_one, self._sent.seqs)], own, then_reset)
         self._link.outbox.append(self._sent)
         self.missing = len(own)
 

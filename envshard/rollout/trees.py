@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from envshard.wire.batches import ARRAY_SPACES
+
 Tree = Any
 Inputs = dict[str, Tree]
 Policy = Callable[[Inputs], Any]
-
-_ARRAYS = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
 
 def each(function: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:
@@ -35,7 +35,7 @@ def from_batch(space: spaces.Space[Any], batch: Any) -> Tree:
         return {key: from_batch(part, batch[key]) for key, part in space.spaces.items()}
     if isinstance(space, spaces.Tuple):
         return tuple(from_batch(*pair) for pair in zip(space.spaces, batch, strict=True))
-    if isinstance(space, _ARRAYS):
+    if isinstance(space, ARRAY_SPACES):
         return np.asarray(batch).copy()
     return np.fromiter(batch, object)
 
@@ -45,7 +45,7 @@ def zeros(space: spaces.Space[Any], count: int) -> Tree:
         return {key: zeros(part, count) for key, part in space.spaces.items()}
     if isinstance(space, spaces.Tuple):
         return tuple(zeros(part, count) for part in space.spaces)
-    if isinstance(space, _ARRAYS):
+    if isinstance(space, ARRAY_SPACES):
         return np.zeros((count, *(space.shape or ())), space.dtype)
     return np.zeros(count, object)
 
@@ -63,7 +63,7 @@ def split_output(space: spaces.Space[Any], output: Any) -> tuple[Any, Tree]:
         is_extras = isinstance(output[1], dict) and not (
             len(space) == 2 and isinstance(last, spaces.Dict) and set(output[1]) == set(last.spaces)
         )
-    elif isinstance(space, (*_ARRAYS, spaces.Dict)):
+    elif isinstance(space, (*ARRAY_SPACES, spaces.Dict)):
         is_extras = True
     else:
         is_extras = isinstance(output[1], dict) and not isinstance(output[0], dict)

@@ -8,7 +8,6 @@ from operator import attrgetter
 
 from msgspec.structs import replace
 
-from envshard.core import requests
 from envshard.core.convoy import Columns, Convoy
 from envshard.core.slot import Inbox
 from envshard.errors import EpisodeLost
@@ -131,7 +130,7 @@ class Flight:
             self.ready[index] = outcome
         elif outcome.terminated or outcome.truncated:  # Its shard is gone or leaving.
             self._finals[index] = outcome
-            self._start_reset(index, requests.reset(None, None))
+            self._start_reset(index, m.plain_reset())
         else:
             self.ready[index] = outcome
 

@@ -46,7 +46,7 @@ class Workload:
         return next(self._problems(), None)
 
     def _problems(self) -> Iterator[Problem]:
-        conditions = _conditions(self.deployment)
+        conditions = conditions_of(self.deployment)
         if (failure := conditions.get("ReplicaFailure", {})).get("status") == "True":
             yield Problem("PodsRefused", failure["message"])
         for pod in self._current_pods():
@@ -70,7 +70,7 @@ class Workload:
 
 def _pod_problems(pod: Object) -> Iterator[Problem]:
     name, status = pod["metadata"]["name"], pod["status"]
-    if (scheduled := _conditions(pod).get("PodScheduled", {})).get("reason") == "Unschedulable":
+    if (scheduled := conditions_of(pod).get("PodScheduled", {})).get("reason") == "Unschedulable":
         yield Problem("Unschedulable", f"pod {name}: {scheduled.get('message', 'no node fits')}")
     for container in status.get("initContainerStatuses", []) + status.get("containerStatuses", []):
         if container["ready"]:
@@ -89,7 +89,7 @@ def _pod_problems(pod: Object) -> Iterator[Problem]:
                 yield Problem("Crashed", f"{where} exited with code {end['exitCode']}: {cause}")
 
 
-def _conditions(obj: Object) -> dict[str, Object]:
+def conditions_of(obj: Object) -> dict[str, Object]:
     return {each["type"]: each for each in obj.get("status", {}).get("conditions", [])}
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from envshard_operator import names
-from envshard_operator.diagnosis import Problem, Workload
+from envshard_operator.diagnosis import Problem, Workload, conditions_of
 from envshard_operator.names import Object
 
 _MESSAGE_CHARACTERS = 1000
@@ -20,7 +20,7 @@ class Findings:
 def derive(shard_set: Object, found: Findings, now: str) -> Object:
     state, reason, message = _judge(shard_set["spec"], found)
     generation = shard_set["metadata"]["generation"]
-    before = {each["type"]: each for each in shard_set.get("status", {}).get("conditions", [])}
+    before = conditions_of(shard_set)
 
     def condition(kind: str) -> Object:
         value = str(kind == state)
