@@ -1,3 +1,5 @@
+from contextlib import closing
+
 import gymnasium
 import numpy as np
 import pytest
@@ -28,7 +30,8 @@ def test_ppo_ends_with_the_weights_that_it_gets_on_dummy_vec_env(pool, kill):
         return True
 
     expected = weights(DummyVecEnv([lambda: any_env(**SHORT)] * 4))
-    assert torch.equal(weights(ShardVecEnv(pool, 4, kwargs=SHORT), callback), expected)
+    with closing(ShardVecEnv(pool, 4, kwargs=SHORT)) as envs:  # Or the next case replays it too.
+        assert torch.equal(weights(envs, callback), expected)
     assert pool.stats.replayed == 2 * kill
 
 
