@@ -1,13 +1,14 @@
 PYTHON ?= python3
 BIN := .venv/bin
 HELM ?= helm
+FIRST_RELEASE := 2d3fcaa
 PIP = -m pip install --quiet --constraint constraints.txt
-PYTEST := -m pytest -q -n 3 $(addprefix --ignore tests/,cluster trainers peers)
+PYTEST := -m pytest -q -n 3 $(addprefix --ignore tests/,cluster compat trainers peers)
 
 # The tests start hundreds of processes, and each would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-cluster test-trainers test-peers test-oldest lint soak fuzz \
+.PHONY: demo test test-slow test-cluster test-compat test-trainers test-peers test-oldest lint soak fuzz \
 	bench bench-cluster constraints
 
 demo: .venv/.base
@@ -36,6 +37,9 @@ fuzz: .venv/.dev
 test-cluster: .venv/.dev
 	hack/test-cluster
 
+test-compat: .venv/.dev .venv-first/.installed
+	$(BIN)/pytest -q tests/compat
+
 test-trainers: .venv-trainers/.ready
 	.venv-trainers/bin/pytest -q tests/trainers
 
@@ -49,7 +53,7 @@ test-oldest:
 		$$(sed -n '/^dependencies/,/^]/s/ *"\(.*\)>=\(.*\)",/\1==\2/p' pyproject.toml)
 	.venv-oldest/bin/python $(PYTEST) -m 'not slow' --ignore tests/operator
 
-bench: .venv-peers/.bench
+bench: .venv-peers/.bench .venv-first/.installed
 	.venv-peers/bin/python -m benchmarks $(ONLY)
 
 bench-cluster: .venv/.dev
@@ -68,6 +72,14 @@ constraints:
 
 .venv/.dev: .venv/.base requirements/dev.txt
 	$(BIN)/python $(PIP) --editable '.[operator]' --requirement requirements/dev.txt
+	touch $@
+
+# The first release, from this repository's history.
+.venv-first/.installed:
+	$(PYTHON) -m venv --clear $(@D)
+	mkdir $(@D)/source
+	git archive $(FIRST_RELEASE) | tar -x -C $(@D)/source
+	$(@D)/bin/python $(PIP) $(@D)/source
 	touch $@
 
 # Trainers and peers bring hundreds of packages and pins of their own, so they are kept apart.

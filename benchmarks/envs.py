@@ -28,6 +28,14 @@ class Idle(gymnasium.Env):
         return self._observation, 0.0, False, False, {}
 
 
+class Nested(Idle):
+    def __init__(self) -> None:
+        super().__init__()
+        box = self.observation_space
+        self.observation_space = gymnasium.spaces.Dict(goal=box, state=box, turn=self.action_space)
+        self._observation = {"goal": self._observation, "state": self._observation, "turn": 0}
+
+
 class Text:
     def reset(self, seed: int | None = None) -> Any:
         return TEXT, {}
@@ -36,5 +44,5 @@ class Text:
         return TEXT, 0.0, False, False, {}
 
 
-def make(low: float = 0, high: float = 0) -> Idle:
-    return Idle(low, high)
+def make(low: float = 0, high: float = 0, nested: bool = False) -> Idle:
+    return Nested() if nested else Idle(low, high)

@@ -19,14 +19,14 @@ RATES: dict[str, dict[str, float]] = {}
 
 
 def interleave(
-    contenders: dict[str, Callable[[], float]], rounds: int = ROUNDS, warm: bool = True
+    contenders: dict[Any, Callable[[], float]], rounds: int = ROUNDS, warm: bool = True
 ) -> dict[str, list[float]]:
     """After one round to warm up, each round runs every contender once."""
     found = [{name: run() for name, run in contenders.items()} for _ in range(warm + rounds)]
     return {name: [each[name] for each in found[warm:]] for name in contenders}
 
 
-def race(contenders: dict[str, Callable[[], float]]) -> dict[str, list[float]]:
+def race(contenders: dict[Any, Callable[[], float]]) -> dict[str, list[float]]:
     """Each round alternates in short slices, since a shared host's speed changes by the second."""
     slices = [interleave(contenders, rounds=SLICES, warm=not each) for each in range(ROUNDS)]
     return {name: [statistics.mean(each[name]) for each in slices] for name in contenders}

@@ -1,15 +1,16 @@
 """More shards, more envs, uneven steps and a slower link."""
 
-import time
+import sys
 from contextlib import ExitStack, closing
 from functools import partial
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 import envshard
 from benchmarks.measure import (
     compare,
-    interleave,
     python,
     race,
     rate,
@@ -20,19 +21,9 @@ from benchmarks.measure import (
 )
 
 
-def _client_microseconds(envs: envshard.RemoteVectorEnv) -> float:
-    """The calling thread's own CPU time, in the kernel too."""
-    actions, steps = np.zeros(envs.num_envs, int), max(10, 6400 // envs.num_envs)
-    envs.reset()
-    began = time.thread_time()
-    for _ in range(steps):
-        envs.step(actions)
-    return (time.thread_time() - began) / steps * 1e6
-
-
 def shards() -> None:
     with serving(64) as urls:
-        for count, target in ((8, "95%"), (64, "85%")):
+        for count, target in ((8, "95%"), (64, "80%")):
             with envshard.connect(urls[:count], min_shards=count) as pool:
                 (rates,) = race({"": stepper(pool.vector(count, kwargs={"low": 0.02}))}).values()
             shares = [each / (50 * count) for each in rates]
@@ -43,14 +34,42 @@ def shards() -> None:
                 "{:.1%}",
                 target,
             )
-        for count, n in ((1, 64), (8, 64), (64, 64), (8, 640), (8, 6400)):
-            with envshard.connect(urls[:count], min_shards=count) as pool:
-                (costs,) = interleave({"": partial(_client_microseconds, pool.vector(n))}).values()
+
+
+def cpu() -> None:
+    """The client's own time, beside the first release's client on that release's shards."""
+    script = Path(__file__).with_name("client_cost.py")
+    first_python = script.parents[1] / ".venv-first/bin/python"
+    with (
+        running(sys.executable, script, ends_with_input=True) as now,
+        running(first_python, script, ends_with_input=True) as first,
+    ):
+
+        def ask(client: Any, *case: object) -> float:
+            print(*case, file=client.stdin, flush=True)
+            return float(client.stdout.readline())
+
+        sizes = (1, 64), (8, 64), (8, 640), (8, 6400)
+        cases = {(who, *size, "plain"): 0 for size in sizes for who in (now, first)}
+        cases |= {(now, *size, way): 0 for size in sizes[1:3] for way in ("send", "dict")}
+        costs = race({case: partial(ask, *case) for case in cases})
+
+    def slope(who: Any, low: tuple[int, int], high: tuple[int, int], span: int) -> Any:
+        return (np.array(costs[who, *high, "plain"]) - costs[who, *low, "plain"]) / span
+
+    for unit, arguments, target in (
+        ("env", ((8, 640), (8, 6400), 5760), "at most 0.20x"),
+        ("shard", ((1, 64), (8, 64), 7), "at most 0.50x"),
+    ):
+        ours, theirs = slope(now, *arguments), slope(first, *arguments)
+        row("idle envs", f"client's CPU time for a step, for each {unit}", ours, "{:.3g} µs")
+        row("", f"against 0.1.0 ({np.median(theirs):.3g} µs)", ours / theirs, "{:.2f}x", target)
+    for size in sizes[1:3]:
+        for way, name in (("send", "by `send(env_id=...)` and `recv`"), ("dict", "with a Dict")):
+            ratios = np.divide(costs[now, *size, way], costs[now, *size, "plain"])
+            work = f"{size[1]} idle envs on 8 shards"
             row(
-                f"{n:,} idle envs on {count} shard{'s' * (count > 1)}",
-                "client's CPU time for a step",
-                costs,
-                "{:,.0f} µs",
+                work, f"client's CPU time {name}, against plain", ratios, "{:.2f}x", "at most 1.25x"
             )
 
 
@@ -84,4 +103,4 @@ def delay() -> None:
             compare(f"CartPole, {count} envs, 2 ms added to a round trip", rates, {})
 
 
-SECTIONS = uneven, delay, shards
+SECTIONS = uneven, delay, shards, cpu

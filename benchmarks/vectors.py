@@ -19,6 +19,7 @@ import envshard
 from benchmarks import measure
 from benchmarks.measure import compare, interleave, python, race, row, running, stepper
 from envshard.core.journal import Journal
+from envshard.core.log import Log
 
 # Ray probes an outside address when it starts, so it gets a network with nothing but loopback.
 _ISOLATED = (
@@ -77,7 +78,12 @@ def pair() -> None:
 
 
 def cartpole() -> None:
-    targets = {"AsyncVectorEnv": "7x", "Ray actors": "4x", "SyncVectorEnv": "1.0x", "the limit": ""}
+    targets = {
+        "AsyncVectorEnv": "7x",
+        "Ray actors": "4x",
+        "SyncVectorEnv": "1.25x",
+        "the limit": "",
+    }
     native = {
         "EnvPool": partial(_envpool, "CartPole-v1", 64),
         "Gymnasium's native vector": partial(gymnasium.make_vec, "CartPole-v1", 64),
@@ -90,13 +96,46 @@ def pong() -> None:
     native = {
         "EnvPool": partial(_envpool, "Pong-v5", 16, repeat_action_probability=0.25, **whole_frames)
     }
-    targets = {"AsyncVectorEnv": "1.3x", "the limit": "0.80x"}
+    targets = {"AsyncVectorEnv": "1.3x", "SyncVectorEnv": "1.6x", "the limit": "0.80x"}
     _beside_peers("ALE/Pong, 16 envs", "ale_py:ALE/Pong-v5", 16, targets, native)
 
 
 def cheetah() -> None:
     native = {"EnvPool": partial(_envpool, "HalfCheetah-v5", 16)}
-    _beside_peers("HalfCheetah, 16 envs", "HalfCheetah-v5", 16, {"AsyncVectorEnv": "1.5x"}, native)
+    targets = {"AsyncVectorEnv": "1.5x", "SyncVectorEnv": "1.2x"}
+    _beside_peers("HalfCheetah, 16 envs", "HalfCheetah-v5", 16, targets, native)
+
+
+def thousand() -> None:
+    makers = [partial(gymnasium.make, "CartPole-v1")] * 1024
+    with envshard.local("CartPole-v1", shards=2) as pool:
+        ours, theirs = stepper(pool.vector(1024)), stepper(SyncVectorEnv(makers))
+        rates = race({"EnvShard": ours, "SyncVectorEnv": theirs})
+    compare("CartPole, 1,024 envs", rates, {"SyncVectorEnv": "1.55x"})
+
+
+def native() -> None:
+    with envshard.local("CartPole-v1", shards=2, slots=2048, vectorized=True) as pool:
+        envs = pool.vector(4096)
+        rates = race(
+            {
+                "EnvShard": stepper(envs),
+                "EnvPool": stepper(_envpool("CartPole-v1", 4096), envs.action_space),
+                "the same in one process": stepper(gymnasium.make_vec("CartPole-v1", 4096)),
+            }
+        )
+    compare("Gymnasium's native CartPole, 4,096 envs", rates, {"EnvPool": "8x"})
+    # Each shard is one core, so its EnvPool gets one thread.
+    kwargs = {"task_id": "HalfCheetah-v5", "num_threads": 1}
+    with envshard.local("envpool:make_gymnasium", shards=2, kwargs=kwargs, vectorized=True) as pool:
+        envs = pool.vector(64)
+        theirs = stepper(_envpool("HalfCheetah-v5", 64), envs.action_space)
+        rates = race({"EnvShard": stepper(envs), "EnvPool in process": theirs})
+    compare("EnvPool's HalfCheetah in shards, 64 envs", rates, {"EnvPool in process": "0.8x"})
+
+
+def _nothing(*_: object) -> None:
+    pass
 
 
 def journaling() -> None:
@@ -108,7 +147,7 @@ def journaling() -> None:
         step_bare = stepper(bare.vector(64))
 
         def without() -> float:
-            with patch.multiple(Journal, add_steps=lambda *_: False, begin=lambda *_: None):
+            with patch.object(Log, "append", _nothing), patch.object(Journal, "begin", _nothing):
                 return step_bare()
 
         on, off = race({"on": stepper(pool.vector(64)), "off": without}).values()
@@ -164,4 +203,4 @@ def startup() -> None:
     row("an idle shard", "resident memory", memory[1:], "{:.0f} MiB")
 
 
-SECTIONS = pair, cartpole, pong, cheetah, journaling, stall, startup
+SECTIONS = pair, cartpole, thousand, pong, cheetah, native, journaling, stall, startup

@@ -36,6 +36,7 @@ def serve(
     drain: flags.Drain = 120,
     no_replay: flags.NoReplay = False,
     no_auth: flags.NoAuth = False,
+    vectorized: flags.Vectorized = False,
 ) -> None:
     """Run one shard."""
     settings = Settings(
@@ -49,6 +50,7 @@ def serve(
         idle=idle,
         drain=drain,
         replayable=not no_replay,
+        vectorized=vectorized,
         factory_fd=_inherited("FACTORY_FD"),
         cpu=_inherited("CPU"),
     )

@@ -16,6 +16,7 @@ class Settings(msgspec.Struct, frozen=True):
     idle: float = 900
     drain: float = 120
     replayable: bool = True
+    vectorized: bool = False
     # From `envshard.local`: an inherited file that holds the parent's own pickle of the env.
     factory_fd: int | None = None
     cpu: int | None = None  # Also from there: which of the allowed CPUs is this shard's own.

@@ -1,7 +1,7 @@
 """Reinforcement-learning environments as a service: reset and step remote shards in parallel."""
 
 from envshard import aio
-from envshard.core.pool import ShardInfo
+from envshard.core.pool import EnvInfo, ShardInfo
 from envshard.core.slots import Stats
 from envshard.errors import (
     AuthError,
@@ -20,6 +20,7 @@ __all__ = [
     "AuthError",
     "CapacityError",
     "EnvError",
+    "EnvInfo",
     "EnvShardError",
     "EpisodeLost",
     "Pool",

@@ -24,7 +24,7 @@ from envshard.discovery.source import Source
 from envshard.errors import AuthError, EnvShardError, ProtocolError, Unavailable, UsageError
 from envshard.net.http import StatusError
 from envshard.net.stream import Stream, close_in_forks
-from envshard.wire import frames, values
+from envshard.wire import frames
 from envshard.wire import messages as m
 
 Ready = list[tuple[selectors.SelectorKey, int]]
@@ -109,8 +109,7 @@ class Driver:
                 threading.Thread(target=job, args=(link,), name="envshard", daemon=True).start()
         for link, stream in self._streams.items():
             if link.outbox or link.owes_receipt:
-                outbox, link.outbox, link.owes_receipt = link.outbox, [], False
-                for message in m.encode(outbox):
+                for message in link.take_messages():
                     stream.send(message)
                 if stream.unsent:
                     self._watch(link, stream)
@@ -124,9 +123,6 @@ class Driver:
                 self.core.stirred = True
             elif (stream := self._streams.get(link)) and link.state is not State.DOWN:
                 self._transfer(link, stream, events)
-
-    def decode_info(self, info: bytes) -> dict[str, Any]:
-        return {} if info == values.EMPTY_DICT else values.decode(info, self._report_repr)
 
     def show_warnings(self) -> None:
         pending = self.core.slots.warnings
@@ -154,7 +150,7 @@ class Driver:
         for each in (self.selector, self._woken, self._waker):
             each.close()
 
-    def _report_repr(self, key: str) -> None:
+    def report_repr(self, key: str) -> None:
         if key not in self._reported_keys and len(self._reported_keys) < 1000:
             self._reported_keys.add(key)
             self.core.slots.warnings.append(f"{key} cannot travel, so it arrives as its repr")

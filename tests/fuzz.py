@@ -13,9 +13,8 @@ import numpy as np
 from gymnasium import spaces as gym_spaces
 
 with atheris.instrument_imports(include=["envshard", "envpod"]):
-    from envpod import vitals
     from envpod.settings import Settings
-    from envpod.worker.shard import Shard
+    from envpod.worker import shard as _  # noqa: F401 (to instrument it)
     from envshard import ProtocolError
     from envshard.discovery.targets import parse_target
     from envshard.rollout import View
@@ -24,7 +23,7 @@ with atheris.instrument_imports(include=["envshard", "envpod"]):
     from envshard.wire import spaces as space_format
     from envshard.wire import values as value_format
 
-from tests.recovery.simulation import Wire
+from tests.recovery.simulation import Wire, new_shard
 from tests.surface.test_protocol_v1 import EVERY_TAG, RECORDING, Echo
 
 SECONDS, MEMORY_MIB = 120, 1024
@@ -45,7 +44,7 @@ def messages(data):
         m.decode_replies(data)
     with suppress(ProtocolError):
         requests = m.decode_requests(data)
-        shard, wire = Shard(Echo, Settings("echo"), "worker", vitals.attach()), Wire(None, None)
+        shard, wire = new_shard(Echo, Settings("echo"), "worker"), Wire(None)
         shard.receive(wire, [m.Hello(1, "c" * 16, []), m.Open(1, b"\x80", False), *requests])
         shard.work()
 

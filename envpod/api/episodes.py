@@ -3,22 +3,21 @@
 import asyncio
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from time import monotonic
 from typing import Any, cast
 
-from gymnasium.spaces import Space
-
 from envpod.api import values as json_values
-from envshard import CapacityError, EnvError, EpisodeLost, Unavailable, aio
-from envshard.aio.episode import Step
-from envshard.core.pool import Core
-from envshard.wire import spaces, values
+from envshard import CapacityError, EnvError, EnvInfo, EpisodeLost, Unavailable, aio
+from envshard.wire import values
 
 _CONNECT_SECONDS = 10.0
 _ENDED_BYTES = 2**26
 _ENDED_OVERHEAD = 2**12
 _KEPT_KEYS = 1024
+
+Step = tuple[Any, float, bool, bool, dict[str, Any]]
 
 
 class UnknownEpisode(LookupError):
@@ -27,17 +26,6 @@ class UnknownEpisode(LookupError):
 
 class ReusedKey(Exception):
     pass
-
-
-@dataclass(frozen=True)
-class Served:
-    """The env behind the routes."""
-
-    name: str
-    kwargs: dict[str, Any]
-    client_kwargs: list[str]
-    observation_space: Space[Any]
-    action_space: Space[Any]
 
 
 @dataclass(eq=False)
@@ -72,7 +60,7 @@ class Episodes:
             self._connecting = asyncio.create_task(self._connect())
         return await asyncio.shield(self._connecting)
 
-    async def served(self) -> Served:
+    async def served(self) -> EnvInfo:
         await self.pool()
         return self._served
 
@@ -95,9 +83,7 @@ class Episodes:
         await self.end(name)
         if make_room:
             await self.reclaim(make_room, wanted=1)
-        elif not self._core.slots.usable:
-            raise Unavailable(f"no shard takes new episodes: {self._core.fleet.troubles()}")
-        elif self._core.vacancies() < 1:
+        elif pool.free_slots() < 1:
             raise CapacityError(f"all {sum(each.slots for each in pool.shards)} slots are in use")
         episode = await pool.episode(seed=seed, options=options, kwargs=kwargs)
         await self.end(name)  # Another start of this name may have finished meanwhile.
@@ -133,10 +119,12 @@ class Episodes:
 
     async def reclaim(self, is_stale: Callable[[Entry], bool], wanted: int = 0) -> None:
         """End stale episodes until `wanted` slots are free, beyond those that are waited for."""
-        while self._pool and self._core.slots.usable and self._core.vacancies() < wanted:
-            stale = (name for name, e in self._live.items() if not e.turn.locked() and is_stale(e))
-            if not await self.end(next(stale, None)):
-                return
+        with suppress(Unavailable):  # With no shard, ending an episode frees nothing.
+            while self._pool and self._pool.free_slots() < wanted:
+                idle = (name for name, entry in self._live.items() if not entry.turn.locked())
+                stale = (name for name in idle if is_stale(self._live[name]))
+                if not await self.end(next(stale, None)):
+                    return
 
     async def close(self) -> None:
         for task in (self._connecting, self._expiring):
@@ -147,14 +135,7 @@ class Episodes:
 
     async def _connect(self) -> aio.Pool:
         pool = await aio.connect(self._target, token=self._token, timeout=_CONNECT_SECONDS)
-        self._core: Core = pool._session.core
-        welcome = self._core.fleet.welcome
-        assert welcome is not None
-        observation_space, action_space = map(spaces.build, values.decode(welcome.spaces))
-        kwargs = values.decode(welcome.kwargs)
-        self._served = Served(
-            welcome.env, kwargs, welcome.client_kwargs, observation_space, action_space
-        )
+        self._served = pool.env_info
         self._pool, self._expiring = pool, asyncio.create_task(self._expire())
         return pool
 

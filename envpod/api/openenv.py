@@ -136,7 +136,7 @@ def routes(episodes: Episodes) -> APIRouter:
 
     @router.get("/metadata")
     async def metadata() -> Response:
-        name = (await episodes.served()).name
+        name = (await episodes.served()).id
         return respond({"name": name, "description": f"{name}, served by EnvShard"})
 
     return router

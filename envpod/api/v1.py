@@ -69,7 +69,7 @@ def routes(episodes: Episodes) -> APIRouter:
         served = await episodes.served()
         return respond(
             {
-                "id": served.name,
+                "id": served.id,
                 "kwargs": served.kwargs,
                 "client_kwargs": served.client_kwargs,
                 "observation_space": spaces.describe(served.observation_space),

@@ -1,6 +1,5 @@
 """A worker process. Its supervisor starts it, with the settings on standard input."""
 
-import copy
 import faulthandler
 import os
 import pickle
@@ -11,7 +10,10 @@ import msgspec
 
 from envpod import vitals as v
 from envpod.settings import Settings
-from envpod.worker import envs, global_random
+from envpod.worker import global_random
+from envpod.worker.envs import Factory
+from envpod.worker.factories import find_factory
+from envpod.worker.hosts.serial import SerialHost
 from envpod.worker.server import Server
 from envpod.worker.shard import Shard
 from envpod.worker.slot import explain
@@ -26,7 +28,7 @@ def main(incarnation: str, control_fd: str, vitals_fd: str) -> None:
     vitals = v.attach(int(vitals_fd))
     global_random.install()
     try:
-        shard = Shard(_factory(settings), settings, incarnation, vitals)
+        shard = Shard(_factory(settings), settings, incarnation, vitals, SerialHost(vitals))
     except (Exception, SystemExit) as error:
         control.sendall(msgspec.json.encode(explain(error)) + b"\n")
         sys.exit(1)
@@ -37,12 +39,11 @@ def main(incarnation: str, control_fd: str, vitals_fd: str) -> None:
     os._exit(0)  # A thread that an env left running must not keep the shard alive.
 
 
-def _factory(settings: Settings) -> envs.Factory:
-    if (fd := settings.factory_fd) is None:
-        return envs.find_factory(settings.env)
-    env, kwargs = pickle.loads(os.pread(fd, os.fstat(fd).st_size, 0))
-    make = envs.find_factory(env)
-    return lambda **given: make(**copy.deepcopy(kwargs) | given)
+def _factory(settings: Settings) -> Factory:
+    env, kwargs = settings.env, settings.kwargs
+    if (fd := settings.factory_fd) is not None:
+        env, kwargs = pickle.loads(os.pread(fd, os.fstat(fd).st_size, 0))
+    return find_factory(env, kwargs, settings.vectorized)
 
 
 if __name__ == "__main__":

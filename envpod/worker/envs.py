@@ -1,13 +1,10 @@
-"""From an env's name to instances that all behave as a `gymnasium.Env`."""
+"""Makes whatever a factory returns behave as a `gymnasium.Env`."""
 
-import importlib
 import inspect
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import gymnasium
-from gymnasium.envs.registration import EnvSpec
 
 from envshard.wire import spaces, values
 
@@ -15,24 +12,24 @@ Env = gymnasium.Env[Any, Any]
 Factory = Callable[..., Any]
 
 
-def find_factory(env: str | EnvSpec | Factory) -> Factory:
-    """`env` is an id, `module:id`, `module:callable`, or what `envshard.local` passed on."""
-    if isinstance(env, EnvSpec):
-        gymnasium.registry[env.id] = env
-        return partial(gymnasium.make, env.id)
-    if not isinstance(env, str):
-        return env
-    module_name, _, name = env.rpartition(":")
-    if module_name:
-        found: object = importlib.import_module(module_name)
-        for part in name.split("."):
-            found = getattr(found, part, None)
-        if callable(found):
-            return found
-    return partial(gymnasium.make, name)
+class Unservable(TypeError):
+    """What the factory makes does not fit the shard's settings, or any that it could have."""
+
+    @classmethod
+    def vector_env(cls, sign: str) -> "Unservable":
+        return cls(
+            f"{sign}, so it is a native vector env; "
+            "set `vectorized` (--vectorized, spec.env.vectorized)"
+        )
+
+
+def is_envpool(made: Any) -> bool:
+    return any(kind.__module__.startswith("envpool.") for kind in type(made).__mro__)
 
 
 def adapt(made: Any) -> Env:
+    if isinstance(made, gymnasium.vector.VectorEnv) or is_envpool(made):
+        raise Unservable.vector_env(f"it makes a {type(made).__name__}")
     if isinstance(made, gymnasium.Env):
         return made
     if not (hasattr(made, "reset") and hasattr(made, "step")):
@@ -60,9 +57,8 @@ class Plain(Env):
     def step(self, action: Any) -> Any:
         return self.inner.step(action)
 
-    def close(self) -> None:
-        if hasattr(self.inner, "close"):
-            self.inner.close()
+    def close(self) -> Any:
+        return self.inner.close() if hasattr(self.inner, "close") else None
 
     def has_wrapper_attr(self, name: str) -> bool:
         return hasattr(self.inner, name)

@@ -1,69 +1,51 @@
-"""Makes env instances, and keeps those of finished episodes, since making one can take seconds."""
+"""Hands out instances, and keeps those of finished episodes, since making one can take seconds."""
 
-import copy
-import logging
 from collections import deque
-from time import monotonic
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-from envpod import vitals as v
 from envpod.settings import Settings
-from envpod.worker import global_random
-from envpod.worker.envs import Env, Factory, adapt
+from envpod.worker.envs import Factory
+from envpod.worker.instance import Instance
 from envshard.errors import ProtocolError
 from envshard.wire import values
 
-log = logging.getLogger("envpod")
-
 
 class Instances:
-    def __init__(self, factory: Factory, settings: Settings, vitals: v.Vitals) -> None:
+    def __init__(
+        self, factory: Factory, settings: Settings, discard: Callable[[Instance], None]
+    ) -> None:
+        self.discard = discard
+        self._factory, self._settings = factory, settings
+        self._spare: dict[bytes, deque[Instance]] = {}
         self._spare_count = 0
-        self._factory = factory
-        self._settings = settings
-        self._vitals = vitals
-        self._spare: dict[bytes, deque[Env]] = {}
-        self.unwanted: deque[Env] = deque()
 
-    def take(self, kwargs: bytes, reuse: bool) -> Env:
+    def take(self, kwargs: bytes, reuse: bool, width: int = 1) -> Instance:
         if reuse and kwargs in self._spare:
             return self._pop(kwargs)
-        arguments = copy.deepcopy(self._settings.kwargs) | self._allowed(values.decode(kwargs))
-        self.trim(self._settings.slots - int(self._vitals[v.USED]))
-        self._vitals[v.ACTIVITY] = v.MAKING
-        try:
-            return adapt(self._factory(**arguments))
-        finally:
-            self._vitals[v.BEAT] = monotonic()
-            self._vitals[v.ACTIVITY] = v.CALLING
+        return Instance(kwargs, partial(self._construct, kwargs, width))
 
-    def keep(self, kwargs: bytes, env: Env) -> None:
-        self._spare.setdefault(kwargs, deque()).append(env)
+    def keep(self, instance: Instance) -> None:
+        self._spare.setdefault(instance.kwargs, deque()).append(instance)
         self._spare_count += 1
 
     def trim(self, spare: int) -> None:
         while self._spare_count > spare:
-            self.unwanted.append(self._pop(next(iter(self._spare))))
+            self.discard(self._pop(next(iter(self._spare))))
 
-    def close_one(self) -> None:
-        self._vitals[v.BEAT] = monotonic()
-        global_random.current = global_random.Streams()  # Not those of the slot that ran last.
-        try:
-            self.unwanted.popleft().close()
-        except (Exception, SystemExit):
-            log.exception("an env raised in close")
-
-    def _pop(self, kwargs: bytes) -> Env:
-        env = self._spare[kwargs].pop()
+    def _pop(self, kwargs: bytes) -> Instance:
+        instance = self._spare[kwargs].pop()
         if not self._spare[kwargs]:
             del self._spare[kwargs]
         self._spare_count -= 1
-        return env
+        return instance
 
-    def _allowed(self, kwargs: Any) -> dict[str, Any]:
+    def _construct(self, encoded: bytes, width: int) -> Any:
+        kwargs, allowed = values.decode(encoded), self._settings.client_kwargs
         if not isinstance(kwargs, dict):
             raise ProtocolError("kwargs must be a dict")
-        allowed = self._settings.client_kwargs
         if "*" not in allowed and (others := [name for name in kwargs if name not in allowed]):
             raise ProtocolError(f"kwargs {others} are not among the shard's clientKwargs {allowed}")
-        return kwargs
+        size = {"num_envs": width} if self._settings.vectorized else {}
+        return self._factory(**kwargs | size)

@@ -1,77 +1,96 @@
-"""Requests that wait for their client's turn. The replies of one turn share a message."""
+"""A request as the calls that a host must run, and their results as replies."""
 
-from collections import deque
-from collections.abc import Callable
-from time import monotonic
-from typing import Any
+from collections.abc import Callable, Coroutine
+from typing import Any, Protocol
 
-from envpod.vitals import ACTIVITY, BEAT, CALLS, IDLE, SLOT, Vitals
-from envpod.worker.slot import TURN_SECONDS, Row, Slot
+from envpod.worker.slot import Row, Slot
+from envshard.wire import MAX_MESSAGE_BYTES, columns
 from envshard.wire import messages as m
 
-Send = Callable[[list[m.Item]], None]
+Render = Callable[[m.Outcomes], list[m.Item]]
+"""Puts outcomes as a client of the first release expects them."""
+
+_LARGEST_ITEM = MAX_MESSAGE_BYTES // 2
 
 
-class Requests(deque[tuple[Slot, m.SlotRequest]]):
-    def take_turn(self, vitals: Vitals, send: Send) -> bool:
-        """Returns whether all is done."""
-        replies: list[m.Item] = []
-        began = now = vitals[BEAT]
-        while self and now < began + TURN_SECONDS:
-            slot, request = self.popleft()
-            if slot.closed:
-                continue
-            if replies and (slot.slow or request.announce):  # They must not wait for this call.
-                self.appendleft((slot, request))
-                break
-            if request.announce:  # If the shard dies now, the client knows whose call it was.
-                send([m.Running(request.slot, request.seq)])
-            vitals[SLOT] = request.slot
-            slot.reply = reply = slot.run(request)
-            replies.append(reply)
-            before, now = now, monotonic()
-            vitals[BEAT], slot.slow = now, now - before > TURN_SECONDS
-            if request.announce:
-                break
-        vitals[ACTIVITY] = IDLE
-        send(replies)
-        vitals[CALLS] += len(replies)
-        return not self
+class Caller(Protocol):
+    mark: float
+
+    def send(self, replies: list[m.Item]) -> None: ...
 
 
-class JointSteps:
-    """The same for a `steps` item, with no request or result made for each slot."""
+class Job:
+    """One call for each of `slots`. The host stores each result as its slot's `reply`."""
 
-    def __init__(self, steps: m.Steps, slots: list[Slot]) -> None:
-        self._steps, self._slots, self._done = steps, slots, 0
+    __slots__ = (
+        "_actions",
+        "_are_encoded",
+        "_render",
+        "_request",
+        "announce",
+        "client",
+        "next",
+        "slots",
+    )
 
-    def take_turn(self, vitals: Vitals, send: Send) -> bool:
-        """Returns whether all is done."""
-        steps, slots, first = self._steps, self._slots, self._done
-        actions, then_reset, now = steps.actions, steps.then_reset, vitals[BEAT]
-        deadline, at = now + TURN_SECONDS, first
-        rows: list[Row] = []
-        replies: list[m.Item] = []
-        for slot in slots[first:]:
-            if now > deadline or (slot.slow and rows):
-                break
-            if slot.closed:
-                at += 1
-                break
-            vitals[SLOT] = slot.number
-            slot.reply = reply = slot.advance(actions[at], then_reset)
-            at += 1
-            before, now = now, monotonic()
-            vitals[BEAT], slot.slow = now, now - before > TURN_SECONDS
-            if not isinstance(reply, tuple):
-                replies.append(reply)
-                break
-            rows.append(reply)
-        vitals[ACTIVITY], self._done = IDLE, at
-        if rows:
-            end = first + len(rows)
-            columns: Any = zip(*rows)  # noqa: B905 (a keyword doubles its time)
-            replies.insert(0, m.Results(steps.slots[first:end], steps.seqs[first:end], *columns))
-        send(replies)
-        vitals[CALLS] += at - first
-        return at == len(slots)
+    def __init__(
+        self,
+        client: Caller,
+        request: m.Advance | m.Describe | m.Call | m.Replay,
+        slots: list[Slot],
+        render: Render | None,
+    ) -> None:
+        self.client, self.slots, self.announce = client, slots, request.announce
+        self.next = 0  # The position of the first call that has not begun.
+        self._request, self._render = request, render
+        actions = request.actions if type(request) is m.Advance else None
+        # Records lie in the socket's buffer, so they are decoded now. Others may be malformed.
+        self._are_encoded = not isinstance(actions, columns.Packed)
+        self._actions: Any = actions if self._are_encoded else columns.decoded(actions)  # type: ignore[arg-type]
+
+    def call(self, at: int) -> Coroutine[Any, Any, Row | m.SlotReply]:
+        request = self._request
+        if not isinstance(request, m.Advance):
+            return self.slots[at].run(request)
+        if at in request.resets:
+            return self.slots[at].reset(request.resets[at])
+        return self.slots[at].step(self._actions[at], self._are_encoded, request.then_reset)
+
+    def announce_call(self, slot: Slot) -> None:
+        """If the shard dies now, the client knows whose call it was."""
+        self.client.send([m.Running(slot.number, self._request.seq)])
+
+    def replies(self, slots: list[Slot]) -> list[m.Item]:
+        """For those of its slots that have their `reply`."""
+        rows: list[Any] = [slot.reply for slot in slots]
+        if set(map(type, rows)) == _ONLY_ROWS:
+            return self._outcomes(slots, rows)
+        others: list[m.Item] = [row for row in rows if type(row) is not tuple]
+        rest = [slot for slot in slots if type(slot.reply) is tuple]
+        return others + self.replies(rest) if rest else others
+
+    def _outcomes(self, slots: list[Slot], rows: list[Row]) -> list[m.Item]:
+        kinds, observations, scores, info_kinds, infos, checksums, rare = zip(*rows)  # noqa: B905
+        events = []
+        size = sum(map(len, observations + infos))
+        if rare.count(None) < len(rows):
+            for at, event in enumerate(rare):
+                if event:
+                    event.at = at
+                    events.append(event)
+                    size += sum(map(len, event.final or ()))
+        if size > _LARGEST_ITEM and len(rows) > 1:
+            return self.replies(slots[: len(rows) // 2]) + self.replies(slots[len(rows) // 2 :])
+        outcomes = m.Outcomes(
+            self._request.seq,
+            [slot.number for slot in slots],
+            columns.gather(kinds, observations),
+            b"".join(scores),
+            columns.gather(info_kinds, infos),
+            m.pack_checksums(checksums),
+            events,
+        )
+        return self._render(outcomes) if self._render else [outcomes]
+
+
+_ONLY_ROWS = {tuple}

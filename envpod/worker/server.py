@@ -84,7 +84,8 @@ class Server:
         """Returns when the supervisor hangs up, or a drain has emptied the shard."""
         shard, busy, next_sweep = self.shard, False, 0.0
         select = self.selector.select
-        wait = select if cpu is None else on_own_cpu(select, cpu)
+        poll = select if cpu is None else on_own_cpu(select, cpu)
+        wait = shard.host.waiter(self.selector.fileno(), poll)
         while shard.used or not shard.draining:
             for key, events in wait(0 if busy else shard.patience):
                 if key.data is None:

@@ -9,17 +9,19 @@ Invariants:
 from collections import deque
 from collections.abc import Callable
 from time import monotonic
-from typing import Protocol
+from typing import Any, Protocol
 
 from envpod import vitals as v
 from envpod.settings import Settings
 from envpod.worker import envs
+from envpod.worker.hosts.host import Host
 from envpod.worker.instances import Instances
-from envpod.worker.jobs import JointSteps, Requests
+from envpod.worker.jobs import Job, Render
 from envpod.worker.line import Line
-from envpod.worker.slot import Slot
+from envpod.worker.native import Share
+from envpod.worker.slot import NO_SLOT, Slot
 from envshard.errors import ProtocolError
-from envshard.wire import VERSION, values
+from envshard.wire import RELEASE, VERSION, legacy, values
 from envshard.wire import messages as m
 
 _LOAD_SECONDS = 0.02
@@ -43,7 +45,9 @@ class Client:
         self.peer: Peer | None = None
         self.slots: dict[int, Slot] = {}
         self.newest_slot = -1
-        self.jobs: deque[Requests | JointSteps] = deque()
+        self.jobs: deque[Job] = deque()
+        self.held = 0  # The sum of its slots' widths.
+        self.is_old = False  # Of the first release.
         self.expires = 0.0
         self.chances = 0
         self.load: m.Load | None = None
@@ -62,21 +66,26 @@ class Shard:
         settings: Settings,
         incarnation: str,
         vitals: v.Vitals,
+        host: Host,
         clock: Callable[[], float] = monotonic,
     ) -> None:
         self.used = 0
         self.draining = False
+        self.host = host
         self._settings, self._incarnation = settings, incarnation
         self._vitals, self._clock = vitals, clock
-        self._instances = Instances(factory, settings, vitals)
+        self._instances = Instances(factory, settings, host.discard)
         self._clients: dict[str, Client] = {}
         self._turns: dict[Client, None] = {}
         self._line = Line()
         self._load_changed = False
         self._load_sent_at = 0.0
         first = self._instances.take(values.EMPTY_DICT, reuse=False)
-        self._spaces = envs.encode_spaces(first)
-        self._instances.keep(values.EMPTY_DICT, first)
+        host.make(first)
+        assert first.env is not None
+        self._spaces = envs.encode_spaces(first.env)
+        self._native_mode: Any = first.env.mode.value if isinstance(first.env, Share) else None
+        (host.discard if self._native_mode else self._instances.keep)(first)
 
     def receive(self, peer: Peer, requests: list[m.Request]) -> None:
         """Raises ProtocolError if the connection should end."""
@@ -90,10 +99,15 @@ class Shard:
         client.has_read_load = True
         try:
             for request in requests:
-                if type(request) is m.Steps:
-                    self._admit_steps(client, request, replies)
-                elif isinstance(request, m.SlotRequest):
-                    self._admit(client, request, replies)
+                if type(request) is m.Advance:
+                    request.check()
+                    self._admit(client, request, request.slots, None, replies)
+                elif isinstance(request, m.Describe | m.Call | m.Replay):
+                    self._admit(client, request, [request.slot], None, replies)
+                elif isinstance(request, legacy.Stepping):
+                    render = legacy.as_one_item if type(request) is m.Steps else legacy.as_items
+                    for advance in legacy.to_advances(request):
+                        self._admit(client, advance, advance.slots, render, replies)
                 else:
                     self._manage(client, request, replies)
         finally:
@@ -117,18 +131,15 @@ class Shard:
         """Give one client a turn. Returns whether there is more to do at once."""
         if client := self._next_client():
             del self._turns[client]
-            self._take_turn(client)
+            self.host.take_turn(client.jobs)
             if client.jobs:
                 self._turns[client] = None
-        if self._instances.unwanted:
-            self._vitals[v.CLIENT], self._vitals[v.ACTIVITY] = 0.0, v.CALLING
-            self._instances.close_one()
-        self._vitals[v.BEAT], self._vitals[v.ACTIVITY] = monotonic(), v.IDLE
+        is_untidy = self.host.tidy()
         if self._load_changed and (
             self._line or self._clock() > self._load_sent_at + _LOAD_SECONDS
         ):
             self._tell_loads()
-        return bool(self._instances.unwanted or (self._turns and self._next_client()))
+        return is_untidy or bool(self._turns and self._next_client())
 
     @property
     def patience(self) -> float:
@@ -154,62 +165,58 @@ class Shard:
         for client in list(self._clients.values()):
             self._forget(client, abandoned=True)
         self._instances.trim(0)
-        while self._instances.unwanted:
-            self._instances.close_one()
+        self.host.close()
 
     def _next_client(self) -> Client | None:
-        for client in self._turns:
+        for client in () if self.host.is_full else self._turns:
             if not (client.peer and client.peer.congested):
                 return client
         return None
 
-    def _admit(self, client: Client, request: m.SlotRequest, replies: list[m.Item]) -> None:
-        if (slot := client.slots.get(request.slot)) is None:
-            message = f"this client has no slot {request.slot}"
-            replies.append(m.Failed(request.slot, request.seq, "request", message))
-        elif request.seq == slot.seq + 1 and (slot.reply is not None or not slot.seq):
-            slot.seq, slot.reply = request.seq, None
-            if not (client.jobs and isinstance(job := client.jobs[-1], Requests)):
-                client.jobs.append(job := Requests())
-            job.append((slot, request))
-        elif request.seq > slot.seq:
-            raise ProtocolError(f"request {request.seq} of slot {request.slot} is out of turn")
-        elif request.seq == slot.seq and slot.reply is not None:
-            reply = slot.reply
-            replies.append(
-                m.Result(slot.number, slot.seq, *reply) if isinstance(reply, tuple) else reply
-            )
-
-    def _admit_steps(self, client: Client, steps: m.Steps, replies: list[m.Item]) -> None:
-        if not len(steps.slots) == len(steps.seqs) == len(steps.actions):
-            raise ProtocolError("malformed message: the lists of steps differ in length")
-        slots = []
-        for slot, seq in zip(map(client.slots.get, steps.slots), steps.seqs):  # noqa: B905
-            if slot is None or slot.reply is None or seq != slot.seq + 1:
-                break
-            slot.seq, slot.reply = seq, None
-            slots.append(slot)
-        if slots:
-            client.jobs.append(JointSteps(steps, slots))
-        if len(slots) < len(steps.slots):
-            for request in steps.items()[len(slots) :]:
-                self._admit(client, request, replies)
-
-    def _take_turn(self, client: Client) -> None:
-        vitals = self._vitals
-        vitals[v.BEAT] = began = monotonic()
-        vitals[v.CLIENT], vitals[v.ACTIVITY] = client.mark, v.CALLING
-        if client.jobs[0].take_turn(vitals, client.send):
-            client.jobs.popleft()
-        vitals[v.CALL_SECONDS] += vitals[v.BEAT] - began
+    def _admit(
+        self,
+        client: Client,
+        request: m.Advance | m.Describe | m.Call | m.Replay,
+        numbers: list[int],
+        render: Render | None,
+        replies: list[m.Item],
+    ) -> None:
+        """Queue a call for each slot to which the request is new. A repeat gets its reply again."""
+        seq, find, repeated = request.seq, client.slots.get, []
+        job = Job(client, request, [], render)
+        client.jobs.append(job)
+        for number in numbers:
+            slot = find(number)
+            if slot is not None and seq > slot.seq:
+                # The first release counts each slot's requests, so there a gap is a mistake.
+                if (slot.reply is None and slot.seq) or (client.is_old and seq > slot.seq + 1):
+                    raise ProtocolError(f"request {seq} of slot {number} is out of turn")
+                slot.seq, slot.reply = seq, None
+                job.slots.append(slot)
+                continue
+            job.slots.append(NO_SLOT)
+            if slot is None:
+                replies.append(
+                    m.Failed(number, seq, "request", f"this client has no slot {number}")
+                )
+            elif seq == slot.seq and slot.reply is not None:
+                repeated.append(slot)
+        if repeated:
+            replies += job.replies(list(dict.fromkeys(repeated)))
 
     def _greet(self, peer: Peer, hello: m.Hello, replies: list[m.Item]) -> Client:
         if hello.version != VERSION:
             raise ProtocolError(
                 f"this shard speaks protocol version {VERSION}, not {hello.version}"
             )
+        if self._native_mode and m.COLUMNS not in hello.features:
+            raise ProtocolError(
+                f"this shard serves a native vector env, which needs a client of release 0.2.0 or "
+                f"later; the shard has {RELEASE}"
+            )
         client = self._clients.setdefault(hello.client, Client(hello.client))
         former, client.peer, client.load = client.peer, peer, None
+        client.is_old = m.COLUMNS not in hello.features
         if former:
             former.hang_up()
         for number in client.slots.keys() - set(hello.slots):
@@ -226,6 +233,9 @@ class Shard:
                 settings.slots,
                 settings.replayable,
                 list(client.slots),
+                m.FEATURES,
+                RELEASE,
+                self._native_mode,
             )
         )
         return client
@@ -233,11 +243,8 @@ class Shard:
     def _manage(self, client: Client, request: m.Request, replies: list[m.Item]) -> None:
         if isinstance(request, m.Open):
             # Slot numbers only grow, so a repeated open cannot bring a closed slot back.
-            if request.slot > client.newest_slot and self._room(client) > 0:
-                client.slots[request.slot] = Slot(
-                    request, self._instances, self._vitals, self._settings.replayable
-                )
-                self._count(+1)
+            if request.slot > client.newest_slot and self._room(client) >= request.width:
+                self._open(client, request)
             client.newest_slot = max(client.newest_slot, request.slot)
             granted = request.slot in client.slots
             if not granted:
@@ -251,10 +258,21 @@ class Shard:
         else:
             raise ProtocolError("hello may only begin a stream")
 
+    def _open(self, client: Client, request: m.Open) -> None:
+        instance = self._instances.take(request.kwargs, request.reuse, request.width)
+        client.slots[request.slot] = Slot(
+            request, instance, self._vitals, self._settings.replayable
+        )
+        self._count(client, request.width)
+        self._instances.trim(self._settings.slots - self.used)
+
     def _close(self, client: Client, number: int, abandoned: bool = False) -> None:
         if slot := client.slots.pop(number, None):
-            slot.close(abandoned)
-            self._count(-1)
+            slot.closed = True
+            is_whole = slot.instance.env is not None and not (abandoned or slot.in_call)
+            keep = slot.reusable and is_whole
+            (self._instances.keep if keep else self._instances.discard)(slot.instance)
+            self._count(client, -slot.width)
 
     def _forget(self, client: Client, abandoned: bool) -> None:
         for number in list(client.slots):
@@ -262,7 +280,8 @@ class Shard:
         del self._clients[client.name]
         self._turns.pop(client, None)
 
-    def _count(self, change: int) -> None:
+    def _count(self, client: Client, change: int) -> None:
+        client.held += change
         self._vitals[v.USED] = self.used = self.used + change
         self._load_changed = True
 
@@ -271,7 +290,7 @@ class Shard:
         return 0 if self.draining else max(0, free)
 
     def _news(self, client: Client) -> list[m.Item]:
-        held = len(client.slots)
+        held = client.held
         load = m.Load(self.used - held, held + self._room(client), self.draining)
         if load == client.load:
             return []

@@ -1,173 +1,164 @@
-"""One env instance, and how each request moves it."""
+"""A client's instance, and how each request moves it."""
 
-import struct
 import traceback
+from inspect import isawaitable
 from time import monotonic
 from typing import Any
 
 import numpy as np
+from xxhash import xxh3_64
 from xxhash import xxh3_64_intdigest as checksum
 
 from envpod import vitals as v
-from envpod.worker import envs, global_random
-from envpod.worker.instances import Instances
-from envpod.worker.start import StartingState
+from envpod.worker import envs
+from envpod.worker.instance import ENV_ERRORS, Instance
 from envshard.errors import ProtocolError
-from envshard.wire import MAX_MESSAGE_BYTES, values
+from envshard.wire import MAX_MESSAGE_BYTES, columns, layouts, values
 from envshard.wire import messages as m
+from envshard.wire.layouts import EMPTY_DICT, NO_LAYOUT, Layout
 
 TURN_SECONDS = 0.005
 
-Row = tuple[bytes, float, bool, bool, bytes, int, bytes | None, m.Result | None]
-"""The fields of a `Result`, after its slot and sequence number."""
+Row = tuple[Layout, bytes, bytes, Layout, bytes, int, m.Event | None]
+"""A result: the observation's layout and record, the score, the same two for the info, the
+checksum, and what only some results have."""
 
 _LARGEST_REPLY = MAX_MESSAGE_BYTES - 2**16
-_ARRAY = np.ndarray
+_SMALL_BYTES = 2**12
 _READS = frozenset({"render", "get_wrapper_attr", "has_wrapper_attr"})
-_outcome = struct.Struct("<d??").pack
+_score = m.SCORE.pack
+_NO_SCORE = _score(0.0, False, False)
 # Discrete actions recur and are immutable, so each is decoded once.
 _known_actions: dict[bytes, Any] = {}
 
 
 class Slot:
     def __init__(
-        self, opened: m.Open, instances: Instances, vitals: v.Vitals, replayable: bool
+        self, opened: m.Open, instance: Instance, vitals: v.Vitals, replayable: bool
     ) -> None:
-        self.number, self.seq = opened.slot, 0
+        self.number, self.width, self.seq = opened.slot, opened.width, 0
         self.reply: m.SlotReply | Row | None = None  # To `seq`, kept in case it is sent again.
+        self.instance = instance
+        self.reusable = opened.reuse
         self.closed = False
+        self.in_call = False  # Set by a host whose calls overlap.
         self.slow = False  # Its last call took more than a turn.
-        self._kwargs, self._reuse = opened.kwargs, opened.reuse
-        self._instances, self._vitals, self._replayable = instances, vitals, replayable
-        self._streams = global_random.Streams()
-        self._env: envs.Env | None = None
+        self._vitals, self._replayable = vitals, replayable
         self._checksum = 0
-        self._dtype: Any = None
+        self._layout = self._info_layout = NO_LAYOUT  # The last ones, which are tried first.
 
-    def run(self, request: m.SlotRequest) -> m.SlotReply:
-        if type(request) is m.Step:
-            row = self.advance(request.action, request.then_reset)
-            return m.Result(self.number, self.seq, *row) if isinstance(row, tuple) else row
-        global_random.current = self._streams
+    async def step(self, action: Any, is_encoded: bool, then_reset: bool) -> Row | m.Failed:
         try:
-            return self._run_other(self._make() if self._env is None else self._env, request)
-        except (Exception, SystemExit) as error:
-            return self._failure(error, isinstance(request, m.Call))
-
-    def advance(self, action: bytes | None, then_reset: bool) -> Row | m.Failed:
-        """A step, or a plain reset if there is no action."""
-        global_random.current = self._streams
-        try:
-            env = self._make() if self._env is None else self._env
-            if action is None:
-                return self._reset(env, None, None)
-            row = self._step(env, action)
-            if then_reset and (row[2] or row[3]):
-                self._vitals[v.BEAT] = monotonic()
-                restart = m.Result(self.number, self.seq, *self._reset(env, None, None))
-                _check_fits(row[0], row[4], restart.observation, restart.info)
-                return (*row[:-1], restart)
-            return row
-        except (Exception, SystemExit) as error:
+            if (env := self.instance.env) is None:
+                env = await self.instance.make()
+            returned: Any = env.step(_decode_action(action) if is_encoded else action)
+            if type(returned) is not tuple and isawaitable(returned):
+                returned = await returned
+            observation, reward, terminated, truncated, info = returned
+            self._vitals[v.STEPS] += 1.0
+            score = _score(float(reward), terminated, truncated)
+            if not (terminated or truncated):
+                return self._row(observation, score, info, None)
+            row = self._row(observation, score, info, m.Event(0, True))
+            return await self._restart(env, row) if then_reset else row
+        except ENV_ERRORS as error:
             return self._failure(error)
 
-    def close(self, abandoned: bool = False) -> None:
-        self.closed = True
-        if self._env is None:
-            return
-        if self._reuse and not abandoned:
-            self._instances.keep(self._kwargs, self._env)
-        else:
-            self._instances.unwanted.append(self._env)
+    async def reset(self, reset: m.Reset) -> Row | m.Failed:
+        try:
+            return await self._reset(await self._env(), reset)
+        except ENV_ERRORS as error:
+            return self._failure(error)
 
-    def _make(self) -> envs.Env:
-        env = self._instances.take(self._kwargs, self._reuse)
-        self._env, self._start = env, StartingState(env, self._streams)
-        return env
-
-    def _run_other(self, env: envs.Env, request: m.SlotRequest) -> m.SlotReply:
-        if isinstance(request, m.Reset):
-            return m.Result(self.number, self.seq, *self._reset_as(env, request))
-        if isinstance(request, m.Replay):
-            return self._replay(env, request)
-        if isinstance(request, m.Call):
-            value, changed = self._call(env, request)
+    async def run(self, request: m.Describe | m.Call | m.Replay) -> m.SlotReply:
+        try:
+            env = await self._env()
+            if isinstance(request, m.Replay):
+                return await self._replay(env, request)
+            if isinstance(request, m.Describe):
+                details = envs.encode_details(env)
+                return m.Described(self.number, self.seq, envs.encode_spaces(env), details)
+            value, changed = await self._call(env, request)
             try:
                 encoded = values.encode(value)
                 _check_fits(encoded)
             except values.CannotTravel as error:
                 return m.Failed(self.number, self.seq, "value", str(error), "", changed)
             return m.Returned(self.number, self.seq, encoded, changed)
-        details = envs.encode_details(env)
-        return m.Described(self.number, self.seq, envs.encode_spaces(env), details)
+        except ENV_ERRORS as error:
+            return self._failure(error, isinstance(request, m.Call))
 
-    def _step(self, env: envs.Env, encoded: bytes) -> Row:
-        action = _known_actions.get(encoded)
-        if action is None:
-            action = _decode_action(encoded)
-        observation, reward, terminated, truncated, info = env.step(action)
-        self._vitals[v.STEPS] += 1.0
-        return self._row(observation, float(reward), bool(terminated), bool(truncated), info, None)
+    async def _env(self) -> envs.Env:
+        return await self.instance.make() if self.instance.env is None else self.instance.env
 
-    def _reset_as(self, env: envs.Env, reset: m.Reset) -> Row:
-        seed, options = values.decode(reset.seed), values.decode(reset.options)
+    async def _reset(self, env: envs.Env, reset: m.Reset) -> Row:
+        instance, seed, options = self.instance, None, None
         if reset.start:
-            self._start.restore(reset.start)
-        if seed is not None:
-            self._streams.seed(seed)
-        if reset.drawn and isinstance(env, envs.Game):
-            seed = None
-        return self._reset(env, seed, options)
-
-    def _reset(self, env: envs.Env, seed: Any, options: Any) -> Row:
-        start = self._start.save(seeded=seed is not None) if self._replayable else b""
-        returned = env.reset(seed=seed, options=options)
+            instance.start.restore(reset.start)
+        if reset.seed != values.NONE:
+            instance.streams.seed(seed := values.decode(reset.seed))
+            if reset.drawn and isinstance(env, envs.Game):
+                seed = None
+        if reset.options != values.NONE:
+            options = values.decode(reset.options)
+        start = instance.start.save(seeded=seed is not None) if self._replayable else b""
+        returned: Any = env.reset(seed=seed, options=options)
+        if type(returned) is not tuple and isawaitable(returned):
+            returned = await returned
         if not isinstance(returned, (tuple, list)) or len(returned) != 2:
             raise TypeError(
                 f"reset must return (observation, info), not a {type(returned).__name__}"
             )
         self._vitals[v.RESETS] += 1.0
-        self._checksum = 0
-        return self._row(returned[0], 0.0, False, False, returned[1], start)
+        self._checksum, event = 0, m.Event(0, False, start)
+        row = self._row(returned[0], _NO_SCORE, returned[1], event)
+        event.checksum = self._checksum
+        return row
 
-    def _row(
-        self,
-        observation: Any,
-        reward: float,
-        terminated: bool,
-        truncated: bool,
-        info: Any,
-        start: bytes | None,
-    ) -> Row:
-        if (
-            type(observation) is _ARRAY
-            and observation.dtype is self._dtype
-            and observation.shape == self._shape
-        ):  # A small array like the last one, in a sixth of the general encoder's time.
-            encoded = self._header + observation.tobytes()
-        else:
-            encoded = self._encode_observation(observation)
+    async def _restart(self, env: envs.Env, last: Row) -> Row:
+        """The last step's score and checksum, with the next episode's observation and info."""
+        self.instance.pulse[v.BEAT] = monotonic()
+        final = columns.encoded_record(*last[:2]), columns.encoded_record(*last[3:5])
+        layout, observation, _, info_layout, info, _, event = await self._reset(env, m.PLAIN_RESET)
+        _check_fits(observation, info, *final)
+        assert event is not None
+        event.ended, event.final = True, final
+        return layout, observation, last[2], info_layout, info, last[5], event
+
+    def _row(self, observation: Any, score: bytes, info: Any, event: m.Event | None) -> Row:
+        """Copies the observation and the info, which the env may change at its next call."""
+        layout = self._layout
+        if (record := layout.pack(observation)) is None:
+            layout, record = layouts.pack(observation)
+            self._layout = layout
+            record = values.encode(observation) if record is None else record
+            _check_fits(record)
         if type(info) is dict and not info:
-            encoded_info = values.EMPTY_DICT
-        elif isinstance(info, dict):
-            encoded_info = values.encode_info(info)
-            _check_fits(encoded, encoded_info)
+            info_layout, info_record = EMPTY_DICT, b""
         else:
+            info_layout, info_record = self._pack_info(info)
+            _check_fits(record, info_record)
+        if self._replayable:  # The checksum covers the encoded observation, whatever its layout.
+            seed = checksum(score, self._checksum)
+            if not layout.header:
+                encoded = record if layout is NO_LAYOUT else values.encode(observation)
+                self._checksum = checksum(encoded, seed)
+            elif layout.width < _SMALL_BYTES:
+                self._checksum = checksum(layout.header + record, seed)
+            else:
+                state = xxh3_64(layout.header, seed)
+                state.update(record)
+                self._checksum = state.intdigest()
+        return layout, record, score, info_layout, info_record, self._checksum, event
+
+    def _pack_info(self, info: Any) -> tuple[Layout, bytes]:
+        if not isinstance(info, dict):
             raise TypeError(f"info must be a dict, not a {type(info).__name__}")
-        if self._replayable:
-            outcome = checksum(_outcome(reward, terminated, truncated), self._checksum)
-            self._checksum = checksum(encoded, outcome)
-        return encoded, reward, terminated, truncated, encoded_info, self._checksum, start, None
+        if (record := self._info_layout.pack(info)) is None:
+            self._info_layout, record = layouts.pack(info)
+        return self._info_layout, values.encode_info(info) if record is None else record
 
-    def _encode_observation(self, observation: Any) -> bytes:
-        encoded = values.encode(observation)
-        _check_fits(encoded)
-        if type(observation) is _ARRAY and observation.dtype.kind in "biuf" and len(encoded) < 4096:
-            self._dtype, self._shape = observation.dtype, observation.shape
-            self._header = values.array_header(self._dtype, self._shape)
-        return encoded
-
-    def _call(self, env: envs.Env, call: m.Call) -> tuple[Any, bool]:
+    async def _call(self, env: envs.Env, call: m.Call) -> tuple[Any, bool]:
         """The result, and whether the env may have changed."""
         args, kwargs = values.decode(call.arguments)
         names = [call.name]
@@ -181,26 +172,27 @@ class Slot:
             found = env.get_wrapper_attr(call.name)
         if not callable(found):
             return found, False
-        return found(*args, **kwargs), call.name not in _READS
+        result = found(*args, **kwargs)
+        return await result if isawaitable(result) else result, call.name not in _READS
 
-    def _replay(self, env: envs.Env, request: m.Replay) -> m.Replayed:
+    async def _replay(self, env: envs.Env, request: m.Replay) -> m.SlotReply:
         """Runs entries for one turn, so that a long replay does not hold up the other slots."""
         count, began = 0, monotonic()
         for entry in request.entries:
-            self._vitals[v.BEAT] = now = monotonic()
+            self.instance.pulse[v.BEAT] = now = monotonic()
             if count and now > began + TURN_SECONDS:
                 break
-            if isinstance(entry, bytes):
-                self._step(env, entry)
-            elif isinstance(entry, m.Reset):
-                self._reset_as(env, entry)
-            else:
-                self._call(env, entry)
+            if isinstance(entry, m.Reset):
+                await self._reset(env, entry)
+            elif isinstance(entry, m.Call):
+                await self._call(env, entry)
+            elif isinstance(failed := await self.step(entry, True, False), m.Failed):
+                return failed
             count += 1
         return m.Replayed(self.number, self.seq, count, self._checksum)
 
     def _failure(self, error: BaseException, in_call: bool = False) -> m.Failed:
-        self._reuse = False
+        self.reusable = False
         self._vitals[v.ERRORS] += 1
         if isinstance(error, ProtocolError):
             return m.Failed(self.number, self.seq, "request", values.printable(str(error)))
@@ -210,12 +202,19 @@ class Slot:
         )
 
 
+NO_SLOT = Slot(m.Open(0, b"", False), Instance(b"", object), None, False)
+"""Stands in a job for a slot that has no call to run there."""
+NO_SLOT.closed = True
+
+
 def _check_fits(*parts: bytes) -> None:
     if (size := sum(map(len, parts))) > _LARGEST_REPLY:
         raise values.CannotTravel(f"a result of {size} bytes is over the message limit of 256 MiB")
 
 
 def _decode_action(encoded: bytes) -> Any:
+    if (action := _known_actions.get(encoded)) is not None:
+        return action
     action = values.decode(encoded)
     if len(encoded) < 32 and isinstance(action, int | np.integer) and len(_known_actions) < 4096:
         _known_actions[encoded] = action

@@ -7,7 +7,6 @@ import numpy as np
 from stable_baselines3.common.vec_env import VecEnv
 
 from envshard import Pool
-from envshard.adapters.rows import info_rows, keep_infos_apart
 
 
 class ShardVecEnv(VecEnv):  # type: ignore[misc,unused-ignore]
@@ -21,15 +20,16 @@ class ShardVecEnv(VecEnv):  # type: ignore[misc,unused-ignore]
         kwargs: dict[str, Any] | Sequence[dict[str, Any] | None] | None = None,
         on_lost: Literal["truncate", "raise"] = "truncate",
     ) -> None:
-        envs = pool.vector(n, kwargs=kwargs, autoreset_mode="SameStep", on_lost=on_lost)
-        self._envs = keep_infos_apart(envs)
+        self._envs = envs = pool.vector(
+            n, kwargs=kwargs, autoreset_mode="SameStep", on_lost=on_lost, merge_infos=False
+        )
         super().__init__(n, envs.single_observation_space, envs.single_action_space)
 
     def reset(self) -> Any:
-        self._envs._discard_owed()  # SB3 may reset after a step that failed or was interrupted.
+        self._envs.discard()  # SB3 may reset after a step that failed or was interrupted.
         self._envs.async_reset(self._seeds, [options or None for options in self._options])
         observations, *_, info = self._envs.recv()
-        self.reset_infos = info_rows(info, self.num_envs)
+        self.reset_infos = info["rows"]
         self._reset_seeds()
         self._reset_options()
         return observations
@@ -39,7 +39,7 @@ class ShardVecEnv(VecEnv):  # type: ignore[misc,unused-ignore]
 
     def step_wait(self) -> Any:
         observations, rewards, terminated, truncated, info = self._envs.recv()
-        infos = info_rows(info, self.num_envs)
+        infos = info["rows"]
         for index, row in enumerate(infos):
             if "final_info" in row:
                 last = {**row.pop("final_info"), "terminal_observation": row.pop("final_obs")}

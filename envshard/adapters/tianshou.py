@@ -6,11 +6,9 @@ from contextlib import suppress
 from typing import Any, Literal
 
 import numpy as np
-from gymnasium.vector.utils import iterate
+from gymnasium.vector.utils import concatenate, create_empty_array, iterate
 
 from envshard import Pool
-from envshard.adapters.rows import info_rows, keep_infos_apart
-from envshard.wire.batches import ARRAY_SPACES, stack
 
 
 class ShardVectorEnv:
@@ -34,8 +32,9 @@ class ShardVectorEnv:
             raise ValueError(
                 f"wait_num must be 1 to {n} and timeout positive: {wait_num}, {timeout}"
             )
-        envs = pool.vector(n, kwargs=kwargs, autoreset_mode="Disabled", on_lost=on_lost)
-        self._envs = keep_infos_apart(envs)
+        self._envs = envs = pool.vector(
+            n, kwargs=kwargs, autoreset_mode="Disabled", on_lost=on_lost, merge_infos=False
+        )
         self.env_num, self.wait_num, self.timeout = n, wait_num or n, timeout
         self.is_async = self.wait_num != n or timeout is not None
         self.waiting_id: list[int] = []
@@ -63,9 +62,10 @@ class ShardVectorEnv:
         ids = self._ids(id)
         if action is not None:
             space = self._envs.single_action_space
-            self._envs.send(
-                action if isinstance(space, ARRAY_SPACES) else stack(space, action), ids
-            )
+            if space.shape is None:  # Tianshou lists such actions one by one.
+                empty: Any = create_empty_array(space, len(action))
+                action = concatenate(space, action, empty)
+            self._envs.send(action, ids)
             self.waiting_id += ids
         if action is None or not self.is_async:
             self._wait_for(ids)
@@ -123,7 +123,7 @@ class ShardVectorEnv:
         observations = iterate(self._envs.observation_space, batch)
         rows = zip(observations, rewards, terminated, truncated, strict=True)
         ids = info["env_id"].tolist()
-        for each, row, row_info in zip(ids, rows, info_rows(info, len(ids)), strict=True):
+        for each, row, row_info in zip(ids, rows, info["rows"], strict=True):
             self._early[each] = *row, {**row_info, "env_id": each}
 
     def _hand_over(self, ids: list[int]) -> tuple[Any, ...]:

@@ -8,12 +8,12 @@ from typing import Any
 
 from envshard.aio.opening import Closes, Opening
 from envshard.aio.session import Session
-from envshard.core.slot import Slot
+from envshard.core import outcomes
+from envshard.core.state import Slot
 from envshard.errors import EnvError, UsageError
+from envshard.steps import Step
 from envshard.wire import messages as m
 from envshard.wire import values
-
-Step = tuple[Any, float, bool, bool, dict[str, Any]]
 
 
 class Episode(Closes):
@@ -25,8 +25,7 @@ class Episode(Closes):
         self.info: dict[str, Any] = {}
         self.done = False
         self._session, self._slot, self._pool = session, slot, pool
-        self._encoded_observation = b""
-        self._release = partial(session.core.slots.release, slot)
+        self._release = partial(session.release, slot)
         self._finalizer = weakref.finalize(self, session.driver.post, self._release)
         self._failure: Exception | None = None
         self._reply = self._listen()
@@ -37,10 +36,10 @@ class Episode(Closes):
         encoded = m.encode_checked("an action", action)
         await self._be_idle()
         self._reply = self._listen()
-        session.core.step([self._slot], [encoded], session.inbox)
+        session.actions[self._slot.index] = encoded
         session.flush_soon()
-        result: m.Result = await self._outcome()
-        return self.observation, result.reward, result.terminated, result.truncated, self.info
+        step: Step = await self._outcome()
+        return step
 
     def fork(self) -> Opening["Episode"]:
         """An independent copy from here on. Raises EpisodeLost if it would not be exact."""
@@ -62,7 +61,7 @@ class Episode(Closes):
 
     async def _be_idle(self) -> None:
         self._session.check_open()
-        while self._slot.request is not None:
+        while self._slot.index in self._session.listeners:
             if not self._reply.cancelled():
                 raise UsageError("the episode is in a step already; await that one first")
             self._reply = self._session.loop.create_future()
@@ -78,11 +77,9 @@ class Episode(Closes):
 
     def _on_outcome(self, outcome: Any) -> None:
         """Runs whether or not the caller still waits, so the episode is always up to date."""
-        if isinstance(outcome, m.Result):
-            self._encoded_observation = outcome.observation
-            self.observation = values.decode(outcome.observation)
-            self.info = self._session.driver.decode_info(outcome.info)
-            self.done = outcome.terminated or outcome.truncated
+        if type(outcome) is tuple:
+            self.observation, _, terminated, truncated, self.info = outcome
+            self.done = terminated or truncated
         elif isinstance(outcome, Exception):
             self._failure, self.done = outcome, True
         if self.done:
@@ -118,11 +115,11 @@ async def started(episodes: list[Episode]) -> None:
         for episode in episodes:
             await episode._outcome()
         for other in episodes[1:]:
-            if other._encoded_observation != episodes[0]._encoded_observation:
+            if values.encode(other.observation) != values.encode(episodes[0].observation):
                 raise EnvError(
                     f"the episodes of a group began differently with the seed {other.seed}; "
                     "the env draws from something that its seed does not set",
-                    **other._slot.evidence(),
+                    **outcomes.evidence(other._slot),
                 )
     except BaseException:
         for episode in episodes:

@@ -10,8 +10,7 @@ from envshard.aio.episode import Episode, Group, started
 from envshard.aio.opening import Closes, Opening
 from envshard.aio.session import Session
 from envshard.core import requests
-from envshard.core.pool import ShardInfo
-from envshard.core.slot import Kind
+from envshard.core.pool import EnvInfo, ShardInfo
 from envshard.core.slots import Stats
 from envshard.discovery.local import EnvName, LocalSource
 from envshard.discovery.targets import parse_target
@@ -43,6 +42,17 @@ class Pool(Closes):
         """Begin `n` copies of one episode, all or none, on as many shards as there are."""
         return Opening(partial(self._start, requests.check_count("n", n), seed, options, kwargs))
 
+    def free_slots(self) -> int:
+        """How many episodes could begin without waiting, less those that wait already.
+
+        Raises Unavailable if no shard takes new episodes.
+        """
+        return self._session.core.vacancies()
+
+    @property
+    def env_info(self) -> EnvInfo:
+        return self._session.core.env_info()
+
     @property
     def shards(self) -> list[ShardInfo]:
         return self._session.core.shards()
@@ -63,10 +73,12 @@ class Pool(Closes):
         session.check_open()
         drawn = seed is None
         seed = secrets.randbits(31) if seed is None else seed
-        resets = [requests.reset(seed, options, drawn) for _ in range(count)]
-        each = dict.fromkeys([next(session.indices) for _ in resets], core.encode_kwargs(kwargs))
+        reset, encoded = requests.reset(seed, options, drawn), core.encode_kwargs(kwargs)
+        core.check_not_vectorized()
         core.check_group_fits(count)
-        slots = core.open(Kind.EPISODE, each, resets, session.inbox, core.wait_timeout)
+        indices = [next(session.indices) for _ in range(count)]
+        slots = core.open(session.holder, dict.fromkeys(indices, encoded), core.wait_timeout)
+        core.reset(session.holder, dict.fromkeys(indices, reset))
         episodes = [Episode(session, slot, seed, self) for slot in slots]
         await started(episodes)
         return Group(episodes)
@@ -115,7 +127,7 @@ def local(
     """As `envshard.local`."""
 
     def make_driver() -> Driver:
-        source = LocalSource.of(env, shards, kwargs, slots, step_timeout, replayable)
+        source = LocalSource.of(env, shards, kwargs, slots, step_timeout, replayable, False)
         return Driver(source, len(source.ports), timeout, wait_timeout)
 
     return Opening(partial(_open, make_driver))

@@ -6,16 +6,19 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from envshard.core.slot import Inbox
+from envshard.core.state import Kind, Slot
 from envshard.driver import Driver
 from envshard.errors import UsageError
+from envshard.steps import Steps
 
 
 class Session:
     def __init__(self, driver: Driver) -> None:
         self.driver, self.core = driver, driver.core
         self.loop = asyncio.get_running_loop()
-        self.inbox = Inbox()
+        self.inbox = Steps(driver.report_repr)  # It takes the answers to calls as well.
+        self.holder = self.core.holder(Kind.EPISODE, self.inbox)
+        self.actions: dict[int, bytes] = {}  # Of this turn of the loop, by the slot's index.
         self.indices = itertools.count()
         self.listeners: dict[int, Callable[[Any], None]] = {}
         self.progress = asyncio.Event()
@@ -41,6 +44,10 @@ class Session:
         if not self._flush_due:
             self._flush_due = True
             self.loop.call_soon(self._flush)
+
+    def release(self, slot: Slot) -> None:
+        self.actions.pop(slot.index, None)
+        self.core.slots.release([slot])
 
     async def close(self) -> None:
         if self.driver.is_ours and not self._closing:
@@ -73,6 +80,9 @@ class Session:
         self._flush_due = False
         if self._closing:
             return
+        if self.actions:
+            actions, self.actions = self.actions, {}
+            self.core.step(self.holder, [*actions], [*actions.values()])
         self.driver.flush()
         if self.inbox:
             self._deliver()

@@ -33,6 +33,7 @@ Lease = Annotated[float, _option("lease", "How long slots outlive a connection."
 Idle = Annotated[float, _option("idle", "How long a JSON episode may go unused.", **_SECONDS)]
 Drain = Annotated[float, _option("drain", "How long SIGTERM waits for slots to leave.", min=0)]
 NoReplay = Annotated[bool, _option("no-replay", "Never run an action twice; lose the episode.")]
+Vectorized = Annotated[bool, _option("vectorized", "The env is a native vector env.")]
 NoAuth = Annotated[bool, _option("no-auth", "Serve beyond loopback without ENVSHARD_TOKEN.")]
 
 

@@ -1,7 +1,6 @@
 """The `envshard` command."""
 
 import sys
-from importlib.metadata import version
 from typing import Annotated
 
 import typer
@@ -11,6 +10,7 @@ from envshard.cli.run import run
 from envshard.cli.running import new_app, run_app
 from envshard.cli.status import status
 from envshard.cli.up import up
+from envshard.wire import RELEASE
 
 app = new_app("Run, serve and inspect reinforcement-learning envs on shards.")
 for command in (run, up, status, check):
@@ -19,7 +19,7 @@ for command in (run, up, status, check):
 
 def _show_version(wanted: bool) -> None:
     if wanted:
-        print(version("envshard"))
+        print(RELEASE)
         raise typer.Exit
 
 

@@ -27,6 +27,7 @@ def up(
     drain: flags.Drain = 120,
     no_replay: flags.NoReplay = False,
     no_auth: flags.NoAuth = False,
+    vectorized: flags.Vectorized = False,
 ) -> None:
     """Serve local shards on consecutive ports until interrupted."""
     settings = {name: value for name, value in locals().items() if name not in ("shards", "port")}

@@ -9,6 +9,7 @@ from envshard.core.slots import Slots
 from envshard.errors import AuthError, EnvShardError, ProtocolError, Unavailable
 from envshard.wire import VERSION, values
 from envshard.wire import messages as m
+from envshard.wire.legacy import OldShard
 
 log = logging.getLogger("envshard")
 
@@ -41,7 +42,7 @@ class Fleet:
         """Returns when to tick next, at the latest."""
         soonest = float("inf")
         for link in self.links.values():
-            if link.is_due_a_probe(now):
+            if link.is_due_a_probe(now, self._is_owed_a_reply):
                 link.probing = True
                 self.orders.append((Order.PROBE, link))
             elif link.state is State.DOWN and not link.probing:
@@ -63,7 +64,7 @@ class Fleet:
             link.probe_at = now + QUIET_SECONDS
             # A worker that is not in a long call would have answered: the stream itself is stuck.
             stuck = now > link.heard_at + SILENT_SECONDS and health.call_seconds < QUIET_SECONDS
-            if stuck and link.is_owed_a_reply:
+            if stuck and self._is_owed_a_reply(link):
                 self.hang_up(link, "its stream went silent")
         elif not (link.listed or link.incarnation):
             self.links.pop(link.endpoint.key, None)
@@ -94,7 +95,7 @@ class Fleet:
         """Returns whether the stream is still wanted."""
         if link.state is not State.DIALLING:
             return False
-        link.greet(self._clock())
+        link.greet(self._clock(), self._slots.unanswered(link))
         return True
 
     def dropped(self, link: Link, trouble: str) -> None:
@@ -128,16 +129,14 @@ class Fleet:
         resumed, link.incarnation = link.incarnation is not None, welcome.incarnation
         link.state, link.capacity, link.trouble = State.UP, welcome.capacity, None
         self.changed = True
-        if resumed:
+        if not resumed:
+            link.old_shard = None if m.COLUMNS in welcome.features else OldShard()
+        else:
             self._slots.stats.reconnects += 1
             log.info("resumed the stream to %s", link.name)
         kept = set(welcome.slots)
-        expired = [
-            home
-            for home in link.homes.values()
-            if home.number not in kept and not isinstance(home.unanswered, m.Open)
-        ]
-        if expired:
+        homes = self._slots.homes_on(link)
+        if expired := [home for home in homes if home.number not in kept and not home.opening]:
             self._slots.on_homes_gone(expired, f"the lease on {link.name} ran out", 0)
 
     def hopeless(self) -> EnvShardError | None:
@@ -155,6 +154,9 @@ class Fleet:
         found += [f"{link.name} is draining" for link in self.links.values() if link.draining]
         return "; ".join(found[:4]) or "no other shard is listed"
 
+    def _is_owed_a_reply(self, link: Link) -> bool:
+        return link.state is State.GREETING or any(True for _ in self._slots.unanswered(link))
+
     def _objection(self, link: Link, welcome: m.Welcome) -> str | None:
         for other in self.links.values():
             if other is not link and other.incarnation == welcome.incarnation:
@@ -166,6 +168,8 @@ class Fleet:
             theirs, own = values.decode(welcome.kwargs), values.decode(ours.kwargs)
             if theirs != own:
                 return f"makes its env with the kwargs {theirs}, and this pool's with {own}"
+        if welcome.native_mode != ours.native_mode:
+            return "differs from this pool's other shards in the setting `vectorized`"
         if welcome.spaces != ours.spaces:
             return f"serves {welcome.env!r} with other spaces than this pool's"
         return None
@@ -173,7 +177,7 @@ class Fleet:
     def _bury(self, link: Link, cause: str, culprit: int | None) -> None:
         if link.state is not State.DOWN:
             self.hang_up(link, cause)
-        homes = list(link.homes.values())
+        homes = self._slots.homes_on(link)
         if link.incarnation and (homes or not link.draining):
             self._slots.stats.recreated_workers += 1
             log.warning("%s; recovering its %d slots", cause, len(homes))

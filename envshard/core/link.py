@@ -4,17 +4,14 @@ A link that is not up is probed. Only an answer that names another worker, or th
 says that the slots are gone; otherwise the stream is dialled again and resumes where it was.
 """
 
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import TYPE_CHECKING
 
-from envshard.core.slot import Home, Kind, Slot
 from envshard.errors import EnvShardError
 from envshard.wire import VERSION
 from envshard.wire import messages as m
-
-if TYPE_CHECKING:
-    from envshard.core.convoy import Lane
+from envshard.wire.legacy import OldShard
 
 QUIET_SECONDS = 3.0  # How long a client waits for a reply before it asks /healthz.
 SILENT_SECONDS = 15.0  # How long /healthz may fail before the shard is given up.
@@ -55,11 +52,12 @@ class Link:
         self.state = State.DOWN
         self.outbox: list[m.Item] = []
         self.owes_receipt = False  # A shard sends its next load once it hears from us.
-        self.homes: dict[int, Home] = {}
-        self.lanes: list[Lane] = []
-        self.residents = 0  # Of `homes`, those of vectors.
-        self.leaving: set[Home] = set()  # Of those, the ones being moved to even the load.
-        self.incarnation: str | None = None  # The worker that holds `homes`.
+        self.numbers: dict[int, int] = {}  # Our slots there, each with its width.
+        self.held = 0  # The sum of those widths.
+        self.residents: set[int] = set()  # Of `numbers`, those of vectors.
+        self.leaving: set[int] = set()  # Of those, the ones being moved to even the load.
+        self.incarnation: str | None = None  # The worker that holds `numbers`.
+        self.old_shard: OldShard | None = None  # Translates, if that worker needs it.
         self.expected: str | None = None  # The worker that is being dialled.
         self.capacity = 0
         self.load = m.Load(0, 0, False)
@@ -71,7 +69,6 @@ class Link:
         self.heard_at = self.down_at = now
         self._failing_since = now
         self._failures = 0
-        self._last_number = 0
 
     @property
     def name(self) -> str:
@@ -87,50 +84,39 @@ class Link:
 
     @property
     def room(self) -> int:
-        return self.load.allowance - len(self.homes)
+        return self.load.allowance - self.held
 
     @property
     def used(self) -> int:
-        return self.load.others + len(self.homes)
+        return self.load.others + self.held
 
     @property
     def may_come_up(self) -> bool:
         return self.rejection is None and (self.state is State.UP or not self._failures)
 
-    @property
-    def is_owed_a_reply(self) -> bool:
-        if self.state is State.GREETING or any(lane.missing for lane in self.lanes):
-            return True
-        return any(home.unanswered for home in self.homes.values())
-
-    def disband_convoys(self) -> None:
-        while self.lanes:
-            self.lanes[-1].convoy.disband()
-
-    def open(self, slot: Slot) -> Home:
-        self._last_number += 1
-        request = m.Open(self._last_number, slot.kwargs, slot.kind is Kind.EPISODE)
-        home = self.homes[request.slot] = Home(self, request.slot, slot, unanswered=request)
-        self.residents += slot.kind is Kind.VECTOR
+    def open(self, request: m.Open, resident: bool) -> None:
+        self.numbers[request.slot] = request.width
+        self.held += request.width
+        if resident:
+            self.residents.add(request.slot)
         self.outbox.append(request)
-        return home
 
-    def close(self, home: Home) -> None:
-        if self.homes.pop(home.number, None):
-            self.leaving.discard(home)
-            self.residents -= home.slot.kind is Kind.VECTOR
-            if self.state in (State.GREETING, State.UP):  # Otherwise the next hello says it.
-                self.outbox.append(m.Close(home.number))
+    def close(self, number: int) -> None:
+        self.held -= self.numbers.pop(number)
+        self.residents.discard(number)
+        self.leaving.discard(number)
+        if self.state in (State.GREETING, State.UP):  # Otherwise the next hello says it.
+            self.outbox.append(m.Close(number))
 
-    def greet(self, now: float) -> None:
+    def greet(self, now: float, unanswered: Iterable[m.Item]) -> None:
         self.state, self.heard_at = State.GREETING, now
-        self.outbox = [m.Hello(VERSION, self.client, list(self.homes))]
-        # Opens go first and in order. The shard runs no sequence number twice.
-        unanswered = [home.unanswered for home in self.homes.values() if home.unanswered]
-        self.outbox += sorted(unanswered, key=lambda item: not isinstance(item, m.Open))
+        self.outbox = [m.Hello(VERSION, self.client, list(self.numbers), m.FEATURES), *unanswered]
+
+    def take_messages(self) -> list[bytes]:
+        items, self.outbox, self.owes_receipt = self.outbox, [], False
+        return m.encode(self.old_shard.outgoing(items) if self.old_shard else items)
 
     def went_down(self, now: float, trouble: str) -> None:
-        self.disband_convoys()
         if self.state is State.UP:
             self.down_at = self.probe_at = now
         else:
@@ -141,14 +127,14 @@ class Link:
     def retry_later(self, now: float) -> None:
         self.probe_at = now + min(1.0, max(0.01, (now - self.down_at) / 20))
 
-    def is_due_a_probe(self, now: float) -> bool:
+    def is_due_a_probe(self, now: float, is_owed_a_reply: Callable[["Link"], bool]) -> bool:
         if self.probing or self.state is State.DIALLING or now < self.probe_at:
             return False
         if self.state is State.DOWN or self._failures:
             return True
         if now < self.heard_at + QUIET_SECONDS:
             return False
-        if self.is_owed_a_reply or not self.listed:
+        if is_owed_a_reply(self) or not self.listed:
             return True
         self.heard_at = now  # Silence is no sign while nothing is owed.
         return False

@@ -9,30 +9,19 @@ import heapq
 import random
 from collections import deque
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
 
 from envshard.core.link import Link
-from envshard.core.slot import Home, Slot
+from envshard.core.state import Claim, Home, Kind, Slot
 from envshard.wire import messages as m
 
 _RENEW_SECONDS = 1.0
 _URGENT_HEAD_START = 1e6
 
 
-@dataclass(eq=False)
-class Claim:
-    slots: list[Slot]
-    since: float
-    timeout: float
-    urgent: bool = False  # For an episode under way, which goes ahead of new ones.
-    optional: bool = False  # For a move, which is given up instead of waiting.
-    homes: list[Home] = field(default_factory=list)
-    unconfirmed: int = 0
-    ticket: float | None = None
-
-
 class Placement:
     def __init__(self, rng: random.Random) -> None:
+        self.homes: dict[int, Home] = {}  # By their numbers.
+        self._last_number = 0
         self._rng = rng
         self._queues: dict[bool, deque[Claim]] = {True: deque(), False: deque()}
         self._wait = m.Wait(0, 0.0)
@@ -45,8 +34,6 @@ class Placement:
             yield from (claim for claim in queue if claim.slots)
 
     def add(self, claim: Claim, first: bool = False) -> None:
-        for slot in claim.slots:
-            slot.claim = claim
         queue = self._queues[claim.urgent]
         queue.insert(0 if first else len(queue), claim)
 
@@ -54,8 +41,6 @@ class Placement:
         """Returns the slots that were in it."""
         self._give_back(claim)
         slots, claim.slots = claim.slots, []
-        for slot in slots:
-            slot.claim = None
         return slots
 
     def retry(self, claim: Claim) -> None:
@@ -64,38 +49,62 @@ class Placement:
 
     def serve(self, links: Sequence[Link], now: float, wall_time: float) -> None:
         """Open slots for as many claims as fit on `links`, which are all usable."""
-        room = sum(max(0, link.room) for link in links)
         capacity = sum(link.capacity for link in links)
         waiting = None
         for queue in self._queues.values():
             oversized = []  # They wait for more shards, and must not hold up the others meanwhile.
             while queue and waiting is None and links:
-                claim = queue[0]
-                if len(claim.slots) > capacity:
+                if queue[0].width > capacity:
                     oversized.append(queue.popleft())
-                elif len(claim.slots) > room:
-                    waiting = claim
+                elif self.open(queue[0], links):
+                    queue.popleft()
                 else:
-                    room -= len(claim.slots)
-                    self.open(queue.popleft(), links)
+                    waiting = queue[0]
             queue.extendleft(reversed(oversized))
         self._stand_in_line(waiting, links, now, wall_time)
 
-    def open(self, claim: Claim, links: Sequence[Link]) -> None:
-        """Spread the claim evenly, and otherwise prefer the least loaded shard."""
-        heap = [(0, link.used, self._rng.random(), link) for link in links if link.room > 0]
-        heapq.heapify(heap)
-        for slot in claim.slots:
-            taken, _, tie, link = heapq.heappop(heap)
-            slot.claim = claim
-            claim.homes.append(link.open(slot))
-            if link.room > 0:
-                heapq.heappush(heap, (taken + 1, link.used, tie, link))
+    def open(self, claim: Claim, links: Sequence[Link]) -> bool:
+        """Returns whether the claim fits."""
+        if (chosen := self._spread(claim, links)) is None:
+            return False
+        for slot, link in zip(claim.slots, chosen, strict=True):
+            self._last_number = number = self._last_number + 1
+            is_episode = slot.holder.kind is Kind.EPISODE
+            request = m.Open(number, slot.kwargs, is_episode, slot.width)
+            link.open(request, resident=not is_episode)
+            self.homes[number] = Home(link, number, slot, request)
+            claim.homes.append(self.homes[number])
         claim.unconfirmed = len(claim.homes)
+        return True
+
+    def close(self, home: Home) -> None:
+        if self.homes.pop(home.number, None):
+            home.link.close(home.number)
+
+    def _spread(self, claim: Claim, links: Sequence[Link]) -> list[Link] | None:
+        """A shard for each slot: evenly, and otherwise the least loaded first."""
+        heap = [(0, link.used, self._rng.random(), link) for link in links if link.room > 0]
+        if sum(link.room for *_, link in heap) < claim.width:
+            return None
+        heapq.heapify(heap)
+        chosen: list[Link] = []
+        for slot in claim.slots:
+            while heap and heap[0][0] + slot.width > heap[0][3].room:
+                heapq.heappop(heap)
+            if not heap:
+                return None
+            taken, used, tie, link = heap[0]
+            heapq.heapreplace(heap, (taken + slot.width, used, tie, link))
+            chosen.append(link)
+        if claim.slots and claim.slots[0].holder.kind is Kind.VECTOR:
+            chosen.sort(
+                key=lambda link: link.name
+            )  # Adjacent rows on one shard are copied in one piece.
+        return chosen
 
     def _give_back(self, claim: Claim) -> None:
         for home in claim.homes:
-            home.link.close(home)
+            self.close(home)
         claim.homes = []
 
     def _stand_in_line(
@@ -105,15 +114,16 @@ class Placement:
         if claim:
             if claim.ticket is None:
                 claim.ticket = wall_time - _URGENT_HEAD_START * claim.urgent
-            wait = m.Wait(len(claim.slots), claim.ticket)
+            wait = m.Wait(claim.width, claim.ticket)
         if wait != self._wait or (claim and now >= self._renew_at):
             self._wait, self._renew_at = wait, now + _RENEW_SECONDS
             for link in links:
                 link.outbox.append(wait)
 
 
-def lighter_than(link: Link, usable: Sequence[Link]) -> Link | None:
+def lighter_than(link: Link, usable: Sequence[Link], width: int) -> Link | None:
     """Where one of this link's vector slots should go to even the load, if anywhere."""
-    with_room = (each for each in usable if each.room > 0)
-    lightest = min(with_room, key=lambda each: each.residents, default=link)
-    return lightest if lightest.residents < link.residents - len(link.leaving) - 1 else None
+    with_room = (each for each in usable if each.room >= width)
+    lightest = min(with_room, key=lambda each: len(each.residents), default=link)
+    staying = len(link.residents) - len(link.leaving)
+    return lightest if len(lightest.residents) < staying - 1 else None

@@ -10,21 +10,35 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from envshard.core.convoy import Convoy
+from gymnasium.spaces import Space
+from gymnasium.vector import AutoresetMode
+
+from envshard.core import outcomes, routing
 from envshard.core.fleet import Fleet
-from envshard.core.journal import Journal
+from envshard.core.journal import Journal, Keep
 from envshard.core.link import Link, State
-from envshard.core.placement import Claim, Placement
-from envshard.core.slot import Inbox, Kind, Slot
+from envshard.core.log import Log
+from envshard.core.placement import Placement
+from envshard.core.rebuild import Reason
 from envshard.core.slots import Slots, Stats
-from envshard.errors import CapacityError, EnvShardError, EpisodeLost, ProtocolError, Unavailable
+from envshard.core.state import Answers, Claim, Holder, Inbox, Kind, Request, Rows, Slot
+from envshard.errors import (
+    CapacityError,
+    EnvShardError,
+    EpisodeLost,
+    ProtocolError,
+    ResetNeeded,
+    Unavailable,
+)
 from envshard.wire import messages as m
-from envshard.wire import values
+from envshard.wire import spaces, values
+from envshard.wire.columns import Column
 
 log = logging.getLogger("envshard")
 
 _TICK_SECONDS = 0.25
 _LONG_WAIT_SECONDS = 30.0
+_KEEP = {Kind.VECTOR: Keep.LAST, Kind.SHARE: Keep.SINCE_SEEDED, Kind.EPISODE: Keep.NONE}
 
 
 @dataclass(frozen=True)
@@ -38,6 +52,18 @@ class ShardInfo:
     draining: bool
 
 
+@dataclass(frozen=True)
+class EnvInfo:
+    """The env that a pool's shards serve, as made with their own `kwargs`."""
+
+    id: str
+    kwargs: dict[str, Any]
+    client_kwargs: list[str]
+    observation_space: Space[Any]
+    action_space: Space[Any]
+    native_autoreset_mode: AutoresetMode | None  # None unless it is a native vector env.
+
+
 class Core:
     def __init__(
         self,
@@ -48,83 +74,93 @@ class Core:
     ) -> None:
         self.wait_timeout = wait_timeout
         self.wake_at = 0.0
-        self.stirred = False  # Since the last `plan`, more has come than a convoy's results.
+        self.stirred = False  # Since the last `plan`, more has come than plain results.
         self._clock, self._wall_clock = clock, wall_clock
         self._placement = Placement(rng or random.Random())
         self.slots = Slots(self._placement, clock, wait_timeout)
         self.fleet = Fleet(self.slots, clock)
         self._logged_wait_at = 0.0
 
-    # What callers ask for. Each outcome arrives in the given inbox.
+    @property
+    def welcome(self) -> m.Welcome:
+        """What this pool's env is. Known once the pool has connected."""
+        assert self.fleet.welcome is not None
+        return self.fleet.welcome
+
+    # What callers ask for. The outcome of a step or a reset arrives in the holder's inbox.
+
+    def holder(
+        self,
+        kind: Kind,
+        inbox: Inbox,
+        autoreset: AutoresetMode | None = None,
+        truncates: bool = False,
+    ) -> Holder:
+        def warn_of_overflow(index: int, journal: Journal) -> None:
+            until = "a reset with a seed" if kind is Kind.SHARE else "its next episode"
+            if self.slots.replayable:
+                self.slots.warn(
+                    f"the journal of {kind.value} {index} passed 100,000 entries or 64 MiB and was "
+                    "dropped; it cannot be recovered "
+                    + (f"until {until}" if journal.prologue else "from now on")
+                )
+
+        return Holder(kind, Log(warn_of_overflow), inbox, autoreset, truncates)
 
     def open(
         self,
-        kind: Kind,
+        holder: Holder,
         kwargs: dict[int, bytes],
-        requests: list[Any],
-        inbox: Inbox,
         timeout: float,
+        widths: Sequence[int] | None = None,
     ) -> list[Slot]:
-        """Claim one slot for each index, all or none, and run a first request on each."""
+        """Claim one slot for each index, all or none. They may be asked something at once."""
         slots = [
-            Slot(index, each, kind, Journal(kind is Kind.VECTOR), request=request, inbox=inbox)
-            for (index, each), request in zip(kwargs.items(), requests, strict=True)
+            self._add(Slot(holder, index, each, width), Journal(_KEEP[holder.kind]))
+            for (index, each), width in zip(
+                kwargs.items(), widths or [1] * len(kwargs), strict=True
+            )
         ]
+        if holder.autoreset:
+            holder.stopped.update(kwargs)
         self.slots.claim(Claim(slots, self._clock(), timeout))
         return slots
 
-    def fork(self, parent: Slot, index: int, inbox: Inbox) -> Slot:
+    def fork(self, parent: Slot, index: int, answers: Answers) -> Slot:
         if not (self.slots.replayable and parent.journal.is_whole):
             why = "its journal was dropped" if self.slots.replayable else "it is not replayable"
-            raise EpisodeLost(f"{parent} cannot be forked: {why}", **parent.evidence())
+            raise EpisodeLost(f"{parent} cannot be forked: {why}", **outcomes.evidence(parent))
         if parent.loss:
             raise parent.loss
-        request = m.Describe(0, 0, False)
-        journal = parent.journal.copy()
-        slot = Slot(index, parent.kwargs, parent.kind, journal, request=request, inbox=inbox)
-        slot.playing = True
-        self.slots.fork(slot)
+        journal = parent.journal.copy(parent.holder.log.position)
+        slot = self._add(Slot(parent.holder, index, parent.kwargs), journal)
+        self.slots.find_home(slot, Reason.FORK)
+        self.ask(slot, m.Describe(0, 0, False), answers)
         return slot
 
-    def submit(self, slot: Slot, request: m.SlotRequest, inbox: Inbox) -> None:
-        slot.leave_convoy()
-        slot.request, slot.inbox = request, inbox
-        self.slots.advance(slot)
+    def ask(self, slot: Slot, item: m.Call | m.Describe, answers: Answers) -> None:
+        self.slots.ask(slot, Request(Rows([slot]), item, answers))
 
-    def step(
-        self,
-        slots: Sequence[Slot],
-        actions: Sequence[bytes],
-        inbox: Inbox,
-        then_reset: bool = False,
-    ) -> None:
-        """Step each slot, or reset it if its episode has ended."""
-        for slot, action in zip(slots, actions, strict=True):
-            if slot.lane:
-                slot.leave_convoy()
-            home, slot.inbox = slot.home, inbox
-            if slot.playing and home and not (slot.rebuild or slot.loss or home.link.load.draining):
-                # What `submit` would come to, without its other questions.
-                home.seq += 1
-                step = m.Step(home.number, home.seq, False, action, then_reset)
-                slot.request = home.unanswered = step
-                home.link.outbox.append(step)
-            elif slot.playing or slot.loss:
-                self.submit(slot, m.Step(0, 0, False, action, then_reset), inbox)
-            else:
-                self.submit(slot, m.plain_reset(), inbox)
+    def step(self, holder: Holder, indices: list[int], actions: Column) -> None:
+        """The caller must not change `indices` afterwards."""
+        if holder.stopped and not holder.stopped.isdisjoint(indices):
+            stopped = sorted(holder.stopped.intersection(indices))[:8]
+            raise ResetNeeded(
+                f"{holder.kind.value}s {stopped} are not in an episode; reset them before step"
+            )
+        resets, then_reset = outcomes.autoresets(holder, indices)
+        routing.advance(self.slots, holder, indices, actions, resets, then_reset)
 
-    def convoy(self, slots: Sequence[Slot], inbox: Inbox) -> Convoy | None:
-        """A faster way to `step` all of these again and again, if each is at rest."""
-        return Convoy(self.slots, slots, inbox) if all(map(self.slots.is_at_rest, slots)) else None
+    def reset(self, holder: Holder, resets: dict[int, m.Reset]) -> None:
+        holder.stopped.difference_update(resets)
+        routing.advance(self.slots, holder, [*resets], None, resets, False)
 
     def encode_kwargs(self, kwargs: Any) -> bytes:
         if kwargs is None:
             return values.EMPTY_DICT
         if not isinstance(kwargs, dict) or not all(isinstance(name, str) for name in kwargs):
             raise TypeError(f"kwargs must be a dict with text keys, not {kwargs!r}")
-        assert self.fleet.welcome is not None
-        allowed = self.fleet.welcome.client_kwargs
+        allowed = self.welcome.client_kwargs
         if "*" not in allowed and (others := [name for name in kwargs if name not in allowed]):
             raise ValueError(
                 f"the shards do not take the kwargs {others} from a client, only {allowed}; "
@@ -142,16 +178,31 @@ class Core:
     def stats(self) -> Stats:
         return replace(self.slots.stats)
 
+    def env_info(self) -> EnvInfo:
+        welcome = self.welcome
+        observation_space, action_space = map(spaces.build, values.decode(welcome.spaces))
+        mode = None if welcome.native_mode is None else AutoresetMode(welcome.native_mode)
+        kwargs, allowed = values.decode(welcome.kwargs), list(welcome.client_kwargs)
+        return EnvInfo(welcome.env, kwargs, allowed, observation_space, action_space, mode)
+
+    def check_not_vectorized(self) -> None:
+        if self.welcome.native_mode:
+            raise ValueError(
+                f"{self.welcome.env!r} is served as a native vector env, which has no single envs "
+                "or episodes; use pool.vector(n), or serve it without `vectorized`"
+            )
+
     def vacancies(self) -> int:
         """Slots that a new claim would get without waiting."""
+        if not any(link.usable for link in self.fleet.links.values()):
+            raise Unavailable(f"no shard takes new episodes: {self.fleet.troubles()}")
         room = sum(max(0, link.room) for link in self.fleet.links.values() if link.usable)
-        return room - sum(len(claim.slots) for claim in self._placement)
+        return room - sum(claim.width for claim in self._placement)
 
     def check_group_fits(self, count: int) -> None:
         """Shards that are restarting count as being as large as the others."""
-        assert self.fleet.welcome is not None
         links = [link for link in self.fleet.links.values() if not link.rejection]
-        capacity = sum(link.capacity or self.fleet.welcome.capacity for link in links)
+        capacity = sum(link.capacity or self.welcome.capacity for link in links)
         if links and count > capacity:
             raise CapacityError(
                 f"a group of {count} cannot fit the pool's {capacity} slots on {len(links)} "
@@ -162,27 +213,13 @@ class Core:
 
     def receive(self, link: Link, replies: Sequence[m.Reply]) -> None:
         """Raises ProtocolError if the shard should not be used."""
-        homes, slots = link.homes, self.slots
-        for reply in replies:
+        for reply in link.old_shard.incoming(replies) if link.old_shard else replies:
             if link.state is State.DOWN:
                 return
-            if type(reply) is m.Results:
-                home = homes.get(reply.slots[0])
-                if not (home and (lane := home.slot.lane) and lane.accept(reply)):
-                    self.receive(link, reply.items())
-                continue
-            self.stirred = True
-            if type(reply) is m.Result or isinstance(reply, m.SlotReply):
-                home = homes.get(reply.slot)
-                if home and home.slot.lane:
-                    home.slot.leave_convoy()
-                if home is None or home.seq != reply.seq or home.unanswered is None:
-                    continue  # A repeat, or from a former home.
-                if type(reply) is m.Result:
-                    slots.on_result(home, reply)
-                else:
-                    slots.on_reply(home, reply)
+            if type(reply) is m.Outcomes:
+                self.stirred |= self.slots.on_outcomes(link, reply)
             else:
+                self.stirred = True
                 self._receive_other(link, reply)
 
     def plan(self) -> None:
@@ -196,12 +233,13 @@ class Core:
             self._end_vain_waits(now)
         self._placement.serve(slots.usable, now, self._wall_clock())
         slots.leave_draining(fleet.links.values())
-        with_room = (link.residents for link in slots.usable if link.room > 0)
+        with_room = (len(link.residents) for link in slots.usable if link.room > 0)
         slots.fewest_residents = min(with_room, default=2**53)
-        for link in slots.usable:
-            if link.residents > slots.fewest_residents + 1:
-                link.disband_convoys()
         fleet.changed = slots.needs_placement = False
+
+    def _add(self, slot: Slot, journal: Journal) -> Slot:
+        slot.holder.slots[slot.index], slot.holder.log.journals[slot.index] = slot, journal
+        return slot
 
     def _receive_other(self, link: Link, reply: m.Reply) -> None:
         if isinstance(reply, m.Load):
@@ -209,9 +247,9 @@ class Core:
             link.load, link.has_load, link.owes_receipt = reply, True, True
             self.slots.needs_placement = True
         elif isinstance(reply, m.Opened):
-            home = link.homes.get(reply.slot)
-            if home and isinstance(home.unanswered, m.Open):
-                self.slots.on_opened(home, reply.granted)
+            self.slots.on_opened(link, reply)
+        elif isinstance(reply, m.SlotReply):
+            self.slots.on_reply(link, reply)
         elif isinstance(reply, m.Welcome):
             if link.state is State.GREETING:
                 self.fleet.welcomed(link, reply)
@@ -241,6 +279,6 @@ class Core:
             return Unavailable(f"no shard for {claim.slots[0]} {waited}: {self.fleet.troubles()}")
         free = sum(link.capacity - link.used for link in usable)
         return CapacityError(
-            f"{len(claim.slots)} slots wanted, {free} free on {len(usable)} shards {waited}; "
+            f"{claim.width} slots wanted, {free} free on {len(usable)} shards {waited}; "
             "raise spec.shards or spec.slotsPerShard"
         )

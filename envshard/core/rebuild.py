@@ -1,10 +1,11 @@
 """Replays a journal on a new home, in chunks, and checks each episode as it ends."""
 
 from collections import deque
+from collections.abc import Iterable, Iterator
 from enum import Enum
 
 from envshard.core.journal import Run
-from envshard.core.slot import Home
+from envshard.wire import columns
 from envshard.wire import messages as m
 
 _FIRST_CHUNK = 64
@@ -19,41 +20,54 @@ class Reason(Enum):
 
 
 class Rebuild:
-    def __init__(self, reason: Reason, runs: list[Run]) -> None:
+    def __init__(self, reason: Reason, runs: Iterable[Run]) -> None:
         self.reason = reason
-        self.home: Home | None = None
-        self.entries = sum(len(run.entries) for run in runs)
         self._runs = deque(runs)
-        self._done = 0
+        self.entries = sum(run.count for run in self._runs)
         self._chunk = _FIRST_CHUNK
+        self._begin_run()
 
     def next_request(self) -> m.Replay | None:
         """None when all has been replayed."""
         if not self._runs:
             return None
-        entries: list[m.Entry] = []
-        size = 0
-        for entry in self._runs[0].entries[self._done : self._done + self._chunk]:
-            size += _size(entry)
-            if entries and size > _CHUNK_BYTES:
+        size = sum(map(_size, self._next))
+        while len(self._next) < self._chunk and size < _CHUNK_BYTES:
+            if (entry := next(self._unread, None)) is None:
                 break
-            entries.append(entry)
-        return m.Replay(0, 0, False, entries)
+            self._next.append(entry)
+            size += _size(entry)
+        # An entry may be nearly as large as a message, and then it must travel alone.
+        too_large = size > _CHUNK_BYTES and len(self._next) > 1
+        return m.Replay(0, 0, False, self._next[: -1 if too_large else None])
 
     def check(self, reply: m.SlotReply) -> str | None:
         """Take in the reply. Returns what went wrong, if anything."""
         if not isinstance(reply, m.Replayed):
             return f"its replay failed with {getattr(reply, 'message', reply)}"
-        self._done += reply.count
+        del self._next[: reply.count]
+        self._left -= reply.count
         self._chunk = 2 * reply.count + 1  # The shard stops at the end of its turn.
-        run = self._runs[0]
-        if self._done >= len(run.entries):
-            self._runs.popleft()
-            self._done = 0
+        if self._left <= 0:
+            run = self._runs.popleft()
+            self._begin_run()
             if run.checksum is not None and run.checksum != reply.checksum:
                 which = "previous" if self._runs else "current"
                 return f"a replay of its {which} episode gave other results"
         return None
+
+    def _begin_run(self) -> None:
+        run = self._runs[0] if self._runs else Run()
+        self._unread, self._left = _one_by_one(run), run.count
+        self._next: list[m.Entry] = []
+
+
+def _one_by_one(run: Run) -> Iterator[m.Entry]:
+    for entry in run.entries:
+        if isinstance(entry, m.Item):
+            yield entry
+        else:
+            yield from columns.encoded(entry)
 
 
 def _size(entry: m.Entry) -> int:

@@ -7,15 +7,16 @@ Invariants:
 """
 
 import logging
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from envshard.core import blame
+from envshard.core import blame, outcomes
 from envshard.core.journal import Run
 from envshard.core.link import Link
-from envshard.core.placement import Claim, Placement, lighter_than
+from envshard.core.pending import Pending
+from envshard.core.placement import Placement, lighter_than
 from envshard.core.rebuild import Reason, Rebuild
-from envshard.core.slot import Home, Kind, Slot
+from envshard.core.state import Claim, Home, Kind, Nowhere, Placing, Replaying, Request, Rows, Slot
 from envshard.errors import EnvError, EpisodeLost, ProtocolError
 from envshard.wire import messages as m
 
@@ -36,6 +37,7 @@ class Stats:
 class Slots:
     def __init__(self, placement: Placement, clock: Callable[[], float], timeout: float) -> None:
         self.stats = Stats()
+        self.pending = Pending()
         self.warnings: list[str] = []
         self.replayable = True
         self.usable: list[Link] = []
@@ -43,196 +45,259 @@ class Slots:
         self.needs_placement = False
         self._placement, self._clock, self._timeout = placement, clock, timeout
 
-    def advance(self, slot: Slot) -> None:
-        """Do the next thing that the slot's state allows. Safe to call at any time."""
-        request, home = slot.request, slot.home
-        if slot.loss and isinstance(request, m.Step | m.Reset):
-            loss, slot.loss, slot.playing, request = slot.loss, None, False, None
-            slot.answer(loss)
-        if slot.claim or slot.rebuild:
-            return
-        if home is None:
-            if request is not None or slot.journal.runs:
-                self._find_home(slot)
-        elif home.unanswered is None:
-            home.link.leaving.discard(home)
-            if home.link.draining and self._leave(slot, home):
-                return
-            if isinstance(request, m.Step) and home.link.draining:
-                request.then_reset = False  # The next episode belongs on another shard.
-            if request is not None:
-                home.send(request)
+    # What the slots' holders ask for.
 
-    def release(self, slot: Slot) -> None:
-        slot.leave_convoy()
-        slot.request = None
-        if slot.claim:
-            claim = slot.claim
-            if others := [each for each in self._placement.cancel(claim) if each is not slot]:
-                self.claim(Claim(others, claim.since, claim.timeout, claim.urgent))
-        self._vacate(slot)
-        slot.journal.forget_episodes()
-
-    def claim(self, claim: Claim) -> None:
+    def claim(self, claim: Claim, rebuild: Rebuild | None = None) -> None:
+        for slot in claim.slots:
+            _enter(slot, Placing(claim, rebuild))
         self._placement.add(claim)
         self.needs_placement = True
 
-    def fork(self, slot: Slot) -> None:
-        """Give a new slot, which holds a copy of a journal, a home."""
-        self._find_home(slot, Reason.FORK)
+    def find_home(self, slot: Slot, reason: Reason | None = None) -> None:
+        reason = reason or (Reason.RECOVERY if slot.journal.runs else Reason.FRESH)
+        claim = Claim([slot], self._clock(), self._timeout, urgent=True)
+        self.claim(claim, Rebuild(reason, slot.journal.replay()))
+
+    def ask(self, slot: Slot, request: Request) -> None:
+        """For a request of this slot alone, which may have to wait."""
+        slot.request = request
+        self.proceed(slot)
+
+    def proceed(self, slot: Slot) -> None:
+        """Do the next thing that the slot's state allows. Safe to call at any time."""
+        outcomes.report_loss(slot)
+        state, request = slot.state, slot.request
+        if state is Nowhere.HOMELESS:
+            if request or slot.journal.runs:
+                self.find_home(slot)
+        elif isinstance(state, Home) and not (request and request.link):
+            state.link.leaving.discard(state.number)
+            if state.link.draining and self._leave(slot, state):
+                return
+            if request:
+                if state.link.draining and isinstance(request.item, m.Advance):
+                    request.item.then_reset = False  # The next episode belongs on another shard.
+                self._send(request, state)
+
+    def release(self, slots: Iterable[Slot]) -> None:
+        broken: dict[Claim, list[Slot]] = {}
+        for slot in slots:
+            if slot.state is Nowhere.CLOSED:
+                continue
+            if isinstance(slot.state, Placing) and slot.state.claim not in broken:
+                broken[slot.state.claim] = self._placement.cancel(slot.state.claim)
+            self._vacate(slot, Nowhere.CLOSED)
+            slot.request = slot.loss = None
+            del slot.holder.slots[slot.index], slot.holder.log.journals[slot.index]
+        for claim, members in broken.items():
+            if others := [slot for slot in members if slot.state is not Nowhere.CLOSED]:
+                self.claim(Claim(others, claim.since, claim.timeout, claim.urgent))
 
     def give_up(self, claim: Claim, error: Exception) -> None:
         for slot in self._placement.cancel(claim):
-            slot.rebuild = None
-            slot.fail(error)
+            _enter(slot, Nowhere.HOMELESS)
+            outcomes.answer(slot, error)
         self.needs_placement = True
 
-    def on_opened(self, home: Home, granted: bool) -> None:
-        claim = home.slot.claim
-        assert claim is not None
-        if not granted:
+    # What the shards say.
+
+    def on_opened(self, link: Link, reply: m.Opened) -> None:
+        home = self._placement.homes.get(reply.slot)
+        if not (home and home.link is link and home.opening):
+            return
+        assert isinstance(home.slot.state, Placing)
+        claim = home.slot.state.claim
+        if not reply.granted:
             self._refused(claim)
             return
-        home.unanswered = None
+        home.opening = None
         claim.unconfirmed -= 1
-        if claim.unconfirmed:
-            return
-        for granted_home in claim.homes:
-            slot = granted_home.slot
-            slot.claim = None
-            if slot.rebuild:
-                slot.rebuild.home = granted_home
-                self._replay(slot, slot.rebuild)
+        for granted in [] if claim.unconfirmed else claim.homes:
+            slot, placing = granted.slot, granted.slot.state
+            assert isinstance(placing, Placing)
+            if placing.rebuild:
+                self._replay(slot, Replaying(granted, placing.rebuild, placing.former))
             else:
-                self._settle(slot, granted_home)
+                self._settle(slot, granted)
 
-    def on_result(self, home: Home, result: m.Result) -> None:
-        slot, request = home.slot, home.unanswered
-        home.unanswered, home.running = None, False
-        slot.answer(result)
-        if type(request) is m.Step:
-            self.add_steps(slot, (request.action,), result.checksum)
-            if result.terminated or result.truncated:
-                slot.end_episode()
-            if restart := result.restart:
-                slot.begin_episode(m.plain_reset(), restart.start, restart.checksum)
-                self._even_out(slot, home)
-        elif type(request) is m.Reset:
-            slot.begin_episode(request, result.start, result.checksum)
-            self._even_out(slot, home)
-        else:
-            raise ProtocolError(f"the shard answered {type(request).__name__} with a result")
-        if home.link.load.draining and (slot.playing or slot.kind is Kind.VECTOR):
-            self.advance(slot)
-
-    def add_steps(self, slot: Slot, actions: Sequence[bytes], checksum: int) -> None:
-        if slot.journal.add_steps(actions, checksum):
-            self._warn_of_overflow(slot)
-
-    def is_at_rest(self, slot: Slot) -> bool:
-        """Whether its next steps will take nothing but sending them."""
-        home = slot.home
-        if home is None or slot.request or slot.rebuild or slot.loss:
+    def on_outcomes(self, link: Link, reply: m.Outcomes) -> bool:
+        """Returns whether they may have led to more that must be sent."""
+        if not (request := self.pending.find(link, reply.seq)):
+            return False  # A repeat, or from a former home.
+        reply.check()
+        if not isinstance(request.item, m.Advance):
+            raise ProtocolError(f"the shard answered {type(request.item).__name__} with a result")
+        if not (part := self.pending.answered(request, reply.slots)):
             return False
-        return home.link.usable and not self._should_move(slot, home)
+        first = part.rows.slots[0]
+        first.suspicion = None  # A suspect is always asked alone.
+        begun = outcomes.deliver(part, reply)
+        if link.load.draining or first.request:
+            for slot in part.rows.slots:
+                self.proceed(slot)
+            return True
+        if begun and len(link.residents) > self.fewest_residents + 1:
+            for slot in begun:
+                self._even_out(slot)
+            return True
+        return False
 
-    def on_reply(self, home: Home, reply: m.SlotReply) -> None:
-        slot, request = home.slot, home.unanswered
+    def on_reply(self, link: Link, reply: m.SlotReply) -> None:
+        if not (whole := self.pending.find(link, reply.seq)):
+            return
         if isinstance(reply, m.Running):
-            home.running = True
+            whole.running = True
             return
-        home.unanswered, home.running = None, False
-        if slot.rebuild and slot.rebuild.home is home:
-            if problem := slot.rebuild.check(reply):
-                self._rebuild_failed(slot, slot.rebuild.reason, problem)
+        if isinstance(whole.item, m.Advance) and not isinstance(reply, m.Failed):
+            raise ProtocolError(f"the shard answered a step with {type(reply).__name__}")
+        if not (request := self.pending.answered(whole, [reply.slot])):
+            return
+        (slot,) = request.rows.slots
+        if isinstance(state := slot.state, Replaying):
+            state.request = None
+            if problem := state.rebuild.check(reply):
+                self._rebuild_failed(slot, state, problem)
             else:
-                self._replay(slot, slot.rebuild)
+                self._replay(slot, state)
             return
+        slot.request = request
         changed = isinstance(reply, m.Returned | m.Failed) and reply.changed
-        if isinstance(request, m.Call) and changed and slot.journal.add_call(request):
-            self._warn_of_overflow(slot)
-        if isinstance(reply, m.Failed):
-            slot.fail(slot.error_for(reply))
-        else:
-            slot.answer(reply)
-        self.advance(slot)
+        if isinstance(request.item, m.Call) and changed:
+            slot.journal.add_call(request.item)
+            slot.holder.log.trim(slot.index)
+        outcomes.answer(slot, outcomes.error_for(slot, reply) if type(reply) is m.Failed else reply)
+        self.proceed(slot)
+
+    # What the fleet asks and reports.
+
+    def homes_on(self, link: Link) -> list[Home]:
+        return [self._placement.homes[number] for number in link.numbers]
+
+    def unanswered(self, link: Link) -> Iterator[m.Item]:
+        yield from (home.opening for home in self.homes_on(link) if home.opening)
+        yield from self.pending.unanswered(link)
 
     def on_homes_gone(self, homes: Sequence[Home], cause: str, culprit: int | None) -> None:
         """`culprit` is the home whose call was running: 0 if none of these, None if unknown."""
+        in_flight = {home: request for home in homes if (request := _sent_to(home))}
         if culprit is None:
-            culprit = next((home.number for home in homes if home.running), None)
-        refused: dict[Claim, None] = {}
+            culprit = next((home.number for home, each in in_flight.items() if each.running), None)
+        for home in in_flight:
+            home.slot.suspicion = blame.after_death(home.slot.suspicion, home.number, culprit)
         for home in homes:
-            slot = home.slot
-            home.link.close(home)
-            if slot.claim and slot.home is not home:
-                refused[slot.claim] = None
-        for claim in refused:
+            self._close(home)
+        placing = [(home, home.slot.state) for home in homes]
+        for claim in dict.fromkeys(
+            state.claim
+            for home, state in placing
+            if isinstance(state, Placing) and state.former is not home
+        ):
             self._refused(claim)
         for home in homes:
-            slot = home.slot
-            if slot.home is home or (slot.rebuild and slot.rebuild.home is home):
-                self._lose_home(slot, home, cause, culprit)
+            slot, state = home.slot, home.slot.state
+            if isinstance(state, Replaying) and state.home is home:
+                self._lose_new_home(slot, state, cause)
+            elif isinstance(state, Replaying) and state.former is home:
+                state.former, state.rebuild.reason = None, _after_losing_home(slot)
+            elif state is home or (isinstance(state, Placing) and state.former is home):
+                self._lose_home(slot, cause)
 
     def leave_draining(self, links: Iterable[Link]) -> None:
         for link in links:
-            if link.draining:
-                link.disband_convoys()
-                for home in list(link.homes.values()):
-                    if not any(each.room > 0 for each in self.usable):
-                        return
-                    self.advance(home.slot)
+            homes = self.homes_on(link) if link.draining else []
+            for home in homes:
+                home.slot.holder.routes = None
+            for home in homes:
+                if not any(each.room > 0 for each in self.usable):
+                    break
+                self.proceed(home.slot)
 
-    def _lose_home(self, slot: Slot, home: Home, cause: str, culprit: int | None) -> None:
-        if home.unanswered is not None:
-            slot.suspicion = blame.after_death(slot.suspicion, home.number, culprit)
-        deadly = slot.suspicion is not None and slot.suspicion.is_proven
-        reason = slot.rebuild.reason if slot.rebuild else None
-        if slot.home is not home:  # The home that was being built.
-            assert reason is not None
-            if deadly:
-                self._rebuild_failed(slot, reason, f"its replay ended a worker twice: {cause}")
-                return
-            slot.rebuild = None
-            if reason is Reason.FORK:
-                self.fork(slot)
-            self.advance(slot)
-            return
-        if slot.claim:
-            self._placement.cancel(slot.claim)
-        self._vacate(slot)
-        if deadly:
-            self._blame(slot, cause)
+    def warn(self, message: str) -> None:
+        log.warning("%s", message)
+        self.warnings.append(message)
+
+    # Losing a home.
+
+    def _lose_home(self, slot: Slot, cause: str) -> None:
+        if isinstance(slot.state, Placing):
+            self._placement.cancel(slot.state.claim)
+        self._vacate(slot, Nowhere.HOMELESS)
+        if slot.suspicion and slot.suspicion.is_proven:
+            self._blame(slot, f"ended a worker twice: {cause}")
         elif not self.replayable and slot.journal.has_begun:
             self._lose(slot, f"{cause}, and the env is not replayable")
         elif slot.pinned:
             self._lose(slot, f"{cause}, and an earlier replay of it gave other results")
         elif not slot.journal.is_whole:
             self._lose(slot, f"{cause}, and its journal had been dropped")
-        self.advance(slot)
+        self.proceed(slot)
 
-    def _blame(self, slot: Slot, cause: str) -> None:
-        """The request has ended a worker twice."""
-        if isinstance(slot.request, m.Step):
-            self._lose(slot, f"its action ended a worker twice: {cause}")
+    def _lose_new_home(self, slot: Slot, state: Replaying, cause: str) -> None:
+        if slot.suspicion and slot.suspicion.is_proven:
+            self._rebuild_failed(slot, state, f"its replay ended a worker twice: {cause}")
             return
-        what = type(slot.request).__name__.lower().replace("describe", "constructor")
-        error = EnvError(f"the {what} of {slot} ended a worker twice: {cause}", **slot.evidence())
-        slot.fail(error)
+        _enter(slot, state.former or Nowhere.HOMELESS)
+        if state.rebuild.reason is Reason.FORK:
+            self.find_home(slot, Reason.FORK)
+        self.proceed(slot)
+
+    def _blame(self, slot: Slot, offence: str) -> None:
+        if (what := outcomes.what_is_asked(slot)) == "step":
+            self._lose(slot, f"its action {offence}")
+        else:
+            error = EnvError(f"the {what} of {slot} {offence}", **outcomes.evidence(slot))
+            outcomes.answer(slot, error)
 
     def _lose(self, slot: Slot, why: str) -> None:
         self.stats.lost += 1
-        slot.loss = EpisodeLost(f"{slot} is lost: {why}", **slot.evidence())
+        slot.loss = EpisodeLost(f"{slot} is lost: {why}", **outcomes.evidence(slot))
         log.warning("%s", slot.loss)
         slot.journal.forget_episodes()
         slot.pinned, slot.suspicion = False, None
-        if isinstance(slot.request, m.Call) and not self.replayable:
-            slot.answer(slot.loss)  # It may have run.
+        if outcomes.what_is_asked(slot) == "call" and not self.replayable:
+            outcomes.answer(slot, slot.loss)  # It may have run.
 
-    def _find_home(self, slot: Slot, reason: Reason | None = None) -> None:
-        reason = reason or (Reason.RECOVERY if slot.journal.runs else Reason.FRESH)
-        slot.rebuild = Rebuild(reason, list(slot.journal.replay()))
-        self.claim(Claim([slot], self._clock(), self._timeout, urgent=True))
+    # Moving by choice.
+
+    def _leave(self, slot: Slot, home: Home) -> bool:
+        """Start to take the slot off a draining shard, if that can be done now."""
+        targets = [link for link in self.usable if link.room >= slot.width]
+        if not targets or (slot.holder.kind is Kind.EPISODE and _is_over(slot)):
+            return False
+        if self._can_move(slot) or not slot.journal.has_begun:
+            self._move(slot, home, targets)
+        elif outcomes.what_is_asked(slot) == "reset":
+            self.warn(
+                f"{slot} gets a fresh env, because {home.link.name} is draining and its own "
+                "cannot be rebuilt; state that outlives a reset starts again"
+            )
+            slot.journal.forget_episodes()
+            slot.pinned = False
+            self._vacate(slot, Nowhere.HOMELESS)
+            self.find_home(slot)
+        else:
+            return False
+        return True
+
+    def _even_out(self, slot: Slot) -> None:
+        """Only a move that replays the episode before can show that the env is the same."""
+        home = slot.state
+        if not (isinstance(home, Home) and home.number in home.link.residents):
+            return
+        target = lighter_than(home.link, self.usable, slot.width)
+        if target and self._can_move(slot) and len(slot.journal.runs) > 1:
+            home.link.leaving.add(home.number)
+            self._move(slot, home, [target])
+
+    def _can_move(self, slot: Slot) -> bool:
+        return self.replayable and not slot.pinned and slot.journal.is_whole
+
+    def _move(self, slot: Slot, home: Home, targets: list[Link]) -> None:
+        claim = Claim([slot], self._clock(), self._timeout, optional=True)
+        _enter(slot, Placing(claim, Rebuild(Reason.MOVE, slot.journal.replay()), home))
+        self._placement.open(claim, targets)
+
+    # Arriving in a new home.
 
     def _refused(self, claim: Claim) -> None:
         self.needs_placement = True
@@ -240,54 +305,19 @@ class Slots:
             self._placement.retry(claim)
             return
         for slot in self._placement.cancel(claim):
-            slot.rebuild = None
-            self.advance(slot)
+            assert isinstance(slot.state, Placing) and slot.state.former
+            _enter(slot, slot.state.former)
+            self.proceed(slot)
 
-    def _leave(self, slot: Slot, home: Home) -> bool:
-        """Start to take the slot off a draining shard, if that can be done now."""
-        targets = [link for link in self.usable if link.room > 0]
-        if not targets:
-            return False
-        journal = slot.journal
-        if self._can_move(slot) or not journal.has_begun:
-            self._move(slot, targets)
-        elif isinstance(slot.request, m.Reset):
-            self._warn(
-                f"{slot} gets a fresh env, because {home.link.name} is draining and its own "
-                "cannot be rebuilt; state that outlives a reset starts again"
-            )
-            journal.forget_episodes()
-            slot.pinned = False
-            self._vacate(slot)
-            self._find_home(slot)
-        else:
-            return False
-        return True
-
-    def _should_move(self, slot: Slot, home: Home) -> bool:
-        return home.link.residents > self.fewest_residents + 1 and self._can_move(slot)
-
-    def _even_out(self, slot: Slot, home: Home) -> None:
-        can_check = self._should_move(slot, home) and len(slot.journal.runs) > 1
-        if can_check and (target := lighter_than(home.link, self.usable)):
-            home.link.leaving.add(home)
-            self._move(slot, [target])
-
-    def _can_move(self, slot: Slot) -> bool:
-        return self.replayable and slot.journal.is_whole and not slot.pinned
-
-    def _move(self, slot: Slot, targets: list[Link]) -> None:
-        slot.rebuild = Rebuild(Reason.MOVE, list(slot.journal.replay()))
-        self._placement.open(Claim([slot], self._clock(), self._timeout, optional=True), targets)
-
-    def _replay(self, slot: Slot, rebuild: Rebuild) -> None:
-        home = rebuild.home
-        assert home is not None
-        if request := rebuild.next_request():
-            home.send(request)
+    def _replay(self, slot: Slot, state: Replaying) -> None:
+        home, rebuild = state.home, state.rebuild
+        if item := rebuild.next_request():
+            _enter(slot, state)
+            state.request = Request(Rows([slot]), item)
+            self._send(state.request, home)
             return
-        slot.rebuild = None
-        self._vacate(slot)
+        if state.former:
+            self._close(state.former)
         if rebuild.reason in (Reason.RECOVERY, Reason.MOVE):
             self.stats.replayed += rebuild.reason is Reason.RECOVERY
             self.stats.moved += rebuild.reason is Reason.MOVE
@@ -297,42 +327,68 @@ class Slots:
         self._settle(slot, home)
 
     def _settle(self, slot: Slot, home: Home) -> None:
-        slot.home, slot.shard_name = home, home.link.name
-        self.advance(slot)
+        _enter(slot, home)
+        slot.shard_name = home.link.name
+        self.proceed(slot)
 
-    def _rebuild_failed(self, slot: Slot, reason: Reason, problem: str) -> None:
-        former, slot.home = slot.home, None
-        self._vacate(slot)
-        slot.home = former
-        slot.suspicion = None
+    def _rebuild_failed(self, slot: Slot, state: Replaying, problem: str) -> None:
+        self._close(state.home)
+        _enter(slot, state.former or Nowhere.HOMELESS)
+        slot.suspicion, reason = None, state.rebuild.reason
         if reason is Reason.MOVE and slot.journal.runs:
             slot.pinned = True
             log.warning("%s stays on %s: %s", slot, slot.shard_name, problem)
         elif reason is Reason.RECOVERY:
             self._lose(slot, f"{slot.shard_name} lost its env, and {problem}")
         elif reason is Reason.FORK:
-            slot.answer(EpisodeLost(f"the fork is not exact: {problem}", **slot.evidence()))
+            error = EpisodeLost(f"the fork is not exact: {problem}", **outcomes.evidence(slot))
             slot.journal.forget_episodes()
+            outcomes.answer(slot, error)
         else:
-            self._warn(f"the fresh env of {slot} lacks its earlier set_attr and call: {problem}")
+            self.warn(f"the fresh env of {slot} lacks its earlier set_attr and call: {problem}")
             slot.journal.prologue = Run()
-        self.advance(slot)
+        self.proceed(slot)
 
-    def _vacate(self, slot: Slot) -> None:
-        for home in (slot.home, slot.rebuild and slot.rebuild.home):
-            if home:
-                home.link.close(home)
-        slot.home = slot.rebuild = None
+    def _send(self, request: Request, home: Home) -> None:
+        self.pending.send(request, home.link, [home.number], home.slot.suspicion is not None)
+
+    def _vacate(self, slot: Slot, then: Nowhere) -> None:
+        state = slot.state
+        if isinstance(state, Home | Replaying):
+            self._close(state if isinstance(state, Home) else state.home)
+        if isinstance(state, Placing | Replaying) and state.former:
+            self._close(state.former)
+        _enter(slot, then)
+
+    def _close(self, home: Home) -> None:
+        """A caller's request that was in flight there waits again."""
+        if request := _sent_to(home):
+            unsent, state = self.pending.recall(request, home.number), home.slot.state
+            if isinstance(state, Replaying):
+                state.request = None
+            else:
+                home.slot.request = unsent
+        self._placement.close(home)
         self.needs_placement = True
 
-    def _warn_of_overflow(self, slot: Slot) -> None:
-        if self.replayable:
-            until = "until its next episode" if slot.journal.prologue else "from now on"
-            self._warn(
-                f"the journal of {slot} passed 100,000 entries or 64 MiB and was dropped; "
-                f"it cannot be recovered {until}"
-            )
 
-    def _warn(self, message: str) -> None:
-        log.warning("%s", message)
-        self.warnings.append(message)
+def _enter(slot: Slot, state: Nowhere | Placing | Replaying | Home) -> None:
+    slot.state, slot.holder.routes = state, None
+
+
+def _sent_to(home: Home) -> Request | None:
+    state = home.slot.state
+    if isinstance(state, Replaying):
+        request = state.request if state.home is home else None
+    else:
+        request = home.slot.request if state is home else None
+    return request if request and request.link else None
+
+
+def _after_losing_home(slot: Slot) -> Reason:
+    """What a move becomes when the home that it was leaving is gone."""
+    return Reason.RECOVERY if slot.journal.runs else Reason.FRESH
+
+
+def _is_over(slot: Slot) -> bool:
+    return bool(slot.journal.runs) and slot.journal.runs[-1].finished

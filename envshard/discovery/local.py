@@ -66,6 +66,7 @@ class LocalSource(Source):
         slots: int,
         step_timeout: float,
         replayable: bool,
+        vectorized: bool,
     ) -> "LocalSource":
         shards = _cpu_count() if shards is None else shards
         for name, count in (("shards", shards), ("slots", slots)):
@@ -86,6 +87,7 @@ class LocalSource(Source):
             "ENVSHARD_SLOTS": str(slots),
             "ENVSHARD_STEP_TIMEOUT": str(step_timeout),
             "ENVSHARD_NO_REPLAY": str(not replayable),
+            "ENVSHARD_VECTORIZED": str(bool(vectorized)),
             "ENVSHARD_LOG_LEVEL": "error",
         }
         factory = cloudpickle.dumps((source, kwargs or {}))

@@ -6,14 +6,15 @@ from typing import Any
 import numpy as np
 
 
-def indices(env_id: Any, count: int) -> Sequence[int]:
-    if env_id is None:
-        return range(count)
+def indices(env_id: Any, count: int, known: list[int] | None = None) -> list[int]:
+    """If they equal `known`, which is valid, that very list is returned."""
     array = np.atleast_1d(env_id)
     if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
         raise TypeError(f"env_id must be an index or a list of indices, not {env_id!r}")
     found: list[int] = array.tolist()
-    if not all(0 <= index < count for index in found) or len(set(found)) != len(found):
+    if found == known:
+        return known
+    if found and not (0 <= min(found) <= max(found) < count and len(set(found)) == len(found)):
         raise ValueError(f"env_id must be distinct indices below {count}, not {found}")
     return found
 

@@ -1,22 +1,26 @@
 """One remote env."""
 
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import gymnasium
 
 from envshard.core import requests
 from envshard.errors import EpisodeLost, ResetNeeded
-from envshard.sync.held import Held, check, returned
+from envshard.steps import Step, Steps, check, returned
+from envshard.sync.held import Held
 from envshard.wire import messages as m
-from envshard.wire import values
+
+_ONLY = [0]
 
 
 class RemoteEnv(gymnasium.Env[Any, Any]):
     """A `gymnasium.Env` that runs on a shard. Made by `Pool.env`."""
 
     def __init__(self, held: Held) -> None:
-        self._held = held
+        self._held, self._core = held, held.session.core
+        self._steps: Steps = held.holder.inbox
         self.observation_space, self.action_space = held.observation_space, held.action_space
         self.metadata, self.render_mode = held.details["metadata"], held.details["render_mode"]
         self._needs_reset = True
@@ -27,21 +31,21 @@ class RemoteEnv(gymnasium.Env[Any, Any]):
         request = requests.reset(seed, options)
         super().reset(seed=None if seed is None else int(seed))
         self._needs_reset, lost = True, {}
-        while isinstance(outcome := self._run(request), EpisodeLost):
+        while isinstance(outcome := self._run(self._core.reset, {0: request}), EpisodeLost):
             warnings.warn(f"{outcome}; going on with a fresh env", RuntimeWarning, stacklevel=2)
             lost = {"envshard_lost": True}
         observation, *_, info = self._unpack(outcome)
         return observation, info | lost
 
-    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+    def step(self, action: Any) -> Step:
         self._held.check_open()
-        request = m.Step(0, 0, False, m.encode_checked("an action", action))
+        encoded = m.encode_checked("an action", action)
         if self._needs_reset:
             raise ResetNeeded(
                 "call reset before step, and after a step that failed or was interrupted"
             )
         self._needs_reset = True
-        return self._unpack(self._run(request))
+        return self._unpack(self._run(self._core.step, _ONLY, [encoded]))
 
     def render(self) -> Any:
         return self._call("render")
@@ -58,19 +62,23 @@ class RemoteEnv(gymnasium.Env[Any, Any]):
     def close(self) -> None:
         self._held.close()
 
-    def _run(self, request: m.SlotRequest) -> Any:
-        return self._held.run([0], lambda _: request)[0]
+    def _run(self, start: Callable[..., None], *arguments: Any) -> Any:
+        held = self._held
+        held.check_open()
+        with held.session:
+            held.settle(_ONLY)
+            self._steps.clear()  # It may hold the result of a step that was interrupted.
+            start(held.holder, *arguments)
+            held.session.wait(self._steps.__len__)
+            return self._steps.pop(0)
 
     def _call(self, name: str, *args: Any, **kwargs: Any) -> Any:
-        outcome = self._run(requests.call(name, args, kwargs))
-        check(self._held.slots[0].loss)  # Or the answer would come from a fresh env.
+        (outcome,) = self._held.call(_ONLY, lambda _: requests.call(name, args, kwargs))
+        check(self._held.holder.slots[0].loss)  # Or the answer would come from a fresh env.
         return returned(outcome)
 
-    def _unpack(self, outcome: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        result: m.Result = check(outcome)
+    def _unpack(self, outcome: Any) -> Step:
+        self._held.session.driver.show_warnings()
+        step: Step = check(outcome)
         self._needs_reset = False
-        driver = self._held.session.driver
-        info = driver.decode_info(result.info)
-        driver.show_warnings()
-        observation = values.decode(result.observation)
-        return observation, result.reward, result.terminated, result.truncated, info
+        return step

@@ -2,36 +2,40 @@
 
 import weakref
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 from gymnasium.spaces import Space
 
-from envshard.core.slot import Inbox, Kind, Slot
-from envshard.errors import ProtocolError, UsageError
+from envshard.core.state import Answers, Holder
+from envshard.errors import UsageError
+from envshard.steps import check
 from envshard.sync.session import Session
 from envshard.wire import messages as m
 from envshard.wire import spaces, values
 
 
 class Held:
-    def __init__(self, session: Session, kwargs: Sequence[Any], pool: object) -> None:
+    def __init__(
+        self,
+        session: Session,
+        holder: Holder,
+        kwargs: Sequence[Any],
+        pool: object,
+        widths: Sequence[int] | None = None,
+    ) -> None:
         self._pool = pool  # A pool closes when it is dropped, which it must not while in use.
-        self.session = session
-        core, inbox = session.core, Inbox()
+        self.session, self.holder = session, holder
+        self.interrupted = False  # Whether a request may have been left in flight.
+        core, answers = session.core, Answers()
         encoded = dict(enumerate(map(core.encode_kwargs, kwargs)))
-        requests = [m.Describe(0, 0, False) for _ in kwargs]
-        self.slots: list[Slot] = []
-        self.interrupted = False  # Whether a call may have been left in flight.
-        release = partial(_release, session, self.slots)
-        self._finalizer = weakref.finalize(self, session.driver.post, release)
+        self._release: Callable[[], None] = lambda: core.slots.release([*holder.slots.values()])
+        self._finalizer = weakref.finalize(self, session.driver.post, self._release)
         try:
             with session:
-                self.slots += core.open(
-                    Kind.VECTOR, encoded, requests, inbox, session.driver.timeout
-                )
-                session.wait(lambda: len(inbox) == len(kwargs) or _any_failed(inbox))
-            described = [check(inbox[index]) for index in sorted(inbox)]
+                for slot in core.open(holder, encoded, session.driver.timeout, widths):
+                    core.ask(slot, m.Describe(0, 0, False), answers)
+                session.wait(lambda: len(answers) == len(kwargs) or _any_failed(answers))
+            described = [check(answers[index]) for index in sorted(answers)]
             for index, each in enumerate(described):
                 if each.spaces != described[0].spaces:
                     raise ValueError(f"env {index} has other spaces than env 0; check its kwargs")
@@ -46,60 +50,43 @@ class Held:
         self.details: dict[str, Any] = values.decode(described[0].details)
 
     def check_open(self) -> None:
-        if not self._finalizer.alive:
+        if not self.holder.slots:
             raise UsageError("the env is closed")
 
-    def settle(self, slots: Sequence[Slot]) -> None:
+    def settle(self, indices: Sequence[int]) -> None:
         """Inside the session: wait for earlier requests, whose outcomes go where they were sent."""
-        waiting = [slot for slot in slots if slot.request is not None]
+        waiting = [self.holder.slots[index] for index in indices]
 
         def settled() -> bool:
             while waiting and waiting[-1].request is None:
                 waiting.pop()
             return not waiting
 
-        self.session.wait(settled)
+        if not settled():
+            self.session.wait(settled)
+            self.check_open()
 
-    def run(self, indices: Sequence[int], request: Callable[[int], m.SlotRequest]) -> list[Any]:
-        """Each has an inbox of its own, so an interrupted call's outcome reaches nobody."""
+    def call(self, indices: Sequence[int], request: Callable[[int], m.Call]) -> list[Any]:
+        """Each has answers of its own, so an interrupted call's outcome reaches nobody."""
         self.check_open()
-        slots, inbox = [self.slots[index] for index in indices], Inbox()
-        requests = [request(index) for index in indices]
+        calls, answers = [request(index) for index in indices], Answers()
         with self.session:
-            self.settle(slots)
-            for slot, each in zip(slots, requests, strict=True):
-                self.session.core.submit(slot, each, inbox)
+            self.settle(indices)
+            for index, call in zip(indices, calls, strict=True):
+                self.session.core.ask(self.holder.slots[index], call, answers)
             before, self.interrupted = self.interrupted, True
-            self.session.wait(lambda: len(inbox) == len(slots))
+            self.session.wait(lambda: len(answers) == len(calls))
             self.interrupted = before
         self.session.driver.show_warnings()
-        return [inbox[index] for index in indices]
+        return [answers[index] for index in indices]
 
     def close(self) -> None:
         driver = self.session.driver
         if self._finalizer.detach() and driver.is_ours and not driver.closed:
             with self.session:
-                _release(self.session, self.slots)
+                self._release()
+        self.holder.slots.clear()
 
 
-def check(outcome: Any) -> Any:
-    if isinstance(outcome, Exception):
-        raise outcome
-    return outcome
-
-
-def returned(outcome: Any) -> Any:
-    if not isinstance(check(outcome), m.Returned):
-        raise ProtocolError(f"the shard answered a call with {type(outcome).__name__}")
-    return values.decode(outcome.value)
-
-
-def _any_failed(inbox: Inbox) -> bool:
-    return any(issubclass(kind, Exception) for kind in set(map(type, inbox.values())))
-
-
-def _release(session: Session, slots: list[Slot]) -> None:
-    if slots and slots[0].claim and not slots[0].rebuild:
-        session.core.slots.give_up(slots[0].claim, UsageError("the env is closed"))
-    for slot in slots:
-        session.core.slots.release(slot)
+def _any_failed(answers: Answers) -> bool:
+    return any(issubclass(kind, Exception) for kind in set(map(type, answers.values())))

@@ -1,41 +1,55 @@
 """Many envs' infos as one dict of arrays and masks, by Gymnasium's own rule."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 from gymnasium.vector import VectorEnv
 
-_NUMBERS = {int, float, bool, np.float64, np.float32, np.int64, np.int32}
+from envshard.wire import layouts
+from envshard.wire.columns import Packed
+
+Infos = Iterable[tuple[int, dict[str, Any]]]
+"""Pairs of a row and an info. A row may come more than once."""
 
 
-def merge(infos: Sequence[tuple[int, dict[str, Any]]], count: int) -> dict[str, Any]:
-    """`infos` are pairs of a row and an info. A row may come more than once."""
-    return _merge_numbers(infos, count) or _merge_any(infos, count)
-
-
-def _merge_numbers(infos: Sequence[tuple[int, dict[str, Any]]], count: int) -> dict[str, Any]:
-    """The usual case, by columns: all rows have the same keys, each with one type of number."""
-    if len(infos) != count:
-        return {}
-    rows, dicts = zip(*infos, strict=True)
-    keys, *other_keys = set(map(tuple, dicts))
-    if other_keys or "final_obs" in keys or rows != tuple(range(count)):
-        return {}
-    merged: dict[str, Any] = {}
-    everywhere = np.ones(count, np.bool_)
-    for key, *column in zip(keys, *map(dict.values, dicts), strict=True):
-        kind, *others = set(map(type, column))
-        if others or kind not in _NUMBERS or f"_{key}" in keys:
-            return {}
-        merged[key], merged[f"_{key}"] = np.array(column, kind), everywhere.copy()
-    return merged
-
-
-def _merge_any(infos: Sequence[tuple[int, dict[str, Any]]], count: int) -> dict[str, Any]:
+def merge(infos: Infos, count: int) -> dict[str, Any]:
     rows: VectorEnv[Any, Any, Any] = VectorEnv()
     rows.num_envs = count
     merged: dict[str, Any] = {}
     for row, info in infos:
         merged = rows._add_info(merged, info, row)
+    return merged
+
+
+def merge_packed(column: Packed) -> dict[str, Any] | None:
+    """The same, a column at a time. None if Gymnasium would treat one of the values specially."""
+    layout = layouts.named(column.layout)
+    if type(layout) is not layouts.Dict or not _is_plain(layout):
+        return None
+    return _masked(
+        layout.view(column.data, column.count, layout.width), np.ones(column.count, bool)
+    )
+
+
+def keep_apart(infos: Infos, count: int) -> dict[str, Any]:
+    rows: list[dict[str, Any]] = [{} for _ in range(count)]
+    for row, info in infos:
+        rows[row].update(info)
+    return {"rows": rows}
+
+
+def _is_plain(layout: layouts.Layout) -> bool:
+    if type(layout) is layouts.Dict:
+        has_special_key = any(key == "final_obs" or key[:1] == "_" for key in layout.keys)
+        return not has_special_key and all(map(_is_plain, layout.parts))
+    is_numpy_bool = type(layout) is layouts.Scalar and layout.dtype.kind == "b"
+    return isinstance(layout, layouts.Leaf) and not is_numpy_bool
+
+
+def _masked(view: dict[str, Any], everywhere: Any) -> dict[str, Any]:
+    merged = {}
+    for key, part in view.items():
+        merged[key] = _masked(part, everywhere) if type(part) is dict else part.copy()
+        merged[f"_{key}"] = everywhere.copy()
     return merged

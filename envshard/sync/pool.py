@@ -7,14 +7,17 @@ from typing import Any, Literal, Self
 from gymnasium.vector import AutoresetMode
 
 from envshard.core import requests
-from envshard.core.pool import ShardInfo
+from envshard.core.pool import EnvInfo, ShardInfo
 from envshard.core.slots import Stats
+from envshard.core.state import Kind
 from envshard.discovery.local import EnvName, LocalSource
 from envshard.discovery.targets import parse_target
 from envshard.driver import Driver
-from envshard.sync import arguments
+from envshard.steps import Steps
+from envshard.sync import arguments, shares
 from envshard.sync.env import RemoteEnv
 from envshard.sync.held import Held
+from envshard.sync.results import Results
 from envshard.sync.session import Session
 from envshard.sync.vector import RemoteVectorEnv
 
@@ -39,17 +42,32 @@ class Pool:
         kwargs: dict[str, Any] | Sequence[dict[str, Any] | None] | None = None,
         autoreset_mode: AutoresetMode | str = AutoresetMode.NEXT_STEP,
         on_lost: Literal["truncate", "raise"] = "truncate",
+        merge_infos: bool = True,
     ) -> RemoteVectorEnv:
         """Exactly `n` fresh envs, spread evenly over the shards."""
-        each = arguments.per_env("kwargs", kwargs, requests.check_count("n", n))
-        mode = AutoresetMode(autoreset_mode)
+        session, core = self._session, self._session.core
+        n, mode = requests.check_count("n", n), AutoresetMode(autoreset_mode)
         if on_lost not in ("truncate", "raise"):
             raise ValueError(f"on_lost must be 'truncate' or 'raise', not {on_lost!r}")
-        return RemoteVectorEnv(Held(self._session, each, self), mode, on_lost)
+        if not core.welcome.native_mode:
+            holder = core.holder(Kind.VECTOR, Results(n), mode, on_lost == "truncate")
+            held = Held(session, holder, arguments.per_env("kwargs", kwargs, n), self)
+            return RemoteVectorEnv(held, merge_infos)
+        shares.check_arguments(core.welcome.native_mode, mode, kwargs, merge_infos)
+        widths = shares.widths(n, sum(not shard.draining for shard in self.shards) or 1)
+        holder = core.holder(Kind.SHARE, Results(len(widths)), mode, on_lost == "truncate")
+        return shares.SharedVectorEnv(Held(session, holder, [kwargs] * len(widths), self, widths))
 
     def env(self, *, kwargs: dict[str, Any] | None = None) -> RemoteEnv:
         """One fresh env."""
-        return RemoteEnv(Held(self._session, [kwargs], self))
+        session = self._session
+        session.core.check_not_vectorized()
+        holder = session.core.holder(Kind.VECTOR, Steps(session.driver.report_repr))
+        return RemoteEnv(Held(session, holder, [kwargs], self))
+
+    @property
+    def env_info(self) -> EnvInfo:
+        return self._session.core.env_info()
 
     @property
     def shards(self) -> list[ShardInfo]:
@@ -99,7 +117,8 @@ def local(
     replayable: bool = True,
     timeout: float = 60,
     wait_timeout: float = 1800,
+    vectorized: bool = False,
 ) -> Pool:
     """Start shards as child processes, one for each CPU by default. They end with this process."""
-    source = LocalSource.of(env, shards, kwargs, slots, step_timeout, replayable)
+    source = LocalSource.of(env, shards, kwargs, slots, step_timeout, replayable, vectorized)
     return Pool(Driver(source, len(source.ports), timeout, wait_timeout))

@@ -64,7 +64,7 @@ class Session:
             self._deliver_interrupt(self._handler)
             self.driver.check_open()
 
-    def wait(self, done: Callable[[], bool], timeout: float | None = None) -> bool:
+    def wait(self, done: Callable[[], object], timeout: float | None = None) -> bool:
         """Call inside `with`. Returns False if `timeout` passed first."""
         driver, core = self.driver, self.core
         deadline = math.inf if timeout is None else time.monotonic() + timeout

@@ -2,51 +2,44 @@
 
 import warnings
 from collections.abc import Callable, Collection, Sequence
-from itertools import compress, islice
-from operator import or_
 from typing import Any
 
 import numpy as np
-from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector import VectorEnv
 from gymnasium.vector.utils import batch_space
 from msgspec.structs import replace
 
 from envshard.core import requests
-from envshard.core.convoy import Columns
 from envshard.errors import EpisodeLost, ResetNeeded, UsageError
+from envshard.steps import returned
 from envshard.sync import arguments, infos
-from envshard.sync.flight import Flight
-from envshard.sync.held import Held, returned
-from envshard.wire import batches, values
+from envshard.sync.held import Held
+from envshard.sync.results import Results
+from envshard.wire import batches, columns, layouts, values
 from envshard.wire import messages as m
 
 Batch = tuple[Any, Any, Any, Any, dict[str, Any]]
-
-_FLOAT, _BOOL = np.dtype(np.float64), np.dtype(np.bool_)
 
 
 class RemoteVectorEnv(VectorEnv[Any, Any, Any]):
     """A `gymnasium.vector.VectorEnv` whose envs run on shards. Made by `Pool.vector`."""
 
-    def __init__(self, held: Held, autoreset_mode: AutoresetMode, on_lost: str) -> None:
-        self._held, self._session = held, held.session
-        self.num_envs = len(held.slots)
-        self.autoreset_mode = autoreset_mode
-        self.metadata = {**held.details["metadata"], "autoreset_mode": autoreset_mode}
+    def __init__(self, held: Held, merge_infos: bool) -> None:
+        self._held, self._holder, self._session = held, held.holder, held.session
+        self._results: Results = held.holder.inbox
+        self._all = list(held.holder.slots)
+        self.num_envs = self._count_rows(self._all)
+        self.autoreset_mode = held.holder.autoreset
+        self.metadata = {**held.details["metadata"], "autoreset_mode": self.autoreset_mode}
         self.render_mode = held.details["render_mode"]
         self.wrapper_names: tuple[str, ...] = tuple(held.details["wrappers"])
         self.single_observation_space = held.observation_space
         self.single_action_space = held.action_space
         self.observation_space = batch_space(held.observation_space, self.num_envs)
         self.action_space = batch_space(held.action_space, self.num_envs)
-        self._raises_on_loss = on_lost == "raise"
-        self._resets_by_hand = autoreset_mode is AutoresetMode.DISABLED
-        self._flight = Flight(held, autoreset_mode is AutoresetMode.SAME_STEP, self._raises_on_loss)
         self._splitter = batches.Splitter(self.action_space)
         self._joiner = batches.Joiner(held.observation_space)
-        self._merge_infos = infos.merge
-        self._all = range(self.num_envs)
-        self._needs_reset = set(self._all)
+        self._merges_infos = merge_infos
 
     def reset(
         self,
@@ -54,75 +47,76 @@ class RemoteVectorEnv(VectorEnv[Any, Any, Any]):
         seed: int | Sequence[int | None] | None = None,
         options: dict[str, Any] | None = None,
     ) -> tuple[Any, dict[str, Any]]:
-        flight, seeds, envs = self._flight, arguments.seeds(seed, self._all), list(self._all)
-        if isinstance(options, dict) and "reset_mask" in options:
-            options = dict(options)
-            envs = arguments.masked(options.pop("reset_mask"), self.num_envs)
-        resets = {index: requests.reset(seeds[index], options) for index in envs}
-        self._discard_owed(spared=set(self._all) - resets.keys())
-        if unseen := [i for i in self._all if not flight.observations[i] and i not in resets]:
+        if not isinstance(options, dict | None):
+            raise TypeError(f"options must be a dict or None, not {options!r}")
+        results, resets = self._results, self._resets(self._all, seed, options)
+        spared = set(self._all) - resets.keys()
+        self._discard_owed(spared)
+        if unseen := sorted(index for index in spared if not results.observations.has(index)):
             raise ResetNeeded(f"reset_mask leaves out envs {unseen[:8]}, which were never reset")
         with self._session:
-            self._needs_reset.difference_update(envs)
-            flight.reset(resets)
-            flight.wait_for_resets()
-            observations, *_, info = self._take(sorted(flight.ready), whole=True)
+            self._start_resets(resets)
+            # The first failure ends the wait, since each of the others may cost two workers too.
+            self._session.wait(lambda: results.are_all_ready() or bool(results.errors))
+            observations, *_, info = self._take(sorted(results.ready), whole=True)
         self._session.driver.show_warnings()
         return observations, info
 
     def step(self, actions: Any) -> Batch:
-        encoded = self._check_step(actions, self._all)
+        self._check_idle(self._all)
+        column = self._actions(self._all, actions)
         with self._session:
-            self._flight.step(self._all, encoded)
-            self._flight.wait_for_all()
+            self._start_steps(self._all, column)
+            self._session.wait(self._results.are_all_ready)
             batch = self._take(self._all, whole=True)
         self._session.driver.show_warnings()
         return batch
 
     def async_reset(self, seed: Any = None, options: Any = None, env_id: Any = None) -> None:
         """Start resets, for `recv` to return. Lists hold one value for each of `env_id`."""
-        envs = arguments.indices(env_id, self.num_envs)
-        seeds, each = arguments.seeds(seed, envs), arguments.per_env("options", options, len(envs))
-        resets = {i: requests.reset(*given) for i, *given in zip(envs, seeds, each, strict=True)}
-        self._check_idle(envs)
+        slots = self._slots_for(env_id)
+        resets = self._resets(slots, seed, options)
+        self._check_idle(slots)
         with self._session:
-            self._flight.reset(resets)
-            self._needs_reset.difference_update(envs)
+            self._start_resets(resets)
 
     def send(self, actions: Any, env_id: Any = None) -> None:
         """Start steps, for `recv` to return. `actions` has one row for each of `env_id`."""
-        envs = arguments.indices(env_id, self.num_envs)
-        encoded = self._check_step(actions, envs)
+        slots = self._slots_for(env_id)
+        self._check_idle(slots)
+        column = self._actions(slots, actions)
         with self._session:
-            self._flight.step(envs, encoded)
+            self._start_steps(slots, column)
 
     def recv(self, count: int | None = None, timeout: float | None = None) -> Batch:
         """The first `count` results, in order of their indices, which are in `info["env_id"]`."""
         self._held.check_open()
-        flight, owed = self._flight, len(self._flight.owed)
+        results, owed = self._results, self._count_rows(self._results.owed)
         if not owed:
             raise UsageError("nothing is in flight; call send or async_reset before recv")
         count = owed if count is None else requests.check_count("count", count)
         if count > owed:
             raise ValueError(f"count is {count}, but only {owed} envs are in flight")
+        wanted = self._slots_with(count)
         with self._session:
-            if count == owed and timeout is None:
-                flight.wait_for_all()
-                envs = sorted(flight.owed)
-            else:
-                flight.wait(count, timeout)
-                envs = sorted(islice(flight.ready, count))
-            if not envs:
+            self._session.wait(lambda: len(results.ready) >= wanted, timeout)
+            if not results.ready:
                 raise TimeoutError(f"none of {owed} envs in flight answered in {timeout:g} s")
-            batch = self._take(envs, whole=False)
+            slots = sorted(results.ready[:wanted])
+            batch = self._take(slots, whole=len(slots) == len(self._all))
         self._session.driver.show_warnings()
-        batch[4]["env_id"] = np.array(envs)
+        rows = self._rows_of(slots)
+        batch[4]["env_id"] = np.arange(len(rows)) if len(rows) == self.num_envs else np.array(rows)
         return batch
+
+    def discard(self) -> None:
+        """Wait for whatever is in flight, and drop its results."""
+        self._discard_owed(())
 
     def call_on(self, env_id: Any, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """`call` on some envs only."""
-        envs, call = arguments.indices(env_id, self.num_envs), requests.call(name, args, kwargs)
-        return self._run(envs, lambda _: replace(call))
+        slots, call = self._slots_for(env_id), requests.call(name, args, kwargs)
+        return self._call(slots, lambda _: replace(call))
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Each env's attribute `name`, or what calling it returns."""
@@ -133,8 +127,8 @@ class RemoteVectorEnv(VectorEnv[Any, Any, Any]):
 
     def set_attr(self, name: str, values: Any) -> None:
         """A list or a tuple holds one value for each env."""
-        each = arguments.per_env("values", values, self.num_envs)
-        self._run(self._all, lambda i: requests.call("set_wrapper_attr", (name, each[i]), {}))
+        each = arguments.per_env("values", values, len(self._all))
+        self._call(self._all, lambda i: requests.call("set_wrapper_attr", (name, each[i]), {}))
 
     def render(self) -> tuple[Any, ...]:
         return self.call("render")
@@ -151,104 +145,122 @@ class RemoteVectorEnv(VectorEnv[Any, Any, Any]):
     def close_extras(self, **kwargs: Any) -> None:
         self._held.close()
 
-    def _run(self, envs: Sequence[int], request: Callable[[int], m.Call]) -> tuple[Any, ...]:
-        with self._session:
-            self._flight.wait_for(envs)
-        outcomes = self._held.run(envs, request)
-        for index, outcome in zip(envs, outcomes, strict=True):
-            if loss := self._held.slots[index].loss:  # The next step reports it too.
-                if self._raises_on_loss or isinstance(outcome, Exception):
+    # Here each row is a slot. `SharedVectorEnv` overrides these seven for slots of many rows.
+
+    def _slots_for(self, env_id: Any) -> list[int]:
+        return self._all if env_id is None else arguments.indices(env_id, self.num_envs, self._all)
+
+    def _rows_of(self, slots: list[int]) -> list[int]:
+        return slots
+
+    def _slots_with(self, count: int) -> int:
+        return count
+
+    def _count_rows(self, slots: Sequence[int] | set[int]) -> int:
+        return len(slots)
+
+    def _resets(self, slots: list[int], seed: Any, options: Any) -> dict[int, m.Reset]:
+        seeds = dict(zip(slots, arguments.seeds(seed, slots), strict=True))
+        if isinstance(options, dict) and "reset_mask" in options and slots is self._all:
+            options = dict(options)
+            slots = arguments.masked(options.pop("reset_mask"), self.num_envs)
+        each = arguments.per_env("options", options, len(slots))
+        return {i: requests.reset(seeds[i], own) for i, own in zip(slots, each, strict=True)}
+
+    def _actions(self, slots: list[int], actions: Any) -> columns.Column:
+        column = self._splitter.split(actions)
+        if columns.length(column) != len(slots):
+            raise ValueError(f"got {columns.length(column)} actions for {len(slots)} envs")
+        return column
+
+    def _batch(self, slots: list[int], whole: bool) -> Batch:
+        """These slots' results, in rows of their own or, if `whole`, among those of all envs."""
+        results, rows = self._results, None if whole else slots
+        observations = self._joiner.join(results.observations.get(rows))
+        return observations, *results.scores(rows), self._info(slots, whole)
+
+    def _info(self, slots: list[int], whole: bool) -> dict[str, Any]:
+        results, is_all = self._results, len(slots) == len(self._all)
+        column = results.infos.get(None if is_all else slots)
+        is_usual = self._merges_infos and not (results.finals or results.losses)
+        if is_usual and not isinstance(column, list):
+            if column.layout == layouts.EMPTY_DICT.name:
+                return {}
+            if (is_all or not whole) and (merged := infos.merge_packed(column)):
+                return merged
+        report_repr = self._session.driver.report_repr
+        found: list[tuple[int, dict[str, Any]]] = []
+        for at, info in enumerate(columns.decoded(column, report_repr)):
+            index = slots[at]
+            row = index if whole else at
+            if final := results.finals.get(index):
+                last, last_info = (values.decode(each, report_repr) for each in final)
+                found.append((row, {"final_obs": last, "final_info": last_info}))
+            if info:
+                found.append((row, info))
+            if index in results.losses:
+                found.append((row, {"envshard_lost": True}))
+        merge = infos.merge if self._merges_infos else infos.keep_apart
+        return merge(found, self.num_envs if whole else len(slots))
+
+    def _check_idle(self, slots: list[int]) -> None:
+        self._held.check_open()
+        if (owed := self._results.owed) and not owed.isdisjoint(slots):
+            busy = self._rows_of(sorted(owed.intersection(slots)))[:8]
+            raise UsageError(f"envs {busy} have a result that was not taken; call recv or reset")
+
+    def _start_steps(self, slots: list[int], actions: columns.Column) -> None:
+        if self._held.interrupted:
+            self._held.settle(slots)
+        self._session.core.step(self._holder, slots, actions)
+        self._results.owed.update(slots)
+
+    def _start_resets(self, resets: dict[int, m.Reset]) -> None:
+        self._held.settle([*resets])
+        self._session.core.reset(self._holder, resets)
+        self._results.owed.update(resets)
+
+    def _take(self, slots: list[int], whole: bool) -> Batch:
+        """If one of them failed, its error is raised instead and the others are kept for `recv`."""
+        results = self._results
+        if results.errors and (failed := [index for index in slots if index in results.errors]):
+            error = results.errors[failed[0]]
+            results.hand_over(failed[:1])
+            raise error
+        batch = self._batch(slots, whole)
+        self._session.allow_interrupt()  # Up to here, `recv` can still give all of this again.
+        if results.losses:
+            self._warn_of_losses(slots)
+        results.hand_over(slots)
+        return batch
+
+    def _call(self, slots: list[int], request: Callable[[int], m.Call]) -> tuple[Any, ...]:
+        outcomes = self._held.call(slots, request)
+        for index, outcome in zip(slots, outcomes, strict=True):
+            if loss := self._holder.slots[index].loss:  # The next step reports it too.
+                if not self._holder.truncates or isinstance(outcome, Exception):
                     raise loss
                 warnings.warn(f"{loss}; a fresh env answers", RuntimeWarning, stacklevel=3)
         return tuple(map(returned, outcomes))
 
-    def _check_idle(self, envs: Sequence[int]) -> None:
-        self._held.check_open()
-        if (owed := self._flight.owed) and not owed.isdisjoint(envs):
-            busy = sorted(owed.intersection(envs))[:8]
-            raise UsageError(f"envs {busy} have a result that was not taken; call recv or reset")
-
-    def _check_step(self, actions: Any, envs: Sequence[int]) -> list[bytes]:
-        self._check_idle(envs)
-        if self._needs_reset and not self._needs_reset.isdisjoint(envs):
-            ended = sorted(self._needs_reset.intersection(envs))[:8]
-            raise ResetNeeded(f"envs {ended} are not in an episode; reset them before step")
-        encoded = self._splitter.split(actions)
-        if len(encoded) != len(envs):
-            raise ValueError(f"got {len(encoded)} actions for {len(envs)} envs")
-        return encoded
-
-    def _discard_owed(self, spared: Collection[int] = ()) -> None:
+    def _discard_owed(self, spared: Collection[int]) -> None:
         """Let what is in flight finish, before a reset. `spared` envs go on from where it ends."""
         self._held.check_open()
-        flight, notes = self._flight, self._session.core.slots.warnings
-        if not flight.owed:
+        results, notes = self._results, self._session.core.slots.warnings
+        if not results.owed:
             return
         with self._session:
-            flight.wait(len(flight.owed))
-            notes += (f"{loss}; going on with a fresh env" for loss in flight.lost.values())
-            for index, outcome in flight.ready.items():
-                if isinstance(outcome, Exception):
-                    self._needs_reset.add(index)
-                    notes += [str(outcome)] * (index in spared or isinstance(outcome, EpisodeLost))
-                    continue
-                flight.observations[index] = (outcome.restart or outcome).observation
-                if index in spared and (outcome.terminated or outcome.truncated):
+            self._session.wait(results.are_all_ready)
+            self._warn_of_losses(results.ready)
+            _, terminated, truncated = results.scores(None)
+            for index in results.ready:
+                if error := results.errors.get(index):
+                    notes += [str(error)] * (index in spared or isinstance(error, EpisodeLost))
+                elif index in spared and (terminated[index] or truncated[index]):
                     notes.append(f"env {index} ended an episode in a step that recv did not take")
-                    self._needs_reset.update([index] * self._resets_by_hand)
-            flight.hand_over(list(flight.owed))
+            results.hand_over(results.ready)
 
-    def _take(self, envs: Sequence[int], whole: bool) -> Batch:
-        """These envs' outcomes, in rows of their own or, if `whole`, among those of all envs.
-
-        If one failed, its error is raised instead and the others are kept for `recv`.
-        """
-        flight = self._flight
-        if (columns := flight.columns(envs)) is None:
-            failed = next(i for i in envs if isinstance(flight.ready[i], Exception))
-            error: Exception = flight.ready[failed]
-            flight.hand_over([failed])
-            self._needs_reset.add(failed)
-            raise error
-        observations, rewards, terminated, truncated, encoded_infos, restarts = columns
-        info, restarted = {}, any(restarts)
-        if restarted or flight.lost or encoded_infos.count(values.EMPTY_DICT) < len(envs):
-            info = self._infos(envs, columns, whole)
-        if restarted:
-            pairs = zip(restarts, observations, strict=True)
-            observations = [restart.observation if restart else last for restart, last in pairs]
-        latest = list(observations)
-        if len(envs) < self.num_envs:
-            latest = flight.observations.copy() if whole else flight.observations
-            for index, observation in zip(envs, observations, strict=True):
-                latest[index] = observation
-        batch = (
-            self._joiner.join(latest if whole else observations),
-            np.fromiter(rewards, _FLOAT, len(envs)),
-            np.frombuffer(bytearray(terminated), _BOOL),
-            np.frombuffer(bytearray(truncated), _BOOL),
-            info,
-        )
-        self._session.allow_interrupt()  # Up to here, `recv` can still give all of this again.
-        flight.observations = latest
-        flight.hand_over(envs)
-        if self._resets_by_hand:
-            self._needs_reset.update(compress(envs, map(or_, terminated, truncated)))
-        return batch
-
-    def _infos(self, envs: Sequence[int], columns: Columns, whole: bool) -> dict[str, Any]:
-        driver, lost = self._session.driver, self._flight.lost
-        found: list[tuple[int, dict[str, Any]]] = []
-        observations, *_, encoded_infos, restarts = columns
-        for position, index in enumerate(envs):
-            row, info = index if whole else position, encoded_infos[position]
-            if restart := restarts[position]:
-                last = values.decode(observations[position])
-                found.append((row, {"final_obs": last, "final_info": driver.decode_info(info)}))
-                info = restart.info
-            if info != values.EMPTY_DICT:
-                found.append((row, driver.decode_info(info)))
-            if index in lost:
-                found.append((row, {"envshard_lost": True}))
-                driver.core.slots.warnings.append(f"{lost[index]}; going on with a fresh env")
-        return self._merge_infos(found, self.num_envs if whole else len(envs))
+    def _warn_of_losses(self, slots: list[int]) -> None:
+        for index in slots:
+            if loss := self._results.losses.get(index):
+                self._session.core.slots.warnings.append(f"{loss}; going on with a fresh env")

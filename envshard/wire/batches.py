@@ -1,83 +1,152 @@
-"""A vector's batches as one encoded value for each env, and back, exactly as Gymnasium does it."""
+"""Between columns and a vector's batches, with exactly Gymnasium's results."""
 
-import struct
-from collections.abc import Sequence
-from itertools import repeat
+from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
-from gymnasium.vector.utils import concatenate, create_empty_array, iterate
+from gymnasium.vector.utils import batch_space, concatenate, create_empty_array, iterate
 
-from envshard.wire import values
+from envshard.wire import columns, layouts
+from envshard.wire.columns import Column
 from envshard.wire.messages import check_fits, encode_checked
+from envshard.wire.spaces import subspaces
 
 ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
-_SMALL_BYTES = 4096
-
 
 class Splitter:
-    """Encodes each row of a batch."""
+    """Makes a column whose values are those that Gymnasium's `iterate` gives."""
 
     def __init__(self, batched_space: spaces.Space[Any]) -> None:
         self._space = batched_space
-        self._dtype: np.dtype[Any] | None = None
+        self._is_array = isinstance(batched_space, ARRAY_SPACES)
 
-    def split(self, batch: Any) -> list[bytes]:
-        """Raises ValueError or TypeError if `batch` has the wrong layout."""
-        if type(batch) is np.ndarray and (
-            (batch.dtype is self._dtype and batch.shape == self._shape) or self._learn(batch)
-        ):  # Rows of one array share their header, so none needs a NumPy object of its own.
-            return [*map(self._with_header, self._cut(batch.tobytes()))]
+    def split(self, batch: Any) -> Column:
+        """Raises ValueError or TypeError if `batch` does not have the space's structure."""
+        if self._is_array and type(batch) is np.ndarray:
+            if layout := _row_layout(batch.dtype, batch.shape):
+                return columns.pack(layout, len(batch), batch.tobytes())
+        elif packed := self._pack_tree(batch):
+            return packed
         try:
             return [encode_checked("an action", row) for row in iterate(self._space, batch)]
         except LookupError as error:
             raise ValueError(f"the batch lacks a part of {self._space}: {error}") from None
 
-    def _learn(self, batch: Any) -> bool:
-        numeric = batch.size and batch.ndim and batch.dtype.kind in "biuf"
-        if not (numeric and isinstance(self._space, ARRAY_SPACES)):
-            return False
-        width = batch.nbytes // len(batch)
-        check_fits("an action", width)
-        self._dtype = None  # In case Ctrl-C comes before the last line.
-        self._with_header = values.array_header(batch.dtype, batch.shape[1:] or None).__add__
-        self._cut = struct.Struct(f"{width}s" * len(batch)).unpack
-        self._shape, self._dtype = batch.shape, batch.dtype
-        return True
+    def _pack_tree(self, batch: Any) -> columns.Packed | None:
+        leaves: list[Any] = []
+        description = _describe_rows(self._space, batch, leaves)
+        if description is None or len(set(map(len, leaves))) != 1:
+            return None
+        if (layout := layouts.described(description)) is layouts.NO_LAYOUT:
+            return None
+        check_fits("an action", layout.width)
+        count = len(leaves[0])
+        parts = [np.frombuffer(leaf.tobytes(), np.uint8).reshape(count, -1) for leaf in leaves]
+        return columns.pack(layout, count, np.concatenate(parts, axis=1).tobytes())
 
 
 class Joiner:
-    """Batches encoded members of one space into new arrays."""
+    """Batches a column of members of one space into new arrays."""
 
     def __init__(self, space: spaces.Space[Any]) -> None:
         self._space = space
-        self._header, self._width = b"", 0
-        if isinstance(space, ARRAY_SPACES):
-            assert space.shape is not None
-            member = np.empty(space.shape, space.dtype)
-            self._header = values.array_header(member.dtype, member.shape)
-            self._width = len(self._header) + member.nbytes
-            self._dtype, self._shape = member.dtype, member.shape
-            self._strides = self._width, *member.strides
-            self._header_dtype = np.dtype(f"V{len(self._header)}")
+        self._plan = b"", layouts.NO_LAYOUT, _copier(space, layouts.NO_LAYOUT)
 
-    def join(self, rows: Sequence[bytes]) -> Any:
-        """If every row is an array of the space's own dtype and shape, none is decoded."""
-        header, width, count = self._header, self._width, len(rows)
-        if width > _SMALL_BYTES:
-            if all(map(bytes.startswith, rows, repeat(header))):
-                data = bytearray().join([memoryview(row)[len(header) :] for row in rows])
-                return np.frombuffer(data, self._dtype).reshape(count, *self._shape)
-        elif width and len(joined := b"".join(rows)) == count * width:
-            headers = np.ndarray(count, self._header_dtype, joined, 0, (width,))
-            if headers.tobytes() == header * count:
-                shape = count, *self._shape
-                return np.ndarray(shape, self._dtype, joined, len(header), self._strides).copy()
-        return stack(self._space, [values.decode(row) for row in rows])
+    def join(self, column: Column) -> Any:
+        if not isinstance(column, list):
+            if column.layout != self._plan[0]:
+                layout = layouts.named(column.layout)
+                self._plan = column.layout, layout, _copier(self._space, layout)
+            _, layout, copy = self._plan
+            if copy:
+                return copy(layout.view(column.data, column.count, layout.width))
+        return stack(self._space, columns.decoded(column))
 
 
 def stack(space: spaces.Space[Any], members: Sequence[Any]) -> Any:
     batch: Any = create_empty_array(space, len(members))
     return concatenate(space, members, batch) if len(members) else batch
+
+
+def members(space: spaces.Space[Any], batch: Any, count: int) -> list[Any]:
+    return list(iterate(batch_space(space, count), batch))
+
+
+def cut(batched_space: Any, batch: Any, first: int, stop: int) -> Any:
+    """Some rows of a batch."""
+    if isinstance(batched_space, ARRAY_SPACES):
+        return np.asarray(batch)[first:stop]
+    if isinstance(batched_space, spaces.Dict):
+        return {key: cut(part, batch[key], first, stop) for key, part in batched_space.items()}
+    if isinstance(batched_space, spaces.Tuple) and all(map(_holds_arrays, batched_space)):
+        return tuple(cut(*pair, first, stop) for pair in zip(batched_space, batch, strict=True))
+    return batch[first:stop]
+
+
+def paste(space: Any, parts: Sequence[Any]) -> Any:
+    """Batches of members of the space, as one."""
+    if isinstance(parts[0], np.ndarray):
+        return np.concatenate(parts)
+    if isinstance(space, spaces.Dict):
+        return {key: paste(each, [part[key] for part in parts]) for key, each in space.items()}
+    if isinstance(space, spaces.Tuple):
+        return tuple(map(paste, space, zip(*parts, strict=True)))
+    return tuple(member for part in parts for member in part)
+
+
+def _holds_arrays(space: Any) -> bool:
+    inner = subspaces(space)
+    return all(map(_holds_arrays, inner)) if inner else isinstance(space, ARRAY_SPACES)
+
+
+@lru_cache(maxsize=1024)
+def _row_layout(dtype: np.dtype[Any], shape: tuple[int, ...]) -> layouts.Layout | None:
+    if description := _describe_row(dtype, shape):
+        layout = layouts.described(description)
+        check_fits("an action", layout.width)
+        return None if layout is layouts.NO_LAYOUT else layout
+    return None
+
+
+def _describe_row(dtype: np.dtype[Any], shape: tuple[int, ...]) -> layouts.Description | None:
+    if not (shape and all(shape) and dtype.kind in "biuf" and dtype.isnative):
+        return None
+    return ("array", dtype.str, shape[1:]) if shape[1:] else ("scalar", dtype.str)
+
+
+def _describe_rows(space: Any, batch: Any, leaves: list[Any]) -> layouts.Description | None:
+    """The layout of one row of a batch of arrays, whose leaves it adds to `leaves`."""
+    if isinstance(space, ARRAY_SPACES) and type(batch) is np.ndarray:
+        leaves.append(batch)
+        return _describe_row(batch.dtype, batch.shape)
+    head: layouts.Description
+    if isinstance(space, spaces.Dict) and type(batch) is dict and batch.keys() >= space.keys():
+        head = "dict", tuple(space.keys())
+        parts = [_describe_rows(part, batch[key], leaves) for key, part in space.items()]
+    elif isinstance(space, spaces.Tuple) and type(batch) is tuple and len(batch) == len(space):
+        head = ("tuple",)
+        parts = [_describe_rows(*pair, leaves) for pair in zip(space, batch, strict=True)]
+    else:
+        return None
+    return None if None in parts else (*head, *parts)
+
+
+def _copier(space: Any, layout: layouts.Layout) -> Callable[[Any], Any] | None:
+    """What turns a view of these records into the space's batch, if they have its structure."""
+    if isinstance(space, ARRAY_SPACES) and isinstance(layout, layouts.Leaf):
+        dtype: Any = space.dtype
+        fits = layout.shape == space.shape and np.can_cast(layout.dtype, dtype, "same_kind")
+        return (lambda view: view.astype(dtype, "C")) if fits else None
+    if isinstance(space, spaces.Dict) and type(layout) is layouts.Dict:
+        parts = dict(zip(layout.keys, layout.parts, strict=True))
+        found: Any = [(k, _copier(s, parts.get(k, layouts.NO_LAYOUT))) for k, s in space.items()]
+        if all(copy for _, copy in found):
+            return lambda view: {key: copy(view[key]) for key, copy in found}
+    if isinstance(space, spaces.Tuple) and type(layout) is layouts.Tuple:
+        copies: Any = list(map(_copier, space, layout.parts))
+        if all(copies) and len(copies) == len(space):
+            return lambda view: tuple([copy(view[at]) for at, copy in enumerate(copies)])
+    return None

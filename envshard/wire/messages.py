@@ -4,6 +4,7 @@ Fields travel by position. A later release may only add fields at the end, with 
 """
 
 import hashlib
+import struct
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
@@ -11,9 +12,17 @@ import msgspec
 from msgspec.structs import astuple
 
 from envshard.errors import ProtocolError
-from envshard.wire import MAX_MESSAGE_BYTES, check_size, values
+from envshard.wire import MAX_MESSAGE_BYTES, check_size, columns, values
+from envshard.wire.columns import Column
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**53)]
+
+COLUMNS = "columns"
+FEATURES = [COLUMNS]
+"""What this release adds to version 1. A peer is sent only the items of features that it lists."""
+
+SCORE = struct.Struct("<d??")
+"""A result's reward, terminated and truncated."""
 
 
 class Item(msgspec.Struct, array_like=True, gc=False, tag=str.lower):
@@ -24,6 +33,7 @@ class Hello(Item):
     version: int
     client: Annotated[str, msgspec.Meta(min_length=16, max_length=128)]
     slots: list[Count]
+    features: list[str] = []
 
 
 class Wait(Item):
@@ -35,6 +45,7 @@ class Open(Item):
     slot: Count
     kwargs: bytes
     reuse: bool
+    width: Annotated[int, msgspec.Meta(ge=1, le=2**31)] = 1  # Above 1 for a native vector env.
 
 
 class Close(Item):
@@ -58,6 +69,29 @@ class Reset(SlotRequest):
     start: bytes | None = None
 
 
+PLAIN_RESET = Reset(0, 0, False, values.NONE, values.NONE)
+
+
+class Advance(Item):
+    """A step of each slot, or a reset of those whose position in `slots` is in `resets`."""
+
+    seq: Count
+    slots: list[int]
+    announce: bool
+    actions: Column | None  # None if all are resets.
+    resets: dict[int, Reset]
+    then_reset: bool
+
+    def check(self) -> None:
+        count, resets = len(self.slots), self.resets
+        if self.actions is not None:
+            columns.check(self.actions, count)
+        if (self.actions is None and len(resets) != count) or not count:
+            raise ProtocolError("malformed message: a slot has neither an action nor a reset")
+        if resets and not 0 <= min(resets) <= max(resets) < count:
+            raise ProtocolError("malformed message: a reset is for no slot")
+
+
 class Step(SlotRequest):
     action: bytes
     then_reset: bool = False
@@ -70,17 +104,6 @@ class Steps(Item):
     seqs: list[Count]
     actions: list[bytes | None]
     then_reset: bool
-
-    def items(self) -> list[Step | Reset]:
-        then_reset = self.then_reset
-        return [
-            plain_reset(slot, seq) if action is None else Step(slot, seq, False, action, then_reset)
-            for slot, seq, action in zip(self.slots, self.seqs, self.actions, strict=True)
-        ]
-
-
-def plain_reset(slot: int = 0, seq: int = 0) -> Reset:
-    return Reset(slot, seq, False, values.NONE, values.NONE)
 
 
 class Call(SlotRequest):
@@ -105,6 +128,9 @@ class Welcome(Item):
     capacity: Count
     replayable: bool
     slots: list[Count]
+    features: list[str] = []
+    release: str = "0.1.0"
+    native_mode: Literal["NextStep", "SameStep"] | None = None  # If it is a native vector env.
 
 
 class Load(Item):
@@ -167,6 +193,42 @@ class Results(Item):
         return list(map(Result, *astuple(self)))
 
 
+class Event(msgspec.Struct, array_like=True, gc=False):
+    """What only some rows of `Outcomes` have."""
+
+    at: int
+    ended: bool
+    start: bytes | None = None  # Set if an episode began, and then `checksum` is its reset's.
+    checksum: int = 0
+    final: tuple[bytes, bytes] | None = None  # The observation and info before a `then_reset`.
+
+
+class Outcomes(Item):
+    """The results of some of an `Advance`'s slots."""
+
+    seq: int
+    slots: list[int]
+    observations: Column
+    scores: bytes
+    infos: Column
+    checksums: bytes
+    events: list[Event]
+
+    def check(self) -> None:
+        count = len(self.slots)
+        columns.check(self.observations, count)
+        columns.check(self.infos, count)
+        if len(self.scores) != SCORE.size * count or len(self.checksums) != 8 * count or not count:
+            raise ProtocolError("malformed message: the columns differ in length")
+        for event in self.events:
+            if not 0 <= event.at < count:
+                raise ProtocolError("malformed message: an event is for no slot")
+
+
+def pack_checksums(checksums: Sequence[int]) -> bytes:
+    return struct.pack(f"<{len(checksums)}Q", *checksums)
+
+
 class Returned(SlotReply):
     value: bytes
     changed: bool
@@ -203,8 +265,8 @@ class Health(msgspec.Struct):
     deaths: list[Death]
 
 
-Request = Hello | Wait | Open | Close | Describe | Reset | Step | Steps | Call | Replay
-Answer = Described | Result | Results | Returned | Replayed | Failed
+Request = Hello | Wait | Open | Close | Describe | Reset | Advance | Step | Steps | Call | Replay
+Answer = Described | Outcomes | Result | Results | Returned | Replayed | Failed
 Reply = Welcome | Load | Opened | Refusal | Running | Answer
 
 _encode = msgspec.msgpack.Encoder().encode
@@ -221,7 +283,7 @@ def encode(items: Sequence[Item]) -> list[bytes]:
     if len(items) > 1:
         del data
         return encode(items[: len(items) // 2]) + encode(items[len(items) // 2 :])
-    return encode(items[0].items()) if isinstance(items[0], Steps | Results) else [data]
+    return encode(items[0].items()) if isinstance(items[0], Results) else [data]
 
 
 def check_fits(what: str, size: int) -> None:

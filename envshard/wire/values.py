@@ -163,7 +163,7 @@ def _lift(node: Any, depth: int, on_repr: OnRepr | None) -> Any:
         if tag == "float64" and type(node[1]) is float:
             return _FLOAT64(node[1])
         if tag == "scalar":
-            dtype = _dtype(node[1])
+            dtype = dtype_named(node[1])
             if not dtype.itemsize:
                 return dtype.type()
             (scalar,) = np.frombuffer(node[2], dtype)
@@ -190,7 +190,7 @@ def _lift(node: Any, depth: int, on_repr: OnRepr | None) -> Any:
 def _lift_compound(tag: str, fields: list[Any], depth: int, on_repr: OnRepr | None) -> Any:
     if tag == "array":
         dtype, shape, buffer = fields
-        return np.frombuffer(buffer, _dtype(dtype)).reshape(shape).copy()
+        return np.frombuffer(buffer, dtype_named(dtype)).reshape(shape).copy()
     if tag == "dict":
         return {_lift(name, depth, on_repr): _lift(item, depth, on_repr) for name, item in fields}
     if tag == "objects":
@@ -229,7 +229,7 @@ def _binary(node: Any) -> bytes:
 
 
 @lru_cache(maxsize=256)
-def _dtype(name: str) -> np.dtype[Any]:
+def dtype_named(name: str) -> np.dtype[Any]:
     if not _DTYPE.fullmatch(name):
         raise ValueError(f"dtype {name[:40]!r} is not allowed")
     return np.dtype(name)

@@ -1,5 +1,6 @@
 """From a Deployment and its pods to how far it has come, and what stands in its way."""
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -9,6 +10,7 @@ from envshard_operator.names import Object
 _PULL_REASONS = {"ErrImagePull", "ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName"}
 _START_REASONS = {"CreateContainerConfigError", "CreateContainerError"}
 _LOG_CHARACTERS = 700
+_UNKNOWN_FLAG = re.compile(r"No such option:? '?(--[-a-z]+)")
 
 
 @dataclass(frozen=True)
@@ -86,7 +88,17 @@ def _pod_problems(pod: Object) -> Iterator[Problem]:
             if (end := container.get(state, {}).get("terminated")) and end["exitCode"] != 0:
                 # The end of a log or a traceback is what names the cause.
                 cause = end.get("message", "").strip()[-_LOG_CHARACTERS:] or end.get("reason")
+                if flag := unknown_flag(end.get("message", "")):
+                    fix = "use a later image, or remove that setting from the spec"
+                    message = f"{where}: image {container['image']} has no {flag}; {fix}"
+                    yield Problem("SettingUnsupported", message)
                 yield Problem("Crashed", f"{where} exited with code {end['exitCode']}: {cause}")
+
+
+def unknown_flag(log: str) -> str | None:
+    """The flag that `envpod` refused, if that is how its log ends."""
+    found = _UNKNOWN_FLAG.search(log)
+    return found[1] if found else None
 
 
 def conditions_of(obj: Object) -> dict[str, Object]:

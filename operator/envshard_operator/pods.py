@@ -47,7 +47,7 @@ def shard_template(shard_set: Object, secret: Object | None, defaults: Defaults)
     pod_name = {"name": "ENVSHARD_NAME", "valueFrom": {"fieldRef": {"fieldPath": "metadata.name"}}}
     container = {
         "name": "envpod",
-        "command": ["envpod", "serve"],
+        "command": ["envpod", "serve", *_later_settings(spec)],
         "env": [*variables, pod_name],
         "resources": spec["resources"],
     }
@@ -64,6 +64,11 @@ def shard_template(shard_set: Object, secret: Object | None, defaults: Defaults)
     }
     template = merge(_common(shard_set, secret, defaults), {"spec": own})
     return _finish(template, spec["podTemplate"], selector)
+
+
+def _later_settings(spec: Object) -> list[str]:
+    """Flags, which an image that lacks them refuses, where it would ignore a variable."""
+    return ["--vectorized"] if spec["env"].get("vectorized") else []
 
 
 def gateway_template(shard_set: Object, secret: Object | None, defaults: Defaults) -> Object:

@@ -1,13 +1,16 @@
-"""The real core and real shards, joined by lists instead of sockets, on a clock of our own."""
+"""The real clients and real shards, joined by lists instead of sockets, on a clock of our own."""
 
 import itertools
+import os
 from collections import deque
 
 from envpod import vitals
 from envpod.settings import Settings
+from envpod.worker.hosts.serial import SerialHost
 from envpod.worker.shard import Shard
 from envshard.core.link import Endpoint, Order, State
 from envshard.core.pool import Core
+from envshard.driver import Driver
 from envshard.wire import messages as m
 
 
@@ -15,11 +18,16 @@ class Crash(BaseException):
     """Raised by an env to stand for the death of its worker, or of its whole shard."""
 
 
+def new_shard(make_env, settings, incarnation, *clock, memory=None):
+    memory = memory or vitals.attach()
+    return Shard(make_env, settings, incarnation, memory, SerialHost(memory), *clock)
+
+
 class Wire:
     congested = False
 
-    def __init__(self, node, link):
-        self.node, self.link, self.client = node, link, None
+    def __init__(self, node):
+        self.node, self.client = node, None
         self.up, self.down = deque(), deque()
 
     def send(self, replies):
@@ -40,29 +48,107 @@ class Node:
     def start_worker(self):
         world = self.world
         self.incarnation, self.vitals = f"worker-{next(world.numbers)}", vitals.attach()
-        settings = Settings("simulated", slots=world.capacity, lease=5)
-        self.shard = Shard(world.make_env, settings, self.incarnation, self.vitals, world.clock)
+        self.shard = new_shard(
+            world.make_env, world.settings, self.incarnation, world.clock, memory=self.vitals
+        )
+
+
+class SimulatedDriver(Driver):
+    """Stands in for the sockets and threads, and for nothing above them."""
+
+    def __init__(self, world):
+        self.core = Core(10_000, world.clock, world.clock, world.rng)
+        self.timeout, self.closed, self.selector = 10_000, False, self
+        self.wires, self._errands, self._world = {}, [], world
+        self._pid, self._posted, self._reported_keys = os.getpid(), deque(), set()
+        self._always_readable, other_end = os.pipe()
+        os.close(other_end)
+        world.drivers.append(self)
+        world.publish()
+
+    def fileno(self):
+        return self._always_readable
+
+    def select(self, timeout):
+        self._world.turn()
+
+    def post(self, action):
+        self._posted.append(action)
+
+    def is_connected(self):
+        return sum(link.usable for link in self.core.fleet.links.values()) > 1
+
+    def close(self):
+        self.closed = True
+        os.close(self._always_readable)
+
+    def handle(self, ready):
+        core, world = self.core, self._world
+        while self._posted:
+            self._posted.popleft()()
+        for errand in [each for each in self._errands if world.soon()]:
+            self._errands.remove(errand)
+            self._run_errand(*errand)
+        for link, wire in list(self.wires.items()):
+            while wire.down and link.state is not State.DOWN and world.soon():
+                link.heard_at = world.now
+                if message := wire.down.popleft():
+                    core.receive(link, m.decode_replies(message))
+                else:
+                    core.fleet.hang_up(link, "cut")
+
+    def flush(self):
+        self.core.plan()
+        while self.core.fleet.orders:
+            order, link = self.core.fleet.orders.pop(0)
+            if order is not Order.HANG_UP:
+                self._errands.append((order, link))
+            elif link in self.wires:
+                self.wires.pop(link).hang_up()
+        for link, wire in self.wires.items():
+            if link.outbox or link.owes_receipt:
+                wire.up += link.take_messages()
+
+    def _run_errand(self, order, link):
+        fleet, node = self.core.fleet, self._world.nodes.get(link.name)
+        self.flush()
+        if order is Order.PROBE and node:
+            fleet.probed(link, m.Health(node.name, node.incarnation, True, 0, node.deaths))
+        elif order is Order.PROBE:
+            fleet.probe_failed(link, "refused", refused=True)
+        elif not node:
+            fleet.dropped(link, "refused")
+        elif fleet.dialled(link):
+            self.wires[link] = Wire(node)
 
 
 class World:
-    def __init__(self, make_env, rng, clients, capacity):
-        self.make_env, self.rng, self.capacity = make_env, rng, capacity
+    def __init__(self, make_env, rng, fault, **settings):
+        self.make_env, self.rng, self._fault = make_env, rng, fault
+        self.settings = Settings("simulated", lease=5, **settings)
         self.now, self.numbers = 0.0, itertools.count()
-        self.cores = [Core(10_000, self.clock, self.clock, rng) for _ in range(clients)]
-        self.nodes, self.wires, self.errands = {}, {}, []
-        self.deaths = 0
+        self.nodes, self.drivers = {}, []
+        self.turns = self.deaths = 0
 
     def clock(self):
         return self.now
 
+    @property
+    def wires(self):
+        return [wire for driver in self.drivers for wire in driver.wires.values()]
+
     def add_shard(self):
         name = f"shard-{next(self.numbers)}"
         self.nodes[name] = Node(self, name)
-        self._publish()
+        self.publish()
+
+    def publish(self):
+        for driver in self.drivers:
+            driver.core.fleet.discovered([Endpoint(name, name, name) for name in self.nodes])
 
     def kill(self, node, whole):
         self.deaths += 1
-        for _, wire in self.wires.values():
+        for wire in self.wires:
             if wire.node is node:
                 wire.hang_up()
         if whole:
@@ -77,36 +163,28 @@ class World:
 
     def lose_messages(self):
         """TCP loses messages only by breaking, and then each side loses its own tail."""
-        if self.wires:
-            _, wire = self.rng.choice(list(self.wires.values()))
-            if wire.node:
-                for _ in range(self.rng.randint(0, len(wire.down))):
-                    wire.down.pop()
-                wire.hang_up()
+        if self.wires and (wire := self.rng.choice(self.wires)).node:
+            for _ in range(self.rng.randint(0, len(wire.down))):
+                wire.down.pop()
+            wire.hang_up()
 
     def repeat_message(self):
-        for _, wire in self.wires.values():
+        for wire in self.wires:
             for pipe in (wire.up, wire.down):
                 if wire.client and pipe and pipe[0] and self.rng.random() < 0.5:
                     pipe.appendleft(pipe[0])
 
     def turn(self):
         """Each thing that could happen now may as well be delayed."""
-        self.now += 0.02
-        for core in self.cores:
-            self._flush(core)
-        for link, (core, wire) in list(self.wires.items()):
-            while wire.up and wire.node and self._soon():
+        self.now, self.turns = self.now + 0.02, self.turns + 1
+        assert self.turns < 40_000, "a player never finished, or a slot was never freed"
+        self._fault(self)
+        for wire in self.wires:
+            while wire.up and wire.node and self.soon():
                 wire.node.shard.receive(wire, m.decode_requests(wire.up.popleft()))
-            while wire.down and link.state is not State.DOWN and self._soon():
-                link.heard_at = self.now
-                if message := wire.down.popleft():
-                    core.receive(link, m.decode_replies(message))
-                else:
-                    core.fleet.hang_up(link, "cut")
         for node in list(self.nodes.values()):
             try:
-                if self._soon():
+                if self.soon():
                     node.shard.work()
                     node.shard.expire()
             except Crash as crash:
@@ -115,36 +193,5 @@ class World:
                 if node.shard.draining and not node.shard.used:
                     self.kill(node, whole=True)
 
-    def _soon(self):
+    def soon(self):
         return self.rng.random() < 0.7
-
-    def _publish(self):
-        for core in self.cores:
-            core.fleet.discovered([Endpoint(name, name, name) for name in self.nodes])
-
-    def _flush(self, core):
-        core.plan()
-        while core.fleet.orders:
-            order, link = core.fleet.orders.pop(0)
-            if order is not Order.HANG_UP:
-                self.errands.append((core, order, link))
-            elif link in self.wires:
-                self.wires.pop(link)[1].hang_up()
-        for errand in [each for each in self.errands if each[0] is core and self._soon()]:
-            self.errands.remove(errand)
-            self._run_errand(*errand)
-        for link, (owner, wire) in self.wires.items():
-            if owner is core and (link.outbox or link.owes_receipt):
-                wire.up += m.encode(link.outbox)
-                link.outbox, link.owes_receipt = [], False
-
-    def _run_errand(self, core, order, link):
-        node = self.nodes.get(link.name)
-        if order is Order.PROBE and node:
-            core.fleet.probed(link, m.Health(node.name, node.incarnation, True, 0, node.deaths))
-        elif order is Order.PROBE:
-            core.fleet.probe_failed(link, "refused", refused=True)
-        elif not node:
-            core.fleet.dropped(link, "refused")
-        elif core.fleet.dialled(link):
-            self.wires[link] = core, Wire(node, link)

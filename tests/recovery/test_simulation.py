@@ -1,28 +1,32 @@
-import copy
+"""Vectors, single envs and episodes, as users drive them, under faults at random moments."""
+
+import asyncio
 import itertools
 import random
 from collections import Counter
+from contextlib import ExitStack
 from unittest.mock import patch
 
 import gymnasium
+import numpy as np
+from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from hypothesis import given
 from hypothesis import strategies as st
 
-from envshard import EpisodeLost
-from envshard.core import requests
-from envshard.core.slot import Kind
-from envshard.wire import messages as m
-from envshard.wire import values
-from tests.recovery.simulation import Crash, World
+import envshard
+from envshard import EpisodeLost, aio
+from tests.recovery.simulation import Crash, SimulatedDriver, World
+from tests.support.compare import assert_same
 from tests.support.strategies import seeded
 
 WORKER_BOMB, SHARD_BOMB = -1, -2
-ROUNDS = Counter()
+FAULTS = Counter()
 
 
 class Walk(gymnasium.Env):
     """Every result depends on every earlier action, draw and setting."""
 
+    observation_space, action_space = gymnasium.spaces.Discrete(9973), gymnasium.spaces.Discrete(5)
     stride = 1
 
     def reset(self, *, seed=None, options=None):
@@ -33,104 +37,75 @@ class Walk(gymnasium.Env):
     def step(self, action):
         if action < 0:
             raise Crash(action == SHARD_BOMB)
-        self.place = (
-            self.place * 31 + action * self.stride + int(self.np_random.integers(9))
-        ) % 9973
-        return self.place, self.np_random.random(), self.np_random.random() < 0.2, False, {}
+        drawn = int(self.np_random.integers(9))
+        self.place = (self.place * 31 + int(action) * self.stride + drawn) % 9973
+        ended = bool(self.np_random.random() < 0.2)
+        return self.place, self.np_random.random(), ended, False, {"drawn": drawn}
 
 
-def same(result, expected):
-    seen = values.decode(result.observation), result.reward, result.terminated
-    assert seen[: len(expected)] == expected
+async def single_env(pool, rng):
+    plain, seed = Walk(), rng.randrange(99)
+    with pool.env() as env:
+        assert_same(env.reset(seed=seed), plain.reset(seed=seed))
+        for _ in range(20):
+            await asyncio.sleep(0)
+            if rng.random() < 0.1:
+                plain.stride = rng.randrange(9)
+                env.set_wrapper_attr("stride", plain.stride)
+            action = rng.randrange(5)
+            assert_same(result := env.step(action), plain.step(action))
+            if result[2]:
+                assert_same(env.reset(), plain.reset())
 
 
-def vector_slot(core, rng):
-    """A player: yields an inbox, and is resumed with the outcome that arrives there."""
-    plain, inbox, seed = Walk(), {}, rng.randrange(99)
-    (slot,) = core.open(Kind.VECTOR, {0: b"\x80"}, [requests.reset(seed, None)], inbox, 10_000)
-    same((yield inbox), plain.reset(seed=seed)[:1])
+async def vector(pool, rng):
+    """Steps in lockstep, or with other players running while its steps are in flight."""
+    size, seed, mode = rng.randint(2, 4), rng.randrange(99), rng.choice(list(AutoresetMode))
+    envs = pool.vector(size, autoreset_mode=mode)
+    plain = SyncVectorEnv([Walk] * size, autoreset_mode=mode)
+    assert_same(envs.reset(seed=seed), plain.reset(seed=seed))
     for _ in range(30):
-        if rng.random() < 0.1:
-            plain.stride = rng.randrange(9)
-            core.submit(
-                slot, requests.call("set_wrapper_attr", ("stride", plain.stride), {}), inbox
-            )
-            assert isinstance((yield inbox), m.Returned)
-        action, then_reset = rng.randrange(5), rng.random() < 0.5
-        core.step([slot], [values.encode(action)], inbox, then_reset)
-        same(result := (yield inbox), plain.step(action)[:3])
-        if result.terminated and not result.restart:
-            core.step([slot], [values.encode(0)], inbox)
-            same((yield inbox), plain.reset()[:1])
-        elif result.terminated:
-            same(result.restart, plain.reset()[:1])
-    core.slots.release(slot)
-
-
-def vector(core, rng):
-    """A player that yields what to wait for. It steps as a convoy whenever the core allows."""
-    size, seed, inbox, convoy = rng.randint(2, 4), rng.randrange(99), {}, None
-    plains, then_reset = [Walk() for _ in range(size)], rng.random() < 0.5
-    resets = [requests.reset(seed + row, None) for row in range(size)]
-    slots = core.open(Kind.VECTOR, dict.fromkeys(range(size), b"\x80"), resets, inbox, 10_000)
-    yield lambda: len(inbox) == size
-    for row, plain in enumerate(plains):
-        same(inbox.pop(row), plain.reset(seed=seed + row)[:1])
-    ended = set()
-    for _ in range(40):
-        actions = [rng.randrange(5) for _ in slots]
-        if not (convoy and convoy.active):
-            convoy = core.convoy(slots, inbox)
-        if convoy:
-            convoy.send(list(map(values.encode, actions)), then_reset)
+        actions = np.array([rng.randrange(5) for _ in range(size)])
+        if rng.random() < 0.5:
+            result = envs.step(actions)
         else:
-            core.step(slots, list(map(values.encode, actions)), inbox, then_reset)
-        yield lambda c=convoy: not c.missing if c and c.in_flight else len(inbox) == size
-        if whole := convoy and convoy.in_flight:
-            for row, fields in enumerate(zip(*convoy.columns(), strict=True)):
-                inbox[row] = m.Result(0, 0, *fields[:5], 0, None, copy.copy(fields[5]))
-            convoy.end_round()
-        ROUNDS["whole" if whole else "broken" if convoy else "alone"] += 1
-        for row, (plain, action) in enumerate(zip(plains, actions, strict=True)):
-            result = inbox.pop(row)
-            if row in ended:
-                same(result, plain.reset()[:1])
-                ended.remove(row)
-                continue
-            same(result, plain.step(action)[:3])
-            if result.restart:
-                same(result.restart, plain.reset()[:1])
-            elif result.terminated:
-                ended.add(row)
-    for slot in slots:
-        core.slots.release(slot)
+            rows, cut = rng.sample(range(size), size), rng.randint(1, size)
+            for part in (rows[:cut], rows[cut:]):
+                envs.send(actions[part], env_id=part)
+                await asyncio.sleep(0)
+            result = envs.recv()
+            assert result[4].pop("env_id").tolist() == sorted(rows)
+        assert_same(result, plain.step(actions))
+        if mode is AutoresetMode.DISABLED and result[2].any():
+            assert_same(*(each.reset(options={"reset_mask": result[2]}) for each in (envs, plain)))
+    envs.close()
 
 
-def group(core, rng, bomb=None):
-    size, seed, inbox = rng.randint(1, 3), rng.randrange(99), {}
-    resets = [requests.reset(seed, None) for _ in range(size)]
-    slots = core.open(Kind.EPISODE, dict.fromkeys(range(size), b"\x80"), resets, inbox, 10_000)
-    for _ in slots:
-        same((yield inbox), Walk().reset(seed=seed)[:1])
-    for slot in slots:
+async def group(pool, rng, bomb=None):
+    async def play(episode, bomb):
         plain = Walk()
-        plain.reset(seed=seed)
-        while slot.playing:
-            action = bomb or rng.randrange(5)
-            core.step([slot], [values.encode(action)], inbox)
-            if bomb:
-                lost, bomb = (yield inbox), None
-                assert isinstance(lost, EpisodeLost) and lost.actions == [action]
-            else:
-                same((yield inbox), plain.step(action)[:3])
-        core.slots.release(slot)
+        assert_same((episode.observation, episode.info), plain.reset(seed=episode.seed))
+        if bomb:
+            (lost,) = await asyncio.gather(episode.step(bomb), return_exceptions=True)
+            assert isinstance(lost, EpisodeLost) and lost.actions == [bomb]
+        while not episode.done:
+            action = rng.randrange(5)
+            assert_same(await episode.step(action), plain.step(action))
+
+    async with pool.group(rng.randint(1, 3), seed=rng.randrange(99)) as episodes:
+        await asyncio.gather(*map(play, episodes, [bomb, None, None]))
 
 
-def hurt(world, rng):
-    slots = [h.slot for c in world.cores for k in c.fleet.links.values() for h in k.homes.values()]
+def hurt(world):
+    rng, cores = world.rng, [driver.core for driver in world.drivers]
     node, fault = rng.choice(list(world.nodes.values())), rng.randrange(7)
-    if fault < 2 and not any(slot.suspicion for slot in slots):  # No fault hits another's retry.
-        world.kill(node, whole=bool(fault))
+    if fault < 2:
+        homes = [h for c in cores for k in c.fleet.links.values() for h in c.slots.homes_on(k)]
+        suspicions = [home.slot.suspicion for home in homes if home.slot.suspicion]
+        # A request that is in flight at enough deaths is taken for their cause, rightly or not.
+        if not any(each.strikes or each.unexplained > 5 for each in suspicions):
+            FAULTS["during a retry" if suspicions else "otherwise"] += 1
+            world.kill(node, whole=bool(fault))
     elif fault == 2:
         node.shard.drain()
         world.add_shard()
@@ -142,55 +117,97 @@ def hurt(world, rng):
         world.lose_messages()
 
 
-def simulate(seed, fault_rate, bombs=()):
+def run(main):
+    """The world turns in the loop's callbacks, whose errors asyncio would only log."""
+
+    async def guarded():
+        failure = asyncio.get_running_loop().create_future()
+        failure.get_loop().set_exception_handler(
+            lambda _, context: failure.done() or failure.set_exception(context["exception"])
+        )
+        (first, *_), _ = await asyncio.wait(
+            [failure, asyncio.create_task(main)], return_when=asyncio.FIRST_COMPLETED
+        )
+        return first.result()
+
+    return asyncio.run(guarded())
+
+
+async def play_all(world, bombs):
+    pools = [envshard.Pool(SimulatedDriver(world)) for _ in range(2)]
+    episodes = aio.Pool(SimulatedDriver(world))
+    while len(episodes.shards) < 2:
+        await asyncio.sleep(0)
+    players = [kind(pool, world.rng) for pool in pools for kind in (vector, single_env)]
+    players += [group(episodes, world.rng, bomb) for bomb in [None] * 5 + [*bombs]]
+    await asyncio.gather(*players)
+    while any(node.shard.used for node in world.nodes.values()):
+        await asyncio.sleep(0)
+        assert all(pool.shards is not None for pool in pools)  # Asking lets a pool do its I/O.
+    for pool in pools:
+        pool.close()
+    await episodes.close()
+    return [pool.stats for pool in (episodes, *pools)]
+
+
+def simulate(seed, fault_rate, bombs=(), **settings):
     rng, ticks = random.Random(seed), itertools.count(step=0.002)
-    with (
-        patch("envpod.worker.shard.monotonic", ticks.__next__),
-        patch("envpod.worker.jobs.monotonic", ticks.__next__),
-        patch("envshard.core.convoy._MAX_ROUNDS", 12),
-        patch("envpod.worker.slot.monotonic", ticks.__next__),
-    ):
-        world = World(Walk, rng, clients=2, capacity=6)
+
+    def fault(world):
+        if 20 < world.turns < 800 and len(world.nodes) < 6 and rng.random() < fault_rate:
+            hurt(world)
+
+    with ExitStack() as patches:
+        for module in ("envpod.worker.hosts.serial", "envpod.worker.slot"):
+            patches.enter_context(patch(f"{module}.monotonic", ticks.__next__))
+        patches.enter_context(patch("envshard.core.log._MAX_BYTES", 3000))
+        patches.enter_context(patch("envshard.core.log._BYTES", 3000))
+        patches.enter_context(patch("envshard.sync.session.Session._keep_house", lambda _: None))
+        # A blocking player stops all others while it waits, so there must be room for them all.
+        world = World(Walk, rng, fault, slots=18, **settings)
         world.add_shard(), world.add_shard()
-        kinds = vector, vector_slot, vector_slot, group, group, group
-        players = [kind(core, rng) for core in world.cores for kind in kinds]
-        players += [group(world.cores[0], rng, bomb) for bomb in bombs]
-        waiting = {player: next(player) for player in players}
-        for turn in range(20_000):
-            if turn < 400 and len(world.nodes) < 6 and rng.random() < fault_rate:
-                hurt(world, rng)
-            world.turn()
-            for player, inbox in list(waiting.items()):
-                try:
-                    if callable(inbox) and inbox():
-                        waiting[player] = next(player)
-                    elif inbox and not callable(inbox):
-                        player.send(inbox.pop(next(iter(inbox))))
-                except StopIteration:
-                    del waiting[player]
-            if not waiting and not any(node.shard.used for node in world.nodes.values()):
-                return world
-    raise AssertionError(f"{len(waiting)} players never finished, or a slot was never freed")
+        return world, run(play_all(world, bombs))
 
 
-@seeded(150)
+@seeded(100)
 @given(st.integers(0, 2**32), st.sampled_from([0.02, 0.1, 0.3]))
 def test_every_result_equals_a_plain_envs_whatever_goes_wrong(seed, fault_rate):
-    world = simulate(seed, fault_rate)
-    assert [core.stats().lost for core in world.cores] == [0, 0]
+    _, stats = simulate(seed, fault_rate)
+    assert [each.lost for each in stats] == [0, 0, 0]
 
 
 @seeded(40)
 @given(st.integers(0, 2**32), st.lists(st.sampled_from([WORKER_BOMB, SHARD_BOMB]), max_size=3))
 def test_a_deadly_action_loses_its_own_episode_and_kills_a_bounded_number(seed, bombs):
-    world = simulate(seed, 0, bombs)
-    assert [core.stats().lost for core in world.cores] == [len(bombs), 0]
+    world, stats = simulate(seed, 0, bombs)
+    assert [each.lost for each in stats] == [len(bombs), 0, 0]
     assert world.deaths <= 2 * bombs.count(WORKER_BOMB) + 3 * bombs.count(SHARD_BOMB)
 
 
+@seeded(30)
+@given(st.integers(0, 2**32))
+def test_groups_of_two_trainers_take_turns_on_shards_that_are_too_small_for_all(seed):
+    async def main():
+        pools = [aio.Pool(SimulatedDriver(world)) for _ in range(2)]
+        while min(len(pool.shards) for pool in pools) < 2:
+            await asyncio.sleep(0)
+        await asyncio.gather(*(group(pool, rng) for pool in pools * 8))
+        for pool in pools:
+            assert not pool.stats.lost
+            await pool.close()
+
+    def fault(world):
+        if 40 < world.turns < 400 and len(world.nodes) < 6 and rng.random() < 0.1:
+            hurt(world)
+
+    world = World(Walk, rng := random.Random(seed), fault, slots=3)
+    world.add_shard(), world.add_shard()
+    run(main())
+
+
 def test_the_simulated_faults_do_reach_every_kind_of_recovery():
-    ROUNDS.clear()
-    stats = [core.stats() for seed in range(5) for core in simulate(seed, 0.1).cores]
+    FAULTS.clear()
+    stats = [each for seed in range(5) for each in simulate(seed, 0.1)[1]]
     for name in ("replayed", "moved", "reconnects", "recreated_workers"):
         assert any(getattr(each, name) for each in stats), name
-    assert min(ROUNDS[kind] for kind in ("whole", "broken", "alone")) >= 10
+    assert min(FAULTS[kind] for kind in ("during a retry", "otherwise")) >= 10

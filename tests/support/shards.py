@@ -21,6 +21,12 @@ ENVIRON = {
 }
 
 
+def first_release(folder):
+    """Its Python, and a folder from which it sees the tests' envs and none of today's source."""
+    (folder / "tests").symlink_to(ROOT / "tests")
+    return ROOT / ".venv-first/bin/python", folder
+
+
 def wait_until(condition, timeout=60):
     deadline = time.monotonic() + timeout
     while not (found := condition()):
@@ -68,14 +74,17 @@ def kill_worker(supervisor):
 
 
 class Server:
-    def __init__(self, arguments, token=None, port=0):
+    def __init__(self, arguments, token=None, port=0, release=None):
         with socket.create_server(("127.0.0.1", port), backlog=2048) as listener:
             self.port = listener.getsockname()[1]
+            python, folder = release or (sys.executable, ROOT)
             environ = {**ENVIRON, "ENVSHARD_LISTEN_FD": str(listener.fileno())}
+            environ["PYTHONPATH"] = str(folder)
             self.process = subprocess.Popen(
-                [sys.executable, "-m", "envpod", *map(str, arguments)],
+                [python, "-m", "envpod", *map(str, arguments)],
                 env={**environ, "ENVSHARD_TOKEN": token or "", "ENVSHARD_LOG_LEVEL": "warning"},
                 pass_fds=[listener.fileno()],
+                cwd=folder,
             )
         self.pid = self.process.pid
         self.url = f"http://127.0.0.1:{self.port}"
@@ -122,9 +131,9 @@ class Shards:
     def __init__(self):
         self._servers = []
 
-    def start(self, env, *flags, token=None, port=0):
+    def start(self, env, *flags, token=None, port=0, release=None):
         """Returns at once. The port takes connections already."""
-        return self._add(Server(["serve", env, *flags], token, port))
+        return self._add(Server(["serve", env, *flags], token, port, release))
 
     def gateway(self, servers, *flags, token=None):
         return self._add(Server(["gateway", ",".join(s.url for s in servers), *flags], token))

@@ -1,6 +1,5 @@
 """A recorded exchange of version 1, since trainers and pods are upgraded at different times."""
 
-import random
 from pathlib import Path
 from unittest.mock import patch
 
@@ -9,17 +8,9 @@ import msgspec
 import numpy as np
 from gymnasium import spaces
 
-from envpod import vitals
 from envpod.settings import Settings
-from envpod.worker.shard import Shard
-from envshard.core import requests
-from envshard.core.blame import Suspicion
-from envshard.core.link import Endpoint
-from envshard.core.pool import Core
-from envshard.core.slot import Kind
 from envshard.wire import messages as m
-from envshard.wire import values
-from tests.recovery.simulation import Wire
+from tests.recovery.simulation import Wire, new_shard
 
 RECORDING = Path(__file__).with_name("protocol-v1.txt")
 EVERY_TAG = {
@@ -47,71 +38,27 @@ class Echo(gymnasium.Env):
         return np.full(2, action, np.float32), 0.5, action == 2, False, {}
 
 
-def exchange():
-    """Today's core with today's shard, as (direction, message)."""
-    with patch("secrets.token_hex", lambda _: "c" * 32):
-        core, inbox = Core(60, lambda: 0, lambda: 0, random.Random(0)), {}
-        core.fleet.discovered([Endpoint("a", "a", "a")])
-    shard, link = (
-        Shard(Echo, Settings("echo"), "worker", vitals.attach(), lambda: 0),
-        core.fleet.links["a"],
-    )
-    wire = Wire(None, link)
-    core.fleet.probed(link, m.Health("a", "worker", True, 0, []))
-    core.fleet.dialled(link)
-
-    def settle():
-        core.plan()
-        while link.outbox:
-            (message,), link.outbox = m.encode(link.outbox), []
-            yield "client", message
-            shard.receive(wire, m.decode_requests(message))
-            shard.work()
-            while wire.down:
-                yield "shard", wire.down[0]
-                core.receive(link, m.decode_replies(wire.down.popleft()))
-            core.plan()
-
-    (slot,) = core.open(Kind.VECTOR, {0: b"\x80"}, [requests.reset(7, {"all": True})], inbox, 60)
-    yield from settle()
-    slot.suspicion = Suspicion()
-    for request in (
-        m.Step(0, 0, False, values.encode(np.int64(2)), True),
-        requests.call("set_wrapper_attr", ("level", 1), {}),
-        m.Step(0, 0, False, values.encode(1)),
-    ):
-        core.submit(slot, request, inbox)
-        yield from settle()
-    convoy = core.convoy([slot], inbox)
-    for action, then_reset in ((2, False), (0, False), (2, True), (1, True)):
-        convoy.send([values.encode(action)], then_reset)
-        yield from settle()
-        convoy.end_round()
-    convoy.disband()
-    fork = core.fork(slot, 1, inbox)
-    yield from settle()
-    assert isinstance(inbox[1], m.Described)
-    core.slots.release(fork)
-    link.outbox += [m.Wait(1, 1.5), m.Describe(99, 1, False)]
-    yield from settle()
-
-
-def recorded():
+def test_a_shard_still_says_what_version_1_said():
+    """The recording's client lines go in, and its shard lines must come out."""
+    said, recorded = [], []
     with (
         patch("secrets.randbits", lambda _: 0),
         patch("envpod.worker.slot.TURN_SECONDS", 60),
-        patch("envpod.worker.jobs.TURN_SECONDS", 60),
+        patch("envpod.worker.hosts.serial.TURN_SECONDS", 60),
     ):
-        return [f"{side} {message.hex()}" for side, message in exchange()]
-
-
-def test_both_sides_still_say_what_version_1_said():
-    for now, then in zip(recorded(), RECORDING.read_text().splitlines(), strict=True):
-        (side, said), (old_side, old) = now.split(), then.split()
-        assert side == old_side
-        (m.decode_requests if side == "client" else m.decode_replies)(bytes.fromhex(old))
-        items = (msgspec.msgpack.decode(bytes.fromhex(each)) for each in (said, old))
-        for item, old_item in zip(*items, strict=True):
+        shard, wire = new_shard(Echo, Settings("echo"), "worker", lambda: 0), Wire(None)
+        for side, text in map(str.split, RECORDING.read_text().splitlines()):
+            if side == "shard":
+                recorded.append(bytes.fromhex(text))
+                said.append(wire.down.popleft())
+            else:
+                assert not wire.down
+                shard.receive(wire, m.decode_requests(bytes.fromhex(text)))
+                shard.work()
+    assert len(said) > 10 and not wire.down
+    for now, then in zip(said, recorded, strict=True):
+        m.decode_replies(then)
+        for item, old_item in zip(*map(msgspec.msgpack.decode, (now, then)), strict=True):
             assert item[: len(old_item)] == old_item  # Fields may be added at the end.
 
 

@@ -79,5 +79,22 @@ def surface():
     return sorted(re.sub(r"<(\w+\.\w+): .*?>", r"\1", line) for line in lines)
 
 
-def test_the_public_surface_is_the_released_one():
-    assert surface() == Path(__file__).with_name("surface.txt").read_text().splitlines()
+def pinned(name):
+    return Path(__file__).with_name(name).read_text().splitlines()
+
+
+def only_gains_keywords(old, new):
+    if not (old.endswith(")") and new.startswith(old[:-1] + ", ")):
+        return False
+    gained = new.removeprefix(old[:-1] + ", ")[:-1].split(", ")
+    return all(each == "*" or "=" in each for each in gained)
+
+
+def test_nothing_of_the_first_release_has_changed():
+    now = surface()
+    for line in pinned("surface.txt"):
+        assert line in now or any(only_gains_keywords(line, each) for each in now), line
+
+
+def test_what_was_added_since_is_pinned_too():
+    assert sorted(set(surface()) - set(pinned("surface.txt"))) == pinned("surface-0.2.txt")

@@ -81,6 +81,11 @@ spec:
                         again. Set it to false for an env with effects outside itself.
                       type: boolean
                       default: true
+                    vectorized:
+                      description: >-
+                        Whether the env is a native vector env, of which each shard makes one for
+                        its share of a client's vector. Needs an image of 0.2.0 or later.
+                      type: boolean
                 image:
                   description: >-
                     An image that holds envshard and the env. If empty, the chart's shardImage,

@@ -1,0 +1,50 @@
+"""From an env's name to what makes its instances."""
+
+import copy
+import importlib
+import inspect
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import gymnasium
+from gymnasium.envs.registration import EnvSpec
+
+from envpod.worker import native
+from envpod.worker.envs import Factory, Unservable
+
+
+def find_factory(env: str | EnvSpec | Factory, kwargs: dict[str, Any], vectorized: bool) -> Factory:
+    """`env` is an id, `module:id`, `module:callable`, or what `envshard.local` passed on."""
+    found = _resolve(env)
+    if isinstance(found, str):
+        found = partial(native.registered if vectorized else gymnasium.make, found)
+    signature = None
+    with suppress(ValueError, TypeError):  # Some built-in callables have none.
+        signature = inspect.signature(found)
+
+    def make(**given: Any) -> Any:
+        return found(**copy.deepcopy(kwargs) | given)
+
+    if vectorized:
+        return native.Shares(make, signature)
+    size = signature and signature.parameters.get("num_envs")
+    if size and size.default is size.empty and "num_envs" not in kwargs:
+        raise Unservable.vector_env("it needs `num_envs`")
+    return make
+
+
+def _resolve(env: str | EnvSpec | Factory) -> str | Factory:
+    if isinstance(env, EnvSpec):
+        gymnasium.registry[env.id] = env
+        return env.id
+    if not isinstance(env, str):
+        return env
+    module_name, _, name = env.rpartition(":")
+    if module_name:
+        found: object = importlib.import_module(module_name)
+        for part in name.split("."):
+            found = getattr(found, part, None)
+        if callable(found):
+            return found
+    return name

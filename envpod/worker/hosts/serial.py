@@ -1,0 +1,96 @@
+"""Runs one env call at a time, on the main thread. The supervisor times it, through the vitals."""
+
+from collections import deque
+from collections.abc import Callable
+from time import monotonic
+
+from envpod.vitals import ACTIVITY, BEAT, CALL_SECONDS, CALLING, CALLS, CLIENT, IDLE, SLOT, Vitals
+from envpod.worker import global_random
+from envpod.worker.hosts.host import T, run_blocking
+from envpod.worker.instance import Instance
+from envpod.worker.jobs import Job
+from envpod.worker.slot import TURN_SECONDS, Slot
+from envshard.wire import messages as m
+
+
+class SerialHost:
+    is_full = False
+
+    def __init__(self, vitals: Vitals) -> None:
+        self._vitals = vitals
+        self._unwanted: deque[Instance] = deque()
+
+    def make(self, instance: Instance) -> None:
+        instance.pulse, global_random.current = self._vitals, instance.streams
+        run_blocking(instance.make())
+
+    def take_turn(self, jobs: deque[Job]) -> None:
+        run_blocking(self._take_turn(jobs))
+
+    def discard(self, instance: Instance) -> None:
+        self._unwanted.append(instance)
+
+    def tidy(self) -> bool:
+        if self._unwanted:
+            self._close_one()
+        self._vitals[BEAT], self._vitals[ACTIVITY] = monotonic(), IDLE
+        return bool(self._unwanted)
+
+    def waiter(self, fileno: int, poll: Callable[[float], T]) -> Callable[[float], T]:
+        return poll
+
+    def close(self) -> None:
+        while self._unwanted:
+            self._close_one()
+
+    async def _take_turn(self, jobs: deque[Job]) -> None:
+        """The replies of one turn share a message."""
+        vitals, client = self._vitals, jobs[0].client
+        vitals[BEAT] = began = now = monotonic()
+        vitals[CLIENT], vitals[ACTIVITY] = client.mark, CALLING
+        deadline, calls = began + TURN_SECONDS, 0
+        replies: list[m.Item] = []
+        while jobs and now <= deadline:
+            job = jobs[0]
+            done: list[Slot] = []
+            if job.announce and replies:
+                break
+            for slot in job.slots[job.next :]:
+                # Results that are ready must not wait for a call that was slow the last time.
+                if now > deadline or (slot.slow and (done or replies)):
+                    break
+                if not slot.closed:
+                    if slot.instance.env is None:
+                        self._prepare(slot.instance)
+                    if job.announce:
+                        job.announce_call(slot)
+                    vitals[SLOT], global_random.current = slot.number, slot.instance.streams
+                    slot.reply = await job.call(job.next)
+                    done.append(slot)
+                    before, now = now, monotonic()
+                    vitals[BEAT], slot.slow = now, now - before > TURN_SECONDS
+                job.next += 1
+            replies += job.replies(done)
+            calls += len(done)
+            if job.next < len(job.slots):
+                break
+            if jobs.popleft().announce:
+                break
+        vitals[ACTIVITY] = IDLE
+        client.send(replies)
+        vitals[CALLS] += calls
+        vitals[CALL_SECONDS] += now - began
+
+    def _prepare(self, instance: Instance) -> None:
+        """One instance is closed for each that is made, so that they never outnumber the slots."""
+        instance.pulse = self._vitals
+        if self._unwanted:
+            client = self._vitals[CLIENT]
+            self._close_one()
+            self._vitals[CLIENT] = client
+
+    def _close_one(self) -> None:
+        vitals, instance = self._vitals, self._unwanted.popleft()
+        vitals[BEAT], vitals[CLIENT], vitals[ACTIVITY] = monotonic(), 0.0, CALLING
+        global_random.current = instance.streams
+        run_blocking(instance.close())

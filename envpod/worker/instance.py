@@ -1,0 +1,46 @@
+"""One env, with the global generators that are its own."""
+
+import logging
+from asyncio import CancelledError
+from collections.abc import Callable
+from inspect import isawaitable
+from time import monotonic
+from typing import Any
+
+from envpod import vitals as v
+from envpod.worker.envs import Env, adapt
+from envpod.worker.global_random import Streams
+from envpod.worker.start import StartingState
+
+log = logging.getLogger("envpod")
+
+ENV_ERRORS = (Exception, SystemExit, CancelledError)
+"""What an env may raise without ending the worker."""
+
+
+class Instance:
+    __slots__ = ("_construct", "env", "kwargs", "pulse", "start", "streams")
+
+    def __init__(self, kwargs: bytes, construct: Callable[[], Any]) -> None:
+        self.kwargs, self._construct = kwargs, construct
+        self.env: Env | None = None  # Made at the first call, wherever the host runs those.
+        self.streams = Streams()
+        self.pulse: Any = [0.0, v.CALLING]  # Its own `BEAT` and `ACTIVITY`, for whoever times it.
+
+    async def make(self) -> Env:
+        self.pulse[v.BEAT], self.pulse[v.ACTIVITY] = monotonic(), v.MAKING
+        try:
+            made = self._construct()
+            env = adapt(await made if isawaitable(made) else made)
+        finally:
+            self.pulse[v.BEAT], self.pulse[v.ACTIVITY] = monotonic(), v.CALLING
+        self.env, self.start = env, StartingState(env, self.streams)
+        return env
+
+    async def close(self) -> None:
+        try:
+            closing: Any = None if self.env is None else self.env.close()  # type: ignore[func-returns-value]
+            if isawaitable(closing):
+                await closing
+        except ENV_ERRORS:
+            log.exception("an env raised in close")

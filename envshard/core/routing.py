@@ -1,0 +1,63 @@
+"""The one way to step or reset: a request for some rows becomes one request for each shard."""
+
+from envshard.core.link import Link
+from envshard.core.slots import Slots
+from envshard.core.state import Holder, Home, Request, Route, Routes, Rows
+from envshard.wire import MAX_MESSAGE_BYTES, columns
+from envshard.wire import messages as m
+
+
+def advance(
+    slots: Slots,
+    holder: Holder,
+    indices: list[int],
+    actions: columns.Column | None,
+    resets: dict[int, m.Reset],
+    then_reset: bool,
+) -> None:
+    """Step the slots, but reset those whose index is in `resets`. None may have a request."""
+    if not indices:
+        return
+    routes = holder.routes
+    size = columns.size([each.options for each in resets.values()] if actions is None else actions)
+    if size > MAX_MESSAGE_BYTES // 2:
+        routes = Routes(indices, [], [*range(len(indices))])
+    elif routes is None or (routes.indices is not indices and routes.indices != indices):
+        routes = _find_routes(holder, indices)
+        holder.routes = None if routes.alone else routes
+    for route in routes.together:
+        own = None if actions is None else columns.take(actions, route.positions)
+        places = route.places
+        own_resets = resets and {places[i]: resets[i] for i in resets.keys() & places.keys()}
+        request = Request(route.rows, m.Advance(0, [], False, own, own_resets, then_reset))
+        for slot in route.rows.slots:
+            slot.request = request
+        slots.pending.send(request, route.link, route.numbers, False)
+    for at in routes.alone:
+        slot = holder.slots[indices[at]]
+        own = None if actions is None else columns.take(actions, slice(at, at + 1))
+        own_resets = {0: resets[slot.index]} if slot.index in resets else {}
+        slots.ask(slot, Request(Rows([slot]), m.Advance(0, [], False, own, own_resets, then_reset)))
+
+
+def _find_routes(holder: Holder, indices: list[int]) -> Routes:
+    by_link: dict[Link, dict[int, Home]] = {}
+    alone = []
+    for at, index in enumerate(indices):
+        slot = holder.slots[index]
+        if type(home := slot.state) is not Home or slot.loss or slot.suspicion:
+            alone.append(at)
+        elif home.link in by_link:
+            by_link[home.link][at] = home
+        else:
+            by_link[home.link] = {at: home}
+    together = []
+    for link, homes in by_link.items():
+        if link.draining:
+            alone += homes
+            continue
+        rows = Rows([home.slot for home in homes.values()])
+        numbers = [home.number for home in homes.values()]
+        places = dict(zip(rows.indices, range(len(homes)), strict=True))
+        together.append(Route(link, rows, numbers, columns.where([*homes]), places))
+    return Routes(indices, together, alone)

@@ -1,0 +1,191 @@
+"""What the core knows of slots: who holds them, where they live, and what they have been asked.
+
+A slot's `state` says where it lives, and only `Slots` changes it:
+
+    HOMELESS -> Placing -> Replaying -> Home -> CLOSED
+
+A new slot has nothing to replay, so it goes from `Placing` straight to its `Home`. A move goes from
+the `Home` to `Placing` again, and keeps the former home until the new one has been checked.
+"""
+
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import Any, Protocol
+
+from gymnasium.vector import AutoresetMode
+
+from envshard.core.blame import Suspicion
+from envshard.core.journal import Journal
+from envshard.core.link import Link
+from envshard.core.log import Log
+from envshard.core.rebuild import Rebuild
+from envshard.errors import EpisodeLost
+from envshard.wire import columns
+from envshard.wire import messages as m
+
+Answers = dict[int, Any]
+"""Where the replies to calls and descriptions go, or their errors, by the slot's index."""
+
+
+class Kind(Enum):
+    VECTOR = "env"  # Lives through many episodes, on an instance of its own.
+    SHARE = "share"  # The same, for a native vector env that serves several rows of a vector.
+    EPISODE = "episode"  # Lives for one, on an instance that is reused.
+
+
+class Inbox(Protocol):
+    """Takes the outcomes of steps and resets. It copies what it keeps of them."""
+
+    def put(self, rows: "Rows", outcomes: m.Outcomes) -> None: ...
+    def fail(self, index: int, error: Exception) -> None: ...
+
+
+class VectorInbox(Inbox, Protocol):
+    """Also builds one row's result from two: an episode's end, and the reset that follows it."""
+
+    def put_ending(self, rows: "Rows", outcomes: m.Outcomes) -> None: ...
+    def put_restart(self, rows: "Rows", outcomes: m.Outcomes) -> None: ...
+    def truncate(self, index: int, restart_follows: bool) -> None: ...
+    def note_loss(self, index: int, loss: EpisodeLost) -> None: ...
+
+
+@dataclass(slots=True, eq=False)
+class Holder:
+    """Whoever steps slots together: a vector, a single env, or all the episodes of a pool."""
+
+    kind: Kind
+    log: Log
+    inbox: Any  # A `VectorInbox` if `autoreset` is set, and otherwise any `Inbox`.
+    autoreset: AutoresetMode | None = None
+    truncates: bool = False  # Whether a lost episode ends as truncated, instead of raising.
+    slots: dict[int, "Slot"] = field(default_factory=dict)
+    ended: set[int] = field(default_factory=set)  # Their next step is an autoreset.
+    stopped: set[int] = field(default_factory=set)  # They take no step until they are reset.
+    routes: "Routes | None" = None  # Of the last request, while they still hold.
+
+
+@dataclass(slots=True, eq=False)
+class Home:
+    """A slot's instance on one worker. Its number is never reused, so late replies find nothing."""
+
+    link: Link
+    number: int
+    slot: "Slot"
+    opening: m.Open | None  # Until the shard has granted it.
+
+
+@dataclass(eq=False)
+class Claim:
+    """A wish for a home for each of some slots, all or none."""
+
+    slots: list["Slot"]
+    since: float
+    timeout: float
+    urgent: bool = False  # For an episode under way, which goes ahead of new ones.
+    optional: bool = False  # For a move, which is given up instead of waiting.
+    homes: list[Home] = field(default_factory=list)
+    unconfirmed: int = 0
+    ticket: float | None = None
+
+    @property
+    def width(self) -> int:
+        return sum(slot.width for slot in self.slots)
+
+
+class Nowhere(Enum):
+    HOMELESS = auto()
+    CLOSED = auto()
+
+
+@dataclass(slots=True)
+class Placing:
+    claim: Claim
+    rebuild: Rebuild | None = None
+    former: Home | None = None
+
+
+@dataclass(slots=True)
+class Replaying:
+    home: Home
+    rebuild: Rebuild
+    former: Home | None
+    request: "Request | None" = None  # The part of the journal that is being replayed.
+
+
+@dataclass(slots=True, eq=False)
+class Slot:
+    holder: Holder
+    index: int
+    kwargs: bytes
+    width: int = 1  # How many of a shard's slots it takes: one for each row that it serves.
+    state: Nowhere | Placing | Replaying | Home = Nowhere.HOMELESS
+    request: "Request | None" = None  # The caller's, until it is answered.
+    shard_name: str | None = None
+    pinned: bool = False  # A rebuild did not check, so it is not moved by choice again.
+    loss: EpisodeLost | None = None  # Not yet reported.
+    suspicion: Suspicion | None = None  # That its request ends workers.
+
+    @property
+    def journal(self) -> Journal:
+        """With all of its steps, so this is too slow to read at each of them."""
+        self.holder.log.cut()
+        return self.holder.log.journals[self.index]
+
+    def __str__(self) -> str:
+        return f"{self.holder.kind.value} {self.index}"
+
+
+class Rows:
+    """Some slots of one holder, in order."""
+
+    __slots__ = ("holder", "indices", "slots", "where")
+
+    def __init__(self, slots: list[Slot]) -> None:
+        self.slots, self.holder = slots, slots[0].holder
+        self.indices = [slot.index for slot in slots]
+        self.where = columns.where(self.indices)
+
+
+@dataclass(slots=True, eq=False)
+class Request:
+    """What some slots have been asked. Only steps and resets are asked of several at once."""
+
+    rows: Rows
+    item: m.Advance | m.Call | m.Describe | m.Replay
+    answers: Answers | None = None  # For a call or a description.
+    restarts: bool = False  # It is the reset that completes a same-step result.
+
+    link: Link | None = None  # Where it has been sent, which is None while it waits.
+    numbers: list[int] = field(default_factory=list)
+    # Once some rows have left it: the position of each number, and the numbers that are still owed.
+    positions: dict[int, int] | None = None
+    owed: set[int] | None = None
+    running: bool = False  # The shard has said that it is running it.
+
+    def part(self, positions: list[int]) -> "Request":
+        """The same for some of the rows, not sent."""
+        item, slots = self.item, self.rows.slots
+        if isinstance(item, m.Advance):
+            given, resets = item.actions, item.resets
+            actions = None if given is None else columns.take(given, columns.where(positions))
+            resets = resets and {to: resets[at] for to, at in enumerate(positions) if at in resets}
+            item = m.Advance(0, [], False, actions, resets, item.then_reset)
+        return Request(Rows([slots[at] for at in positions]), item, self.answers, self.restarts)
+
+
+@dataclass(slots=True)
+class Route:
+    """Those rows of a request that go to one shard together."""
+
+    link: Link
+    rows: Rows
+    numbers: list[int]
+    positions: columns.Where  # Among the request's rows.
+    places: dict[int, int]  # Each index's position among these rows.
+
+
+@dataclass(slots=True)
+class Routes:
+    indices: list[int]
+    together: list[Route]
+    alone: list[int]  # The positions of the slots that have something else to do first.

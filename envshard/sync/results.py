@@ -1,0 +1,88 @@
+"""A vector's inbox: the latest result of each slot, and which of them the caller has not taken."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from envshard.core.state import Rows
+from envshard.errors import EpisodeLost
+from envshard.sync.store import Store
+from envshard.wire import columns, values
+from envshard.wire import messages as m
+
+_FIELDS = {"reward": "<f8", "terminated": "?", "truncated": "?"}
+_SCORE = np.dtype([*_FIELDS.items()])
+
+
+class Results:
+    def __init__(self, count: int) -> None:
+        self.owed: set[int] = set()  # Sent, and not yet handed to the caller.
+        self.ready: list[int] = []  # Of those, the ones that have ended, in the order of arrival.
+        self.errors: dict[int, Exception] = {}
+        self.losses: dict[int, EpisodeLost] = {}  # Reported by a truncation or with a reset.
+        self.finals: dict[int, tuple[bytes, bytes]] = {}  # Before a same-step reset.
+        self.observations, self.infos = Store(count), Store(count)
+        self._scores = np.zeros(count, _SCORE)
+        self._score_bytes = self._scores.view(np.uint8).data
+        self._rewards, self._terminated, self._truncated = (self._scores[f] for f in _FIELDS)
+
+    def put(self, rows: Rows, outcomes: m.Outcomes) -> None:
+        self.put_ending(rows, outcomes)
+        for event in outcomes.events:
+            if event.final:
+                self.finals[rows.indices[event.at]] = event.final
+        self.ready += rows.indices
+
+    def put_ending(self, rows: Rows, outcomes: m.Outcomes) -> None:
+        indices, where = rows.indices, rows.where
+        self.observations.put(indices, where, outcomes.observations)
+        self.infos.put(indices, where, outcomes.infos)
+        if type(where) is slice:
+            size = _SCORE.itemsize
+            self._score_bytes[where.start * size : where.stop * size] = outcomes.scores
+        else:
+            self._scores[where] = np.frombuffer(outcomes.scores, _SCORE)
+
+    def put_restart(self, rows: Rows, outcomes: m.Outcomes) -> None:
+        (index,), stores = rows.indices, (self.observations, self.infos)
+        observation, info = (columns.encoded(store.get([index]))[0] for store in stores)
+        self.finals[index] = observation, info
+        self.observations.put([index], rows.where, outcomes.observations)
+        self.infos.put([index], rows.where, outcomes.infos)
+        self.ready.append(index)
+
+    def truncate(self, index: int, restart_follows: bool) -> None:
+        """The observation stays the last one."""
+        self._scores[index] = 0.0, False, True
+        self.infos.put([index], [index], [values.EMPTY_DICT])
+        if not restart_follows:
+            self.ready.append(index)
+
+    def note_loss(self, index: int, loss: EpisodeLost) -> None:
+        self.losses[index] = loss
+
+    def fail(self, index: int, error: Exception) -> None:
+        self.errors[index] = error
+        self.ready.append(index)
+
+    def are_all_ready(self) -> bool:
+        return len(self.ready) == len(self.owed)
+
+    def scores(self, indices: list[int] | None) -> tuple[Any, Any, Any]:
+        """Rewards, terminated and truncated, as new arrays. None stands for all rows."""
+        if indices is None:
+            return self._rewards.copy(), self._terminated.copy(), self._truncated.copy()
+        rows = np.array(indices)
+        return self._rewards[rows], self._terminated[rows], self._truncated[rows]
+
+    def hand_over(self, indices: Sequence[int]) -> None:
+        if len(indices) == len(self.owed):
+            self.owed, self.ready = set(), []
+        else:
+            self.owed.difference_update(indices)
+            self.ready = [index for index in self.ready if index in self.owed]
+        if self.errors or self.losses or self.finals:
+            for notes in (self.errors, self.losses, self.finals):
+                for index in notes.keys() - self.owed:
+                    del notes[index]

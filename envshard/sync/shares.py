@@ -1,0 +1,131 @@
+"""A vector whose rows are served by native vector envs: one *share* of them on each shard.
+
+To the core a share is one slot, whose action is a batch, and whose observation is a batch of
+observations, rewards and flags. So all that differs is how rows map to slots.
+"""
+
+from bisect import bisect_right
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+from typing import Any
+
+import numpy as np
+from gymnasium.vector import AutoresetMode
+
+from envshard.core import requests
+from envshard.sync import arguments
+from envshard.sync.held import Held
+from envshard.sync.vector import Batch, RemoteVectorEnv
+from envshard.wire import batches, columns, values
+from envshard.wire import messages as m
+
+
+def widths(rows: int, shards: int) -> list[int]:
+    """As equal as can be, with the wider shares first."""
+    count = min(rows, shards)
+    return [rows // count + (share < rows % count) for share in range(count)]
+
+
+def check_arguments(native_mode: str, mode: AutoresetMode, kwargs: Any, merge_infos: bool) -> None:
+    if mode.value != native_mode:
+        raise ValueError(
+            f"this native vector env resets itself in the mode {native_mode!r}, not "
+            f"{mode.value!r}; pass that as autoreset_mode, or serve it without `vectorized`"
+        )
+    if isinstance(kwargs, list | tuple) or not merge_infos:
+        raise ValueError(
+            "a native vector env has one dict of kwargs, and one info, for all its rows"
+        )
+
+
+class SharedVectorEnv(RemoteVectorEnv):
+    def __init__(self, held: Held) -> None:
+        self._bounds = [0, *accumulate(slot.width for slot in held.holder.slots.values())]
+        super().__init__(held, merge_infos=True)
+
+    def _slots_for(self, env_id: Any) -> list[int]:
+        if env_id is None:
+            return self._all
+        rows = arguments.indices(env_id, self.num_envs)
+        shares = list(dict.fromkeys(bisect_right(self._bounds, row) - 1 for row in rows))
+        if self._rows_of(shares) != rows:
+            raise ValueError(
+                "the rows of a native vector env go together, so env_id must list whole shares; "
+                f"they begin at the rows {self._bounds[:-1]}"
+            )
+        return shares
+
+    def _rows_of(self, slots: list[int]) -> list[int]:
+        return [row for share in slots for row in range(*self._bounds[share : share + 2])]
+
+    def _slots_with(self, count: int) -> int:
+        narrowest = self._bounds[-1] - self._bounds[-2]
+        return min(len(self._results.owed), -(-count // narrowest))
+
+    def _count_rows(self, slots: Sequence[int] | set[int]) -> int:
+        return sum(self._bounds[share + 1] - self._bounds[share] for share in slots)
+
+    def _resets(self, slots: list[int], seed: Any, options: Any) -> dict[int, m.Reset]:
+        if isinstance(options, list | tuple) or "reset_mask" in (options or ()):
+            raise ValueError(
+                "a native vector env is reset whole: no reset_mask, no list of options"
+            )
+        if isinstance(seed, list | tuple | np.ndarray):
+            raise ValueError("a native vector env takes one seed; row r's share gets seed + r")
+        seeds = arguments.seeds(seed, [self._bounds[share] for share in slots])
+        return {i: requests.reset(each, options) for i, each in zip(slots, seeds, strict=True)}
+
+    def _actions(self, slots: list[int], actions: Any) -> columns.Column:
+        bounds = [0, *accumulate(self._count_rows([share]) for share in slots)]
+        if (given := columns.length(self._splitter.split(actions))) != bounds[-1]:
+            raise ValueError(f"got {given} actions for {bounds[-1]} envs")
+        parts = (batches.cut(self.action_space, actions, *span) for span in pairwise(bounds))
+        return [m.encode_checked("an action", part) for part in parts]
+
+    def _batch(self, slots: list[int], whole: bool) -> Batch:
+        results = self._results
+        shares = columns.decoded(results.observations.get(slots))
+        infos = columns.decoded(results.infos.get(slots), self._session.driver.report_repr)
+        _, _, truncated = results.scores(slots)
+        for at, share in enumerate(slots):
+            if share in results.losses:
+                final = results.finals.get(share)
+                shares[at] = self._lost(shares[at], infos[at], bool(truncated[at]), final)
+        observations, *scores = zip(*shares, strict=True)
+        rewards, terminated, truncated = map(np.concatenate, scores)
+        info = _join_infos(infos, [self._bounds[share : share + 2] for share in slots])
+        batch = batches.paste(self.single_observation_space, observations)
+        return batch, rewards, terminated, truncated, info
+
+    def _lost(
+        self, share: Any, info: dict[str, Any], truncated: bool, final: tuple[bytes, bytes] | None
+    ) -> Any:
+        """The share's rows, marked as lost, and as truncated unless this is a reset."""
+        observations, rewards, terminated, _ = share
+        count = len(rewards)
+        if final:
+            last = batches.members(self.single_observation_space, values.decode(final[0])[0], count)
+            info |= {"final_obs": np.fromiter(last, object), "_final_obs": np.ones(count, bool)}
+        info |= {"envshard_lost": np.ones(count, bool), "_envshard_lost": np.ones(count, bool)}
+        nothing = np.zeros_like(rewards), np.zeros_like(terminated)
+        return observations, *nothing, np.full(count, truncated)
+
+
+def _join_infos(infos: list[dict[str, Any]], spans: list[list[int]]) -> dict[str, Any]:
+    """Where a share lacks a key, its rows hold zeros, and so does that key's mask."""
+    joined: dict[str, Any] = {}
+    for key in dict.fromkeys(key for info in infos for key in info):
+        if isinstance(some := next(info[key] for info in infos if key in info), dict):
+            joined[key] = _join_infos([info.get(key, {}) for info in infos], spans)
+            continue
+        if not (isinstance(some, np.ndarray) and some.ndim):  # It is about a share, not its rows.
+            joined[key] = tuple(info.get(key) for info in infos)
+            continue
+        parts, blank = [], None if some.dtype == object else 0
+        for info, (first, stop) in zip(infos, spans, strict=True):
+            part = info.get(key)
+            if part is None:
+                part = np.full((stop - first, *some.shape[1:]), blank, some.dtype)
+            parts.append(part + first if key == "env_id" else part)  # EnvPool numbers its own rows.
+        joined[key] = np.concatenate(parts)
+    return joined
