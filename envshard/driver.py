@@ -5,7 +5,6 @@ probe, a dial) runs on a thread of its own and comes back through `post`.
 """
 
 import os
-import selectors
 import socket
 import threading
 import time
@@ -23,13 +22,10 @@ from envshard.core.pool import Core
 from envshard.discovery.source import Source
 from envshard.errors import AuthError, EnvShardError, ProtocolError, Unavailable, UsageError
 from envshard.net.http import StatusError
+from envshard.net.poller import READ, WRITE, Ready, new_poller
 from envshard.net.stream import Stream, close_in_forks
 from envshard.wire import frames
-from envshard.wire import messages as m
 
-Ready = list[tuple[selectors.SelectorKey, int]]
-
-_READ, _WRITE = selectors.EVENT_READ, selectors.EVENT_WRITE
 _STRAGGLER_SECONDS = 2.0
 _GOODBYE_SECONDS = 1.0
 
@@ -45,15 +41,16 @@ class Driver:
         self.core = Core(wait_timeout)
         self.timeout = timeout
         self.closed = False
-        self.selector = selectors.DefaultSelector()
+        self.poller = new_poller()
         self._source, self._min_shards = source, min_shards
         self._pid = os.getpid()
         self._streams: dict[Link, Stream] = {}
+        self._by_fd: dict[int, tuple[Link, Stream]] = {}
         self._writing: set[Link] = set()
         self._posted: deque[Callable[[], Any]] = deque()
         self._woken, self._waker = map(close_in_forks, socket.socketpair())
         self._waker.setblocking(False)
-        self.selector.register(self._woken, _READ)
+        self.poller.register(self._woken.fileno(), READ)
         self._failure: EnvShardError | None = None
         self._connect_by = time.monotonic() + timeout
         self._enough_at = float("inf")
@@ -115,14 +112,16 @@ class Driver:
                     self._watch(link, stream)
 
     def handle(self, ready: Ready) -> None:
-        for key, events in ready:
-            if (link := key.data) is None:
+        for fd, events in ready:
+            if found := self._by_fd.get(fd):
+                link, stream = found
+                if link.state is not State.DOWN:
+                    self._transfer(link, stream, events)
+            elif fd == self._woken.fileno():
                 self._woken.recv(4096)
                 while self._posted:
                     self._posted.popleft()()
                 self.core.stirred = True
-            elif (stream := self._streams.get(link)) and link.state is not State.DOWN:
-                self._transfer(link, stream, events)
 
     def show_warnings(self) -> None:
         pending = self.core.slots.warnings
@@ -147,7 +146,7 @@ class Driver:
                         break
         self._streams.clear()
         self._source.close()
-        for each in (self.selector, self._woken, self._waker):
+        for each in (self.poller, self._woken, self._waker):
             each.close()
 
     def report_repr(self, key: str) -> None:
@@ -159,11 +158,10 @@ class Driver:
         core = self.core
         link.heard_at = time.monotonic()
         try:
-            if events & _WRITE:
+            if events & WRITE:
                 stream.flush()
                 self._watch(link, stream)
-            if events & _READ:
-                stream.receive(lambda message: core.receive(link, m.decode_replies(message)))
+            stream.receive()
         except ProtocolError as error:
             core.stirred = True
             core.fleet.reject(link, ProtocolError(f"{link.name}: {error}"))
@@ -175,12 +173,13 @@ class Driver:
     def _watch(self, link: Link, stream: Stream) -> None:
         if bool(stream.unsent) != (link in self._writing):
             self._writing ^= {link}
-            self.selector.modify(stream.socket, _READ | _WRITE if stream.unsent else _READ, link)
+            self.poller.modify(stream.socket.fileno(), READ | WRITE if stream.unsent else READ)
 
     def _hang_up(self, link: Link) -> None:
         if stream := self._streams.pop(link, None):
             self._writing.discard(link)
-            self.selector.unregister(stream.socket)
+            del self._by_fd[stream.socket.fileno()]
+            self.poller.unregister(stream.socket.fileno())
             stream.socket.close()
 
     def _probe(self, link: Link) -> None:
@@ -212,7 +211,9 @@ class Driver:
     def _adopt(self, link: Link, sock: socket.socket) -> None:
         self.flush()  # An order to hang up on the former stream must not hit this one.
         if self.core.fleet.dialled(link):
-            self._streams[link] = Stream(sock, client=True)
-            self.selector.register(sock, _READ, link)
+            take = partial(self.core.receive, link)
+            stream = self._streams[link] = Stream(sock, take, client=True)
+            self._by_fd[sock.fileno()] = link, stream
+            self.poller.register(sock.fileno(), READ)
         else:
             sock.close()

@@ -17,32 +17,28 @@ class Steps(dict[int, Any]):
         self._on_repr = on_repr
 
     def put(self, rows: Rows, outcomes: m.Outcomes) -> None:
-        try:
-            self._decode(rows.indices, outcomes.observations, outcomes.scores, outcomes.infos)
-        except ProtocolError:  # Only the row that cannot be decoded should fail.
-            for at, index in enumerate(rows.indices):
-                own, size = slice(at, at + 1), m.SCORE.size
-                observation = columns.take(outcomes.observations, own)
-                score, info = outcomes.scores[at * size :][:size], columns.take(outcomes.infos, own)
-                try:
-                    self._decode([index], observation, score, info)
-                except ProtocolError as error:
-                    self[index] = ProtocolError(f"the result of {rows.slots[at]}: {error}")
+        count, given = len(rows.indices), outcomes.infos
+        infos = [{} for _ in range(count)] if given is None else self._decode(given, rows)
+        observations = self._decode(outcomes.observations, rows)
+        scores = m.SCORE.iter_unpack(outcomes.scores)
+        for index, observation, score, info in zip(rows.indices, observations, scores, infos):  # noqa: B905
+            self.setdefault(index, (observation, *score, info))
 
     def fail(self, index: int, error: Exception) -> None:
         self[index] = error
 
-    def _decode(
-        self, indices: list[int], observations: columns.Column, scores: bytes, infos: columns.Column
-    ) -> None:
-        for index, observation, score, info in zip(
-            indices,
-            columns.decoded(observations),
-            m.SCORE.iter_unpack(scores),
-            columns.decoded(infos, self._on_repr),
-            strict=True,
-        ):
-            self[index] = observation, *score, info
+    def _decode(self, column: columns.Column, rows: Rows) -> list[Any]:
+        """A value that cannot be decoded fails its own row, and no other."""
+        if not isinstance(column, list):
+            return columns.decoded(column)
+        decoded = []
+        for slot, encoded in zip(rows.slots, column, strict=True):
+            try:
+                decoded.append(values.decode(encoded, self._on_repr))
+            except ProtocolError as error:
+                decoded.append(None)
+                self.fail(slot.index, ProtocolError(f"the result of {slot}: {error}"))
+        return decoded
 
 
 def check(outcome: Any) -> Any:

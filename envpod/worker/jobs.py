@@ -1,16 +1,20 @@
 """A request as the calls that a host must run, and their results as replies."""
 
 from collections.abc import Callable, Coroutine
+from operator import attrgetter
 from typing import Any, Protocol
 
 from envpod.worker.slot import Row, Slot
 from envshard.wire import MAX_MESSAGE_BYTES, columns
 from envshard.wire import messages as m
+from envshard.wire.layouts import EMPTY_DICT
 
 Render = Callable[[m.Outcomes], list[m.Item]]
 """Puts outcomes as a client of the first release expects them."""
 
 _LARGEST_ITEM = MAX_MESSAGE_BYTES // 2
+_ONLY_ROWS = {tuple}
+_reply, _number = attrgetter("reply"), attrgetter("number")
 
 
 class Caller(Protocol):
@@ -48,13 +52,13 @@ class Job:
         self._are_encoded = not isinstance(actions, columns.Packed)
         self._actions: Any = actions if self._are_encoded else columns.decoded(actions)  # type: ignore[arg-type]
 
-    def call(self, at: int) -> Coroutine[Any, Any, Row | m.SlotReply]:
-        request = self._request
-        if not isinstance(request, m.Advance):
-            return self.slots[at].run(request)
+    def call(self, slot: Slot, at: int) -> Coroutine[Any, Any, Row | m.SlotReply]:
+        request: Any = self._request
+        if type(request) is not m.Advance:
+            return slot.run(request)
         if at in request.resets:
-            return self.slots[at].reset(request.resets[at])
-        return self.slots[at].step(self._actions[at], self._are_encoded, request.then_reset)
+            return slot.reset(request.resets[at])
+        return slot.step(self._actions[at], self._are_encoded, request.then_reset)
 
     def announce_call(self, slot: Slot) -> None:
         """If the shard dies now, the client knows whose call it was."""
@@ -62,7 +66,7 @@ class Job:
 
     def replies(self, slots: list[Slot]) -> list[m.Item]:
         """For those of its slots that have their `reply`."""
-        rows: list[Any] = [slot.reply for slot in slots]
+        rows: list[Any] = [*map(_reply, slots)]
         if set(map(type, rows)) == _ONLY_ROWS:
             return self._outcomes(slots, rows)
         others: list[m.Item] = [row for row in rows if type(row) is not tuple]
@@ -83,14 +87,13 @@ class Job:
             return self.replies(slots[: len(rows) // 2]) + self.replies(slots[len(rows) // 2 :])
         outcomes = m.Outcomes(
             self._request.seq,
-            [slot.number for slot in slots],
+            [*map(_number, slots)],
             columns.gather(kinds, observations),
             b"".join(scores),
-            columns.gather(info_kinds, infos),
+            None
+            if info_kinds.count(EMPTY_DICT) == len(rows)
+            else columns.gather(info_kinds, infos),
             m.pack_checksums(checksums),
             events,
         )
         return self._render(outcomes) if self._render else [outcomes]
-
-
-_ONLY_ROWS = {tuple}

@@ -1,7 +1,6 @@
 """The worker's loop: sockets from the supervisor on one side, a `Shard` on the other."""
 
 import logging
-import selectors
 import socket
 from time import monotonic
 
@@ -10,6 +9,7 @@ from envpod.worker import DRAIN
 from envpod.worker.shard import Client, Shard
 from envpod.worker.waking import on_own_cpu
 from envshard.errors import ProtocolError
+from envshard.net.poller import MAX_EVENTS, READ, WRITE, Ready, new_poller
 from envshard.net.stream import Stream
 from envshard.wire import frames, values
 from envshard.wire import messages as m
@@ -23,31 +23,33 @@ class Connection:
     def __init__(self, sock: socket.socket, server: "Server") -> None:
         self.client: Client | None = None
         self.congested = False
-        self.stream = Stream(sock, client=False)
+        self.stream = Stream(sock, self._take, client=False)
         self._server = server
-        self._events = selectors.EVENT_READ
-        server.selector.register(sock, self._events, self)
+        self._events = READ
+        self._fd = sock.fileno()
+        server.poller.register(self._fd, self._events)
+        server.connections[self._fd] = self
 
     def send(self, replies: list[m.Item]) -> None:
         for message in m.encode(replies):
             self.stream.send(message)
-        if self.stream.unsent or self._events != selectors.EVENT_READ:
+        if self.stream.unsent or self._events != READ:
             self._watch()
 
     def hang_up(self) -> None:
-        if self in self._server.connections:
-            self._server.connections.remove(self)
-            self._server.selector.unregister(self.stream.socket)
+        if self._server.connections.get(self._fd) is self:
+            del self._server.connections[self._fd]
+            self._server.poller.unregister(self._fd)
             self.stream.socket.close()
             self._server.shard.disconnect(self, self.stream.said_goodbye)
 
     def on_ready(self, events: int) -> None:
         try:
-            if events & selectors.EVENT_WRITE:
+            if events & WRITE:
                 self.stream.flush()
                 self._watch()
-            if events & selectors.EVENT_READ:
-                self.stream.receive(self._take)
+            if events & ~WRITE:
+                self.stream.receive()
                 if self.stream.unsent:  # A pong.
                     self._watch()
         except ProtocolError as error:
@@ -63,36 +65,40 @@ class Connection:
 
     def _watch(self) -> None:
         """A client that does not read is not read from, so what is kept for it stays bounded."""
-        self.congested, events = self.stream.unsent > _CONGESTED_BYTES, selectors.EVENT_READ
+        self.congested, events = self.stream.unsent > _CONGESTED_BYTES, READ
         if self.stream.unsent:
-            events = selectors.EVENT_WRITE | (0 if self.congested else events)
+            events = WRITE | (0 if self.congested else events)
         if events != self._events:
             self._events = events
-            self._server.selector.modify(self.stream.socket, events, self)
+            self._server.poller.modify(self._fd, events)
 
 
 class Server:
     def __init__(self, shard: Shard, control: socket.socket, vitals: v.Vitals) -> None:
         self.shard = shard
-        self.connections: set[Connection] = set()
-        self.selector = selectors.DefaultSelector()
-        self.selector.register(control, selectors.EVENT_READ)
+        self.connections: dict[int, Connection] = {}
+        self.poller = new_poller()
+        self.poller.register(control.fileno(), READ)
         self._control = control
         self._vitals = vitals
 
     def run(self, cpu: int | None) -> None:
         """Returns when the supervisor hangs up, or a drain has emptied the shard."""
         shard, busy, next_sweep = self.shard, False, 0.0
-        select = self.selector.select
-        poll = select if cpu is None else on_own_cpu(select, cpu)
-        wait = shard.host.waiter(self.selector.fileno(), poll)
+
+        def poll(timeout: float) -> Ready:
+            ready: Ready = self.poller.poll(timeout, MAX_EVENTS)
+            return ready
+
+        wait = shard.host.waiter(
+            self.poller.fileno(), poll if cpu is None else on_own_cpu(poll, cpu)
+        )
         while shard.used or not shard.draining:
-            for key, events in wait(0 if busy else shard.patience):
-                if key.data is None:
-                    if not self._obey_supervisor():
-                        return
-                elif key.data in self.connections:
-                    key.data.on_ready(events)
+            for fd, events in wait(0 if busy else shard.patience):
+                if connection := self.connections.get(fd):
+                    connection.on_ready(events)
+                elif fd == self._control.fileno() and not self._obey_supervisor():
+                    return
             busy = shard.work()
             if monotonic() >= next_sweep:
                 next_sweep = monotonic() + 0.25
@@ -105,12 +111,13 @@ class Server:
         for fd in fds:
             sock = socket.socket(fileno=fd)
             sock.set_inheritable(False)
-            self.connections.add(Connection(sock, self))
+            Connection(sock, self)
             self._vitals[v.CONNECTIONS] = len(self.connections)
         return bool(order)
 
     def _sweep(self) -> None:
-        for connection in [each for each in self.connections if each.stream.peer_vanished()]:
-            connection.hang_up()
+        for connection in list(self.connections.values()):
+            if connection.stream.peer_vanished():
+                connection.hang_up()
         self._vitals[v.CONNECTIONS] = len(self.connections)
         self.shard.expire()

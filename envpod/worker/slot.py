@@ -17,7 +17,7 @@ from envshard.wire import MAX_MESSAGE_BYTES, columns, layouts, values
 from envshard.wire import messages as m
 from envshard.wire.layouts import EMPTY_DICT, NO_LAYOUT, Layout
 
-TURN_SECONDS = 0.005
+TURN_SECONDS = 0.02
 
 Row = tuple[Layout, bytes, bytes, Layout, bytes, int, m.Event | None]
 """A result: the observation's layout and record, the score, the same two for the info, the
@@ -42,7 +42,7 @@ class Slot:
         self.reusable = opened.reuse
         self.closed = False
         self.in_call = False  # Set by a host whose calls overlap.
-        self.slow = False  # Its last call took more than a turn.
+        self.slow = False  # Its last call took long.
         self._vitals, self._replayable = vitals, replayable
         self._checksum = 0
         self._layout = self._info_layout = NO_LAYOUT  # The last ones, which are tried first.
@@ -140,11 +140,11 @@ class Slot:
             _check_fits(record, info_record)
         if self._replayable:  # The checksum covers the encoded observation, whatever its layout.
             seed = checksum(score, self._checksum)
-            if not layout.header:
+            if layout.header and layout.width < _SMALL_BYTES:
+                self._checksum = checksum(layout.header + record, seed)
+            elif not layout.header:
                 encoded = record if layout is NO_LAYOUT else values.encode(observation)
                 self._checksum = checksum(encoded, seed)
-            elif layout.width < _SMALL_BYTES:
-                self._checksum = checksum(layout.header + record, seed)
             else:
                 state = xxh3_64(layout.header, seed)
                 state.update(record)

@@ -9,6 +9,7 @@ from typing import Any
 from envshard.core.state import Kind, Slot
 from envshard.driver import Driver
 from envshard.errors import UsageError
+from envshard.net.poller import MAX_EVENTS
 from envshard.steps import Steps
 
 
@@ -27,7 +28,7 @@ class Session:
         self._timer: asyncio.TimerHandle | None = None
         self._timer_at = 0.0
         # One descriptor stands for all the driver's sockets.
-        self.loop.add_reader(driver.selector.fileno(), self._receive)
+        self.loop.add_reader(driver.poller.fileno(), self._receive)
         self.flush_soon()
 
     def check_open(self) -> None:
@@ -67,12 +68,12 @@ class Session:
     def _detach(self) -> None:
         self._closing = True
         if not self.loop.is_closed():
-            self.loop.remove_reader(self.driver.selector.fileno())
+            self.loop.remove_reader(self.driver.poller.fileno())
             while self.listeners:
                 self.listeners.popitem()[1](UsageError("the pool is closed"))
 
     def _receive(self) -> None:
-        self.driver.handle(self.driver.selector.select(0))
+        self.driver.handle(self.driver.poller.poll(0, MAX_EVENTS))
         self._deliver()
         self.flush_soon()  # After the tasks that were just woken have made their next calls.
 

@@ -6,9 +6,11 @@ over in columns before anything reads a journal.
 
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import Any
+
+import msgspec
+from msgspec.structs import replace
 
 from envshard.wire import columns, values
 from envshard.wire import messages as m
@@ -30,11 +32,10 @@ class Keep(Enum):
     SINCE_SEEDED = auto()  # A native vector env may have generators that no starting state holds.
 
 
-@dataclass(slots=True)
-class Run:
+class Run(msgspec.Struct, gc=False):
     """One episode: its reset, then its actions and calls, and the checksum of all its results."""
 
-    entries: list[Entry] = field(default_factory=list)
+    entries: list[Entry] = []
     checksum: int | None = None
     count: int = 0
     size: int = 0
@@ -80,7 +81,8 @@ class Journal:
             runs[-1].until = until
         entry = m.Reset(0, 0, False, reset.seed, reset.options, reset.drawn, start)
         runs.append(Run([entry], checksum, 1, len(reset.options) + len(start), since))
-        self._drop_needless()
+        if len(runs) > 1:
+            self._drop_needless()
 
     def finish(self) -> None:
         if self.runs:

@@ -211,8 +211,9 @@ class Core:
 
     # What a driver reports.
 
-    def receive(self, link: Link, replies: Sequence[m.Reply]) -> None:
+    def receive(self, link: Link, message: bytes | memoryview) -> None:
         """Raises ProtocolError if the shard should not be used."""
+        replies = m.decode_replies(message)
         for reply in link.old_shard.incoming(replies) if link.old_shard else replies:
             if link.state is State.DOWN:
                 return

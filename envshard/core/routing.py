@@ -27,8 +27,7 @@ def advance(
         holder.routes = None if routes.alone else routes
     for route in routes.together:
         own = None if actions is None else columns.take(actions, route.positions)
-        places = route.places
-        own_resets = resets and {places[i]: resets[i] for i in resets.keys() & places.keys()}
+        own_resets = resets and route.place(resets)
         request = Request(route.rows, m.Advance(0, [], False, own, own_resets, then_reset))
         for slot in route.rows.slots:
             slot.request = request

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any, Protocol
 
+import msgspec
 from gymnasium.vector import AutoresetMode
 
 from envshard.core.blame import Suspicion
@@ -146,8 +147,7 @@ class Rows:
         self.where = columns.where(self.indices)
 
 
-@dataclass(slots=True, eq=False)
-class Request:
+class Request(msgspec.Struct, eq=False):  # It is made in a third of the time of a dataclass.
     """What some slots have been asked. Only steps and resets are asked of several at once."""
 
     rows: Rows
@@ -156,7 +156,7 @@ class Request:
     restarts: bool = False  # It is the reset that completes a same-step result.
 
     link: Link | None = None  # Where it has been sent, which is None while it waits.
-    numbers: list[int] = field(default_factory=list)
+    numbers: list[int] = []
     # Once some rows have left it: the position of each number, and the numbers that are still owed.
     positions: dict[int, int] | None = None
     owed: set[int] | None = None
@@ -182,6 +182,10 @@ class Route:
     numbers: list[int]
     positions: columns.Where  # Among the request's rows.
     places: dict[int, int]  # Each index's position among these rows.
+
+    def place(self, resets: dict[int, m.Reset]) -> dict[int, m.Reset]:
+        """From resets by index to these rows' own, by position."""
+        return {self.places[index]: resets[index] for index in resets.keys() & self.places.keys()}
 
 
 @dataclass(slots=True)

@@ -34,7 +34,11 @@ os.register_at_fork(after_in_child=_close_private_sockets)
 
 
 class Stream:
-    def __init__(self, sock: socket.socket, *, client: bool) -> None:
+    def __init__(
+        self, sock: socket.socket, take: Callable[[bytes | memoryview], object], *, client: bool
+    ) -> None:
+        """`take` is given each message, which is valid only until it returns."""
+        self._take = take
         self.socket = close_in_forks(sock)
         self.unsent = 0
         self.said_goodbye = False
@@ -83,7 +87,7 @@ class Stream:
             output.clear()
             self.unsent = 0
 
-    def receive(self, take: Callable[[bytes | memoryview], object]) -> None:
+    def receive(self) -> None:
         """Pass on the messages that have arrived. Raises OSError at the end of the stream."""
         while True:
             try:
@@ -94,7 +98,7 @@ class Stream:
                 raise ConnectionResetError("the connection was closed")
             for opcode, payload in self._reader.filled(count):
                 if opcode == frames.BINARY:
-                    take(payload)
+                    self._take(payload)
                 elif opcode == frames.PING:
                     self.send(bytes(payload), frames.PONG)
                 elif opcode == frames.CLOSE:

@@ -63,7 +63,7 @@ class Held:
             return not waiting
 
         if not settled():
-            self.session.wait(settled)
+            self.session.wait(settled, is_last=False)
             self.check_open()
 
     def call(self, indices: Sequence[int], request: Callable[[int], m.Call]) -> list[Any]:

@@ -22,7 +22,8 @@ class Results:
         self.errors: dict[int, Exception] = {}
         self.losses: dict[int, EpisodeLost] = {}  # Reported by a truncation or with a reset.
         self.finals: dict[int, tuple[bytes, bytes]] = {}  # Before a same-step reset.
-        self.observations, self.infos = Store(count), Store(count)
+        self.observations, self._infos = Store(count), Store(count)
+        self._with_info: set[int] = set()  # The rows whose latest info is the one in the store.
         self._scores = np.zeros(count, _SCORE)
         self._score_bytes = self._scores.view(np.uint8).data
         self._rewards, self._terminated, self._truncated = (self._scores[f] for f in _FIELDS)
@@ -37,7 +38,8 @@ class Results:
     def put_ending(self, rows: Rows, outcomes: m.Outcomes) -> None:
         indices, where = rows.indices, rows.where
         self.observations.put(indices, where, outcomes.observations)
-        self.infos.put(indices, where, outcomes.infos)
+        if outcomes.infos is not None or self._with_info:
+            self._put_infos(rows, outcomes.infos)
         if type(where) is slice:
             size = _SCORE.itemsize
             self._score_bytes[where.start * size : where.stop * size] = outcomes.scores
@@ -45,17 +47,20 @@ class Results:
             self._scores[where] = np.frombuffer(outcomes.scores, _SCORE)
 
     def put_restart(self, rows: Rows, outcomes: m.Outcomes) -> None:
-        (index,), stores = rows.indices, (self.observations, self.infos)
-        observation, info = (columns.encoded(store.get([index]))[0] for store in stores)
+        (index,), (observation,) = (
+            rows.indices,
+            columns.encoded(self.observations.get(rows.indices)),
+        )
+        (info,) = columns.encoded(self.infos([index]) or [values.EMPTY_DICT])
         self.finals[index] = observation, info
         self.observations.put([index], rows.where, outcomes.observations)
-        self.infos.put([index], rows.where, outcomes.infos)
+        self._put_infos(rows, outcomes.infos)
         self.ready.append(index)
 
     def truncate(self, index: int, restart_follows: bool) -> None:
         """The observation stays the last one."""
         self._scores[index] = 0.0, False, True
-        self.infos.put([index], [index], [values.EMPTY_DICT])
+        self._with_info.discard(index)
         if not restart_follows:
             self.ready.append(index)
 
@@ -68,6 +73,15 @@ class Results:
 
     def are_all_ready(self) -> bool:
         return len(self.ready) == len(self.owed)
+
+    def infos(self, indices: list[int]) -> columns.Column | None:
+        """For rows in ascending order. None if all are empty."""
+        if not self._with_info or self._with_info.isdisjoint(indices):
+            return None
+        if self._with_info.issuperset(indices):
+            return self._infos.get(None if len(indices) == len(self._scores) else indices)
+        given = iter(columns.encoded(self._infos.get([i for i in indices if i in self._with_info])))
+        return [next(given) if i in self._with_info else values.EMPTY_DICT for i in indices]
 
     def scores(self, indices: list[int] | None) -> tuple[Any, Any, Any]:
         """Rewards, terminated and truncated, as new arrays. None stands for all rows."""
@@ -86,3 +100,10 @@ class Results:
             for notes in (self.errors, self.losses, self.finals):
                 for index in notes.keys() - self.owed:
                     del notes[index]
+
+    def _put_infos(self, rows: Rows, infos: columns.Column | None) -> None:
+        if infos is None:
+            self._with_info.difference_update(rows.indices)
+        else:
+            self._with_info.update(rows.indices)
+            self._infos.put(rows.indices, rows.where, infos)

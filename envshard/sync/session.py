@@ -14,6 +14,7 @@ from collections.abc import Callable
 from typing import Any
 
 from envshard.driver import Driver
+from envshard.net.poller import MAX_EVENTS
 
 _IDLE_SECONDS = 0.1
 _SIGINT = int(signal.SIGINT)
@@ -28,6 +29,7 @@ class Session:
         self._polling = False
         self._followers = 0
         self._uses = 0
+        self._has_flushed = False
         self._abandoned = False
         self._handler: Any = None
         self._interrupt: tuple[Any, ...] | None = None
@@ -47,9 +49,10 @@ class Session:
 
     def __exit__(self, *_: object) -> None:
         try:
-            if not self.driver.closed:
+            if not (self._has_flushed or self.driver.closed):
                 self.driver.flush()
         finally:
+            self._has_flushed = False
             self._lock.release()
             if threading.get_ident() == self._main_thread:
                 self._main_depth -= 1
@@ -64,8 +67,13 @@ class Session:
             self._deliver_interrupt(self._handler)
             self.driver.check_open()
 
-    def wait(self, done: Callable[[], object], timeout: float | None = None) -> bool:
-        """Call inside `with`. Returns False if `timeout` passed first."""
+    def wait(
+        self, done: Callable[[], object], timeout: float | None = None, is_last: bool = True
+    ) -> bool:
+        """Call inside `with`. Returns False if `timeout` passed first.
+
+        `is_last` says that the caller asks nothing more of the core before it leaves.
+        """
         driver, core = self.driver, self.core
         deadline = math.inf if timeout is None else time.monotonic() + timeout
         driver.flush()
@@ -81,6 +89,7 @@ class Session:
                 driver.flush()
             if self._interrupt:
                 self.allow_interrupt()
+        self._has_flushed = is_last
         return True
 
     def close(self) -> None:
@@ -108,7 +117,7 @@ class Session:
         self._polling = True
         self._lock.release()
         try:
-            ready = self.driver.selector.select(timeout)
+            ready = self.driver.poller.poll(timeout if timeout > 0 else 0, MAX_EVENTS)
         except (ValueError, OSError):  # Another thread has closed the pool.
             ready = []
         finally:
@@ -132,7 +141,7 @@ class Session:
         """While the trainer is elsewhere: resume dropped streams, and leave draining shards."""
         driver, seen = self.driver, -1
         readable = select.poll()
-        readable.register(driver.selector.fileno(), select.POLLIN)
+        readable.register(driver.poller.fileno(), select.POLLIN)
         while not (driver.closed or self._abandoned):
             if seen != self._uses or self._polling:
                 seen = self._uses
@@ -140,7 +149,7 @@ class Session:
                 continue
             with self._lock:
                 if not (driver.closed or self._polling):
-                    driver.handle(driver.selector.select(0))
+                    driver.handle(driver.poller.poll(0, MAX_EVENTS))
                     driver.flush()
                     self._progress.notify_all()
             readable.poll(1000 * _IDLE_SECONDS)

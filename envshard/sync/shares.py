@@ -77,7 +77,7 @@ class SharedVectorEnv(RemoteVectorEnv):
 
     def _actions(self, slots: list[int], actions: Any) -> columns.Column:
         bounds = [0, *accumulate(self._count_rows([share]) for share in slots)]
-        if (given := columns.length(self._splitter.split(actions))) != bounds[-1]:
+        if (given := batches.count_rows(self.action_space, actions)) != bounds[-1]:
             raise ValueError(f"got {given} actions for {bounds[-1]} envs")
         parts = (batches.cut(self.action_space, actions, *span) for span in pairwise(bounds))
         return [m.encode_checked("an action", part) for part in parts]
@@ -85,7 +85,8 @@ class SharedVectorEnv(RemoteVectorEnv):
     def _batch(self, slots: list[int], whole: bool) -> Batch:
         results = self._results
         shares = columns.decoded(results.observations.get(slots))
-        infos = columns.decoded(results.infos.get(slots), self._session.driver.report_repr)
+        given = results.infos(slots) or [values.EMPTY_DICT] * len(slots)
+        infos = columns.decoded(given, self._session.driver.report_repr)
         _, _, truncated = results.scores(slots)
         for at, share in enumerate(slots):
             if share in results.losses:

@@ -15,7 +15,7 @@ from envshard.steps import returned
 from envshard.sync import arguments, infos
 from envshard.sync.held import Held
 from envshard.sync.results import Results
-from envshard.wire import batches, columns, layouts, values
+from envshard.wire import batches, columns, values
 from envshard.wire import messages as m
 
 Batch = tuple[Any, Any, Any, Any, dict[str, Any]]
@@ -180,17 +180,21 @@ class RemoteVectorEnv(VectorEnv[Any, Any, Any]):
         return observations, *results.scores(rows), self._info(slots, whole)
 
     def _info(self, slots: list[int], whole: bool) -> dict[str, Any]:
-        results, is_all = self._results, len(slots) == len(self._all)
-        column = results.infos.get(None if is_all else slots)
-        is_usual = self._merges_infos and not (results.finals or results.losses)
-        if is_usual and not isinstance(column, list):
-            if column.layout == layouts.EMPTY_DICT.name:
+        results, column = self._results, self._results.infos(slots)
+        if self._merges_infos and not (results.finals or results.losses):
+            if column is None:
                 return {}
-            if (is_all or not whole) and (merged := infos.merge_packed(column)):
+            fills_all = not whole or len(slots) == len(self._all)
+            if (
+                fills_all
+                and type(column) is columns.Packed
+                and (merged := infos.merge_packed(column))
+            ):
                 return merged
         report_repr = self._session.driver.report_repr
         found: list[tuple[int, dict[str, Any]]] = []
-        for at, info in enumerate(columns.decoded(column, report_repr)):
+        decoded = [None] * len(slots) if column is None else columns.decoded(column, report_repr)
+        for at, info in enumerate(decoded):
             index = slots[at]
             row = index if whole else at
             if final := results.finals.get(index):

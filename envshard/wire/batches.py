@@ -75,6 +75,12 @@ def members(space: spaces.Space[Any], batch: Any, count: int) -> list[Any]:
     return list(iterate(batch_space(space, count), batch))
 
 
+def count_rows(batched_space: spaces.Space[Any], batch: Any) -> int:
+    if isinstance(batched_space, ARRAY_SPACES):
+        return len(batch)
+    return columns.length(Splitter(batched_space).split(batch))
+
+
 def cut(batched_space: Any, batch: Any, first: int, stop: int) -> Any:
     """Some rows of a batch."""
     if isinstance(batched_space, ARRAY_SPACES):

@@ -92,7 +92,7 @@ class Scalar(Leaf):
         return self._to_bytes(value) if type(value) is self._type else None
 
     def members(self, view: Any, count: int) -> list[Any]:
-        return [view[row] for row in range(count)]
+        return [*view.flat]
 
 
 class Number(Leaf):

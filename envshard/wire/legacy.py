@@ -48,7 +48,7 @@ def as_items(outcomes: m.Outcomes) -> list[m.Item]:
         outcomes.slots,
         columns.encoded(outcomes.observations),
         m.SCORE.iter_unpack(outcomes.scores),
-        columns.encoded(outcomes.infos),
+        columns.encoded(outcomes.infos or [values.EMPTY_DICT] * len(outcomes.slots)),
         struct.iter_unpack("<Q", outcomes.checksums),
         strict=True,
     )

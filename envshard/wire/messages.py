@@ -6,6 +6,7 @@ Fields travel by position. A later release may only add fields at the end, with 
 import hashlib
 import struct
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -196,7 +197,7 @@ class Results(Item):
 class Event(msgspec.Struct, array_like=True, gc=False):
     """What only some rows of `Outcomes` have."""
 
-    at: int
+    at: Count
     ended: bool
     start: bytes | None = None  # Set if an episode began, and then `checksum` is its reset's.
     checksum: int = 0
@@ -210,19 +211,22 @@ class Outcomes(Item):
     slots: list[int]
     observations: Column
     scores: bytes
-    infos: Column
+    infos: Column | None  # None if all are empty.
     checksums: bytes
     events: list[Event]
 
     def check(self) -> None:
         count = len(self.slots)
         columns.check(self.observations, count)
-        columns.check(self.infos, count)
+        if self.infos is not None:
+            columns.check(self.infos, count)
         if len(self.scores) != SCORE.size * count or len(self.checksums) != 8 * count or not count:
             raise ProtocolError("malformed message: the columns differ in length")
-        for event in self.events:
-            if not 0 <= event.at < count:
-                raise ProtocolError("malformed message: an event is for no slot")
+        if self.events and max(map(_position, self.events)) >= count:
+            raise ProtocolError("malformed message: an event is for no slot")
+
+
+_position = attrgetter("at")
 
 
 def pack_checksums(checksums: Sequence[int]) -> bytes:

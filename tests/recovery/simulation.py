@@ -58,7 +58,7 @@ class SimulatedDriver(Driver):
 
     def __init__(self, world):
         self.core = Core(10_000, world.clock, world.clock, world.rng)
-        self.timeout, self.closed, self.selector = 10_000, False, self
+        self.timeout, self.closed, self.poller = 10_000, False, self
         self.wires, self._errands, self._world = {}, [], world
         self._pid, self._posted, self._reported_keys = os.getpid(), deque(), set()
         self._always_readable, other_end = os.pipe()
@@ -69,7 +69,7 @@ class SimulatedDriver(Driver):
     def fileno(self):
         return self._always_readable
 
-    def select(self, timeout):
+    def poll(self, timeout, _):
         self._world.turn()
 
     def post(self, action):
@@ -93,7 +93,7 @@ class SimulatedDriver(Driver):
             while wire.down and link.state is not State.DOWN and world.soon():
                 link.heard_at = world.now
                 if message := wire.down.popleft():
-                    core.receive(link, m.decode_replies(message))
+                    core.receive(link, message)
                 else:
                     core.fleet.hang_up(link, "cut")
 

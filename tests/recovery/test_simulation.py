@@ -151,7 +151,7 @@ async def play_all(world, bombs):
 
 
 def simulate(seed, fault_rate, bombs=(), **settings):
-    rng, ticks = random.Random(seed), itertools.count(step=0.002)
+    rng, ticks = random.Random(seed), itertools.count(step=0.004)
 
     def fault(world):
         if 20 < world.turns < 800 and len(world.nodes) < 6 and rng.random() < fault_rate:

@@ -12,6 +12,8 @@ from envpod.worker.jobs import Job
 from envpod.worker.slot import TURN_SECONDS, Slot
 from envshard.wire import messages as m
 
+_SLOW_SECONDS = 0.005
+
 
 class SerialHost:
     is_full = False
@@ -52,42 +54,43 @@ class SerialHost:
         replies: list[m.Item] = []
         while jobs and now <= deadline:
             job = jobs[0]
-            done: list[Slot] = []
             if job.announce and replies:
                 break
-            for slot in job.slots[job.next :]:
+            done: list[Slot] = []
+            for at, slot in enumerate(job.slots[job.next :], job.next):
                 # Results that are ready must not wait for a call that was slow the last time.
                 if now > deadline or (slot.slow and (done or replies)):
+                    job.next = at
                     break
-                if not slot.closed:
-                    if slot.instance.env is None:
-                        self._prepare(slot.instance)
-                    if job.announce:
-                        job.announce_call(slot)
-                    vitals[SLOT], global_random.current = slot.number, slot.instance.streams
-                    slot.reply = await job.call(job.next)
-                    done.append(slot)
-                    before, now = now, monotonic()
-                    vitals[BEAT], slot.slow = now, now - before > TURN_SECONDS
-                job.next += 1
+                if slot.closed:
+                    continue
+                instance = slot.instance
+                if instance.env is None or job.announce:
+                    self._prepare(job, slot)
+                vitals[SLOT], global_random.current = slot.number, instance.streams
+                slot.reply = await job.call(slot, at)
+                done.append(slot)
+                vitals[BEAT] = after = monotonic()
+                slot.slow, now = after - now > _SLOW_SECONDS, after
+            else:
+                jobs.popleft()
             replies += job.replies(done)
             calls += len(done)
-            if job.next < len(job.slots):
-                break
-            if jobs.popleft().announce:
+            if job.announce or (jobs and jobs[0] is job):
                 break
         vitals[ACTIVITY] = IDLE
         client.send(replies)
         vitals[CALLS] += calls
         vitals[CALL_SECONDS] += now - began
 
-    def _prepare(self, instance: Instance) -> None:
-        """One instance is closed for each that is made, so that they never outnumber the slots."""
-        instance.pulse = self._vitals
-        if self._unwanted:
-            client = self._vitals[CLIENT]
+    def _prepare(self, job: Job, slot: Slot) -> None:
+        slot.instance.pulse = self._vitals
+        # One instance is closed for each that is made, so that they never outnumber the slots.
+        if slot.instance.env is None and self._unwanted:
             self._close_one()
-            self._vitals[CLIENT] = client
+            self._vitals[CLIENT] = job.client.mark
+        if job.announce:
+            job.announce_call(slot)
 
     def _close_one(self) -> None:
         vitals, instance = self._vitals, self._unwanted.popleft()

@@ -1,0 +1,45 @@
+"""Waits for sockets, as `selectors` does with Python that costs as much as a cheap env step."""
+
+import select
+import selectors
+from collections.abc import Callable
+from typing import Any
+
+READ, WRITE = (
+    1,
+    4,
+)  # As epoll has them. Any other bit in an event is an error, which a read reports.
+
+Ready = list[tuple[int, int]]
+"""File descriptors, each with its events."""
+
+
+class _Selector:
+    """The part of epoll's interface that is used here, for systems that lack it."""
+
+    def __init__(self) -> None:
+        self._selector: Any = selectors.DefaultSelector()
+        self.fileno, self.close = self._selector.fileno, self._selector.close
+        self.unregister = self._selector.unregister
+
+    def register(self, fd: int, events: int) -> None:
+        self._selector.register(fd, _as_selectors(events))
+
+    def modify(self, fd: int, events: int) -> None:
+        self._selector.modify(fd, _as_selectors(events))
+
+    def poll(self, timeout: float, _: int) -> Ready:
+        return [
+            (key.fd, READ * bool(found & selectors.EVENT_READ) | WRITE * (found > 1))
+            for key, found in self._selector.select(timeout)
+        ]
+
+
+def _as_selectors(events: int) -> int:
+    return selectors.EVENT_READ * bool(events & READ) | selectors.EVENT_WRITE * bool(events & WRITE)
+
+
+new_poller: Callable[[], Any] = getattr(select, "epoll", _Selector)
+"""Call its `poll` with a timeout that is not negative, and with `MAX_EVENTS`."""
+
+MAX_EVENTS = 128
