@@ -32,7 +32,7 @@ def microseconds(shards: int, count: int, way: str) -> float:
         np.zeros(count, int),
         np.arange(count),
     )
-    steps = max(30, 19_200 // count)
+    steps = max(10, 6400 // count)
     began = time.thread_time()
     for _ in range(steps):
         if way == "send":

@@ -1,5 +1,7 @@
 """A peer in a process of its own: `runner KIND ENV COUNT` prints a rate for each line it reads."""
 
+import os
+import socket
 import sys
 from typing import Any
 
@@ -38,7 +40,44 @@ class RayActors:
         return [np.concatenate(pair) for pair in zip(first[:4], second[:4], strict=True)]
 
 
+class Bare:
+    """Two processes in lockstep over TCP, with no framing, checks or recovery."""
+
+    def __init__(self, env: str, count: int) -> None:
+        self.action_space, self._sockets = sync(env, count).action_space, []
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+            for cpu in sorted(os.sched_getaffinity(0))[:2]:
+                if not os.fork():
+                    self._sockets.clear()
+                    os.sched_setaffinity(0, {cpu})
+                    self._serve(socket.create_connection(listener.getsockname()), env, count // 2)
+                self._sockets.append(listener.accept()[0])
+
+    def reset(self) -> None:
+        pass
+
+    def step(self, actions: Any) -> Any:
+        half = len(actions) // 2
+        for sock, own in zip(self._sockets, (actions[:half], actions[half:]), strict=True):
+            sock.sendall(own.tobytes())
+        return np.frombuffer(b"".join([sock.recv(2**16) for sock in self._sockets]), np.float32)
+
+    @staticmethod
+    def _serve(sock: socket.socket, name: str, count: int) -> None:
+        envs, ended = [gymnasium.make(name) for _ in range(count)], [True] * count
+        while data := sock.recv(2**16):
+            rows = []
+            for row, action in enumerate(np.frombuffer(data, np.int64)):
+                result = envs[row].reset() if ended[row] else envs[row].step(action)
+                ended[row] = len(result) == 5 and (result[2] or result[3])
+                rows.append(result[0].tobytes())
+            sock.sendall(b"".join(rows))
+        os._exit(0)
+
+
 if __name__ == "__main__":
-    run = stepper({"sync": sync, "ray": RayActors}[sys.argv[1]](sys.argv[2], int(sys.argv[3])))
+    run = stepper(
+        {"sync": sync, "ray": RayActors, "bare": Bare}[sys.argv[1]](sys.argv[2], int(sys.argv[3]))
+    )
     for _ in sys.stdin:
         print("rate", run(), flush=True)

@@ -32,6 +32,13 @@ _ISOLATED = (
 )
 
 
+_BARE = "a bare loop"
+
+
+def _bare(count: int) -> tuple[object, ...]:
+    return python("benchmarks.runner", "bare", "CartPole-v1", count)
+
+
 def _ask(*runners: Any) -> float:
     for runner in runners:
         print(file=runner.stdin, flush=True)
@@ -56,6 +63,8 @@ def _beside_peers(
         if "the limit" in targets:
             half = python("benchmarks.runner", "sync", env, count // 2)
             contenders["the limit"] = partial(_ask, enter(running(*half)), enter(running(*half)))
+        if _BARE in targets:
+            contenders[_BARE] = partial(_ask, enter(running(*_bare(count))))
         if "Ray actors" in targets:
             ray = running(
                 *_ISOLATED, *python("benchmarks.runner", "ray", env, count), ends_with_input=True
@@ -74,7 +83,7 @@ def _envpool(env: str, count: int, **settings: Any) -> Any:
 
 
 def pair() -> None:
-    _beside_peers("CartPole, 2 envs", "CartPole-v1", 2, {"AsyncVectorEnv": "1.2x"}, {})
+    _beside_peers("CartPole, 2 envs", "CartPole-v1", 2, {"AsyncVectorEnv": "1.2x", _BARE: ""}, {})
 
 
 def cartpole() -> None:
@@ -84,6 +93,7 @@ def cartpole() -> None:
         "SyncVectorEnv": "1.25x",
         "the limit": "",
     }
+    targets[_BARE] = ""
     native = {
         "EnvPool": partial(_envpool, "CartPole-v1", 64),
         "Gymnasium's native vector": partial(gymnasium.make_vec, "CartPole-v1", 64),
@@ -110,7 +120,8 @@ def thousand() -> None:
     makers = [partial(gymnasium.make, "CartPole-v1")] * 1024
     with envshard.local("CartPole-v1", shards=2) as pool:
         ours, theirs = stepper(pool.vector(1024)), stepper(SyncVectorEnv(makers))
-        rates = race({"EnvShard": ours, "SyncVectorEnv": theirs})
+        with running(*_bare(1024)) as bare:
+            rates = race({"EnvShard": ours, "SyncVectorEnv": theirs, _BARE: partial(_ask, bare)})
     compare("CartPole, 1,024 envs", rates, {"SyncVectorEnv": "1.55x"})
 
 
@@ -125,8 +136,7 @@ def native() -> None:
             }
         )
     compare("Gymnasium's native CartPole, 4,096 envs", rates, {"EnvPool": "8x"})
-    # Each shard is one core, so its EnvPool gets one thread.
-    kwargs = {"task_id": "HalfCheetah-v5", "num_threads": 1}
+    kwargs = {"task_id": "HalfCheetah-v5"}
     with envshard.local("envpool:make_gymnasium", shards=2, kwargs=kwargs, vectorized=True) as pool:
         envs = pool.vector(64)
         theirs = stepper(_envpool("HalfCheetah-v5", 64), envs.action_space)

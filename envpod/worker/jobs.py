@@ -13,6 +13,7 @@ Render = Callable[[m.Outcomes], list[m.Item]]
 """Puts outcomes as a client of the first release expects them."""
 
 _LARGEST_ITEM = MAX_MESSAGE_BYTES // 2
+_LARGE_RECORD = 2**14  # From here on, copying records costs more than sending them in pieces.
 _ONLY_ROWS = {tuple}
 _reply, _number = attrgetter("reply"), attrgetter("number")
 
@@ -54,11 +55,9 @@ class Job:
 
     def call(self, slot: Slot, at: int) -> Coroutine[Any, Any, Row | m.SlotReply]:
         request: Any = self._request
-        if type(request) is not m.Advance:
-            return slot.run(request)
-        if at in request.resets:
-            return slot.reset(request.resets[at])
-        return slot.step(self._actions[at], self._are_encoded, request.then_reset)
+        if self._actions and at not in request.resets:
+            return slot.step(self._actions[at], self._are_encoded, request.then_reset)
+        return slot.reset(request.resets[at]) if type(request) is m.Advance else slot.run(request)
 
     def announce_call(self, slot: Slot) -> None:
         """If the shard dies now, the client knows whose call it was."""
@@ -85,10 +84,14 @@ class Job:
                     size += sum(map(len, event.final or ()))
         if size > _LARGEST_ITEM and len(rows) > 1:
             return self.replies(slots[: len(rows) // 2]) + self.replies(slots[len(rows) // 2 :])
+        first = kinds[0]
+        splices = (
+            first.width > _LARGE_RECORD and kinds.count(first) == len(rows) and not self._render
+        )
         outcomes = m.Outcomes(
             self._request.seq,
             [*map(_number, slots)],
-            columns.gather(kinds, observations),
+            columns.pack(first, len(rows), b"") if splices else columns.gather(kinds, observations),
             b"".join(scores),
             None
             if info_kinds.count(EMPTY_DICT) == len(rows)
@@ -96,4 +99,6 @@ class Job:
             m.pack_checksums(checksums),
             events,
         )
+        if splices:
+            return [m.encode_around(outcomes, observations)]
         return self._render(outcomes) if self._render else [outcomes]

@@ -31,8 +31,11 @@ class Connection:
         server.connections[self._fd] = self
 
     def send(self, replies: list[m.Item]) -> None:
-        for message in m.encode(replies):
-            self.stream.send(message)
+        if m.Spliced in map(type, replies):
+            self._send_in_order(replies)
+        else:
+            for message in m.encode(replies):
+                self.stream.send(message)
         if self.stream.unsent or self._events != READ:
             self._watch()
 
@@ -59,6 +62,13 @@ class Connection:
             self.hang_up()
         except OSError:
             self.hang_up()
+
+    def _send_in_order(self, replies: list[m.Item]) -> None:
+        for reply in replies:
+            if isinstance(reply, m.Spliced):
+                self.stream.send_pieces(reply.pieces)
+            else:
+                self.send([reply])
 
     def _take(self, message: bytes | memoryview) -> None:
         self._server.shard.receive(self, m.decode_requests(message))

@@ -19,7 +19,7 @@ from envpod.worker.instances import Instances
 from envpod.worker.jobs import Job, Render
 from envpod.worker.line import Line
 from envpod.worker.native import Share
-from envpod.worker.slot import NO_SLOT, Slot
+from envpod.worker.slot import NO_SLOT, Counts, Slot
 from envshard.errors import ProtocolError
 from envshard.wire import RELEASE, VERSION, legacy, values
 from envshard.wire import messages as m
@@ -77,7 +77,7 @@ class Shard:
         self._instances = Instances(factory, settings, host.discard)
         self._clients: dict[str, Client] = {}
         self._turns: dict[Client, None] = {}
-        self._line = Line()
+        self._line, self._counts = Line(), Counts()
         self._load_changed = False
         self._load_sent_at = 0.0
         first = self._instances.take(values.EMPTY_DICT, reuse=False)
@@ -135,6 +135,7 @@ class Shard:
             if client.jobs:
                 self._turns[client] = None
         is_untidy = self.host.tidy()
+        self._counts.flush(self._vitals)
         if self._load_changed and (
             self._line or self._clock() > self._load_sent_at + _LOAD_SECONDS
         ):
@@ -182,25 +183,25 @@ class Shard:
         replies: list[m.Item],
     ) -> None:
         """Queue a call for each slot to which the request is new. A repeat gets its reply again."""
-        seq, find, repeated = request.seq, client.slots.get, []
-        job = Job(client, request, [], render)
-        client.jobs.append(job)
-        for number in numbers:
-            slot = find(number)
-            if slot is not None and seq > slot.seq:
-                # The first release counts each slot's requests, so there a gap is a mistake.
-                if (slot.reply is None and slot.seq) or (client.is_old and seq > slot.seq + 1):
-                    raise ProtocolError(f"request {seq} of slot {number} is out of turn")
+        seq, repeated = request.seq, []
+        slots: list[Any] = [*map(client.slots.get, numbers)]
+        # The first release counts each slot's requests, so there a gap is a mistake.
+        earliest = seq - 1 if client.is_old else 0
+        job = Job(client, request, slots, render)
+        for at, slot in enumerate(slots):
+            if slot and slot.reply and earliest <= slot.seq < seq:
                 slot.seq, slot.reply = seq, None
-                job.slots.append(slot)
                 continue
-            job.slots.append(NO_SLOT)
+            slots[at], number = NO_SLOT, numbers[at]
             if slot is None:
                 replies.append(
                     m.Failed(number, seq, "request", f"this client has no slot {number}")
                 )
-            elif seq == slot.seq and slot.reply is not None:
+            elif seq > slot.seq:
+                raise ProtocolError(f"request {seq} of slot {number} is out of turn")
+            elif seq == slot.seq > 0 and slot.reply is not None:
                 repeated.append(slot)
+        client.jobs.append(job)
         if repeated:
             replies += job.replies(list(dict.fromkeys(repeated)))
 
@@ -261,7 +262,7 @@ class Shard:
     def _open(self, client: Client, request: m.Open) -> None:
         instance = self._instances.take(request.kwargs, request.reuse, request.width)
         client.slots[request.slot] = Slot(
-            request, instance, self._vitals, self._settings.replayable
+            request, instance, self._counts, self._settings.replayable
         )
         self._count(client, request.width)
         self._instances.trim(self._settings.slots - self.used)

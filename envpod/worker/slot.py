@@ -1,6 +1,7 @@
 """A client's instance, and how each request moves it."""
 
 import traceback
+from dataclasses import dataclass
 from inspect import isawaitable
 from time import monotonic
 from typing import Any
@@ -27,23 +28,44 @@ _LARGEST_REPLY = MAX_MESSAGE_BYTES - 2**16
 _SMALL_BYTES = 2**12
 _READS = frozenset({"render", "get_wrapper_attr", "has_wrapper_attr"})
 _score = m.SCORE.pack
+_UNASKED = m.SlotReply(0, 0)
 _NO_SCORE = _score(0.0, False, False)
 # Discrete actions recur and are immutable, so each is decoded once.
 _known_actions: dict[bytes, Any] = {}
 
 
+@dataclass(slots=True)
+class Counts:
+    """Not yet added to the vitals, which are several times slower to write."""
+
+    steps: int = 0
+    resets: int = 0
+    errors: int = 0
+
+    def flush(self, vitals: v.Vitals) -> None:
+        steps, resets, errors = self.steps, self.resets, self.errors
+        vitals[v.STEPS] += steps
+        self.steps -= steps  # Another thread may have counted more meanwhile.
+        if resets or errors:
+            vitals[v.RESETS] += resets
+            vitals[v.ERRORS] += errors
+            self.resets -= resets
+            self.errors -= errors
+
+
 class Slot:
     def __init__(
-        self, opened: m.Open, instance: Instance, vitals: v.Vitals, replayable: bool
+        self, opened: m.Open, instance: Instance, counts: Counts, replayable: bool
     ) -> None:
         self.number, self.width, self.seq = opened.slot, opened.width, 0
-        self.reply: m.SlotReply | Row | None = None  # To `seq`, kept in case it is sent again.
+        # To `seq`, kept in case that is sent again. It is None while the request is unanswered.
+        self.reply: m.SlotReply | Row | None = _UNASKED
         self.instance = instance
         self.reusable = opened.reuse
         self.closed = False
         self.in_call = False  # Set by a host whose calls overlap.
         self.slow = False  # Its last call took long.
-        self._vitals, self._replayable = vitals, replayable
+        self._counts, self._replayable = counts, replayable
         self._checksum = 0
         self._layout = self._info_layout = NO_LAYOUT  # The last ones, which are tried first.
 
@@ -55,7 +77,7 @@ class Slot:
             if type(returned) is not tuple and isawaitable(returned):
                 returned = await returned
             observation, reward, terminated, truncated, info = returned
-            self._vitals[v.STEPS] += 1.0
+            self._counts.steps += 1
             score = _score(float(reward), terminated, truncated)
             if not (terminated or truncated):
                 return self._row(observation, score, info, None)
@@ -66,13 +88,16 @@ class Slot:
 
     async def reset(self, reset: m.Reset) -> Row | m.Failed:
         try:
-            return await self._reset(await self._env(), reset)
+            if (env := self.instance.env) is None:
+                env = await self.instance.make()
+            return await self._reset(env, reset)
         except ENV_ERRORS as error:
             return self._failure(error)
 
     async def run(self, request: m.Describe | m.Call | m.Replay) -> m.SlotReply:
         try:
-            env = await self._env()
+            if (env := self.instance.env) is None:
+                env = await self.instance.make()
             if isinstance(request, m.Replay):
                 return await self._replay(env, request)
             if isinstance(request, m.Describe):
@@ -87,9 +112,6 @@ class Slot:
             return m.Returned(self.number, self.seq, encoded, changed)
         except ENV_ERRORS as error:
             return self._failure(error, isinstance(request, m.Call))
-
-    async def _env(self) -> envs.Env:
-        return await self.instance.make() if self.instance.env is None else self.instance.env
 
     async def _reset(self, env: envs.Env, reset: m.Reset) -> Row:
         instance, seed, options = self.instance, None, None
@@ -109,7 +131,7 @@ class Slot:
             raise TypeError(
                 f"reset must return (observation, info), not a {type(returned).__name__}"
             )
-        self._vitals[v.RESETS] += 1.0
+        self._counts.resets += 1
         self._checksum, event = 0, m.Event(0, False, start)
         row = self._row(returned[0], _NO_SCORE, returned[1], event)
         event.checksum = self._checksum
@@ -193,7 +215,7 @@ class Slot:
 
     def _failure(self, error: BaseException, in_call: bool = False) -> m.Failed:
         self.reusable = False
-        self._vitals[v.ERRORS] += 1
+        self._counts.errors += 1
         if isinstance(error, ProtocolError):
             return m.Failed(self.number, self.seq, "request", values.printable(str(error)))
         missing = in_call and isinstance(error, AttributeError)
@@ -202,7 +224,7 @@ class Slot:
         )
 
 
-NO_SLOT = Slot(m.Open(0, b"", False), Instance(b"", object), None, False)
+NO_SLOT = Slot(m.Open(0, b"", False), Instance(b"", object), Counts(), False)
 """Stands in a job for a slot that has no call to run there."""
 NO_SLOT.closed = True
 

@@ -7,11 +7,13 @@ import weakref
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import islice
 
 from envshard.wire import frames
 
 _WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 _JOINED_BYTES = 2**16  # Up to here, a copy costs less than a second write.
+_MAX_PIECES = 64
 _KEEPALIVE = {"TCP_KEEPIDLE": 10, "TCP_KEEPALIVE": 10, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 3}
 _RETRIES_UNTIL_GONE = 7  # About 25 s of Linux's doubling retransmission timer.
 
@@ -55,13 +57,10 @@ class Stream:
                     sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
 
     def send(self, payload: bytes, opcode: int = frames.BINARY) -> None:
-        header = frames.header(opcode, len(payload), self._client)
         if self.unsent or len(payload) > _JOINED_BYTES:
-            self._output += (header, payload)
-            self.unsent += len(header) + len(payload)
-            self.flush()
+            self.send_pieces([payload], opcode)
             return
-        frame = header + payload
+        frame = frames.header(opcode, len(payload), self._client) + payload
         try:
             rest = frame[self.socket.send(frame) :]
         except OSError:
@@ -70,16 +69,26 @@ class Stream:
             self._output.append(rest)
             self.unsent = len(rest)
 
+    def send_pieces(self, pieces: list[bytes], opcode: int = frames.BINARY) -> None:
+        size = sum(map(len, pieces))
+        header = frames.header(opcode, size, self._client)
+        self._output += (header, *pieces)
+        self.unsent += len(header) + size
+        self.flush()
+
     def flush(self) -> None:
         """Write what the socket takes now. A broken socket is for `receive` to report."""
         output = self._output
         try:
             while output:
-                sent = self.socket.send(output[0])
-                self.unsent -= sent
-                if sent == len(output[0]):
-                    output.popleft()
+                if self._tls:
+                    sent = self._tls.send(output[0])
                 else:
+                    sent = self.socket.sendmsg(islice(output, _MAX_PIECES))
+                self.unsent -= sent
+                while output and sent >= len(output[0]):
+                    sent -= len(output.popleft())
+                if sent:
                     output[0] = memoryview(output[0])[sent:]
         except _WOULD_BLOCK:
             pass

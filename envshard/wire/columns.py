@@ -40,7 +40,10 @@ def gather(kinds: Sequence[Layout], records: Sequence[bytes]) -> Column:
     first = kinds[0]
     if kinds.count(first) < len(kinds):
         return list(map(encoded_record, kinds, records))
-    return list(records) if first is NO_LAYOUT else pack(first, len(kinds), b"".join(records))
+    if first is NO_LAYOUT:
+        return list(records)
+    joined: Any = b"".join(records)
+    return Packed(first.name, len(kinds), joined)
 
 
 def check(column: Column, count: int) -> None:
@@ -84,8 +87,7 @@ def join(parts: Sequence[Column]) -> Column:
 def decoded(column: Column, on_repr: values.OnRepr | None = None) -> list[Any]:
     if isinstance(column, list):
         return [values.decode(each, on_repr) for each in column]
-    layout = layouts.named(column.layout)
-    return layout.members(layout.view(column.data, column.count, layout.width), column.count)
+    return layouts.named(column.layout).unpack(column.data, column.count)
 
 
 def encoded_record(layout: Layout, record: bytes) -> bytes:

@@ -19,6 +19,7 @@ from envshard.wire import check_size, values
 Buffer = bytes | bytearray | memoryview
 Description = tuple[Any, ...]
 
+_ARRAY = np.ndarray
 _MAX_DEPTH = 8
 _MAX_PARTS = 256
 _NUMBERS: dict[str, tuple[type, str]] = {
@@ -47,6 +48,9 @@ class Layout:
         """The values of a view. They share no memory with it."""
         raise NotImplementedError
 
+    def unpack(self, data: Buffer, count: int) -> list[Any]:
+        return self.members(self.view(data, count, self.width), count)
+
 
 NO_LAYOUT = Layout()
 
@@ -70,8 +74,9 @@ class Array(Leaf):
         self.header = values.array_header(dtype, shape)
 
     def pack(self, value: Any) -> bytes | None:
-        fits = type(value) is np.ndarray and value.dtype == self.dtype and value.shape == self.shape
-        return value.tobytes() if fits else None
+        if type(value) is not _ARRAY or value.shape != self.shape:
+            return None
+        return value.tobytes() if value.dtype is self.dtype or value.dtype == self.dtype else None
 
     def members(self, view: Any, count: int) -> list[Any]:
         return [view[row, ...].copy() for row in range(count)]
@@ -93,6 +98,9 @@ class Scalar(Leaf):
 
     def members(self, view: Any, count: int) -> list[Any]:
         return [*view.flat]
+
+    def unpack(self, data: Buffer, count: int) -> list[Any]:
+        return [*np.frombuffer(data, self.dtype).flat]
 
 
 class Number(Leaf):
@@ -205,9 +213,9 @@ def _build(description: Any, depth: int) -> Layout:
     nests = depth < _MAX_DEPTH
     match description:
         case ["array", str(dtype), list(shape)]:
-            return Array(values.dtype_named(dtype), tuple(shape))
+            return Array(_dtype(dtype), tuple(shape))
         case ["scalar", str(dtype)]:
-            return Scalar(values.dtype_named(dtype))
+            return Scalar(_dtype(dtype))
         case [str(number)] if number in _NUMBERS:
             return Number(*_NUMBERS[number])
         case ["tuple", *parts] if nests and len(parts) <= _MAX_PARTS:
@@ -215,6 +223,12 @@ def _build(description: Any, depth: int) -> Layout:
         case ["dict", list(keys), *parts] if nests and len(parts) == len(set(keys)) <= _MAX_PARTS:
             return Dict(keys, [_build(part, depth + 1) for part in parts])
     raise ValueError("not the description of a layout")
+
+
+def _dtype(name: str) -> np.dtype[Any]:
+    """NumPy's own instance, if it has one, since that is compared fastest."""
+    dtype = values.dtype_named(name)
+    return np.dtype(dtype.type) if dtype.isnative else dtype
 
 
 EMPTY_DICT = described(("dict", ()))

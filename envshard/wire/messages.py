@@ -4,6 +4,7 @@ Fields travel by position. A later release may only add fields at the end, with 
 """
 
 import hashlib
+import os
 import struct
 from collections.abc import Sequence
 from operator import attrgetter
@@ -273,6 +274,15 @@ Request = Hello | Wait | Open | Close | Describe | Reset | Advance | Step | Step
 Answer = Described | Outcomes | Result | Results | Returned | Replayed | Failed
 Reply = Welcome | Load | Opened | Refusal | Running | Answer
 
+
+class Spliced(Item):
+    """Not an item that travels, but a whole message that is encoded already, in pieces."""
+
+    pieces: list[bytes]
+
+
+_BIN32 = 0xC6  # MessagePack's tag for binary data with a length of four bytes.
+_PLACEHOLDER = os.urandom(24)
 _encode = msgspec.msgpack.Encoder().encode
 _requests = msgspec.msgpack.Decoder(list[Request]).decode
 _replies = msgspec.msgpack.Decoder(list[Reply]).decode
@@ -288,6 +298,14 @@ def encode(items: Sequence[Item]) -> list[bytes]:
         del data
         return encode(items[: len(items) // 2]) + encode(items[len(items) // 2 :])
     return encode(items[0].items()) if isinstance(items[0], Results) else [data]
+
+
+def encode_around(outcomes: Outcomes, records: Sequence[bytes]) -> Spliced:
+    """A message of these outcomes alone. Its observations are `records`, which are not copied."""
+    assert isinstance(outcomes.observations, columns.Packed)
+    outcomes.observations.data = memoryview(_PLACEHOLDER)
+    head, tail = _encode([outcomes]).split(_encode(_PLACEHOLDER))
+    return Spliced([head + struct.pack("!BI", _BIN32, sum(map(len, records))), *records, tail])
 
 
 def check_fits(what: str, size: int) -> None:
