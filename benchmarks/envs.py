@@ -1,5 +1,6 @@
 """Envs whose cost is known, so that what is measured is ours."""
 
+import asyncio
 import time
 from typing import Any
 
@@ -42,6 +43,40 @@ class Text:
 
     def step(self, action: str) -> Any:
         return TEXT, 0.0, False, False, {}
+
+
+class Judged(Text):
+    """A step waits for an HTTP server, for as many seconds as its action says."""
+
+    def __init__(self, url: str) -> None:
+        import httpx
+
+        self._client = httpx.Client(base_url=url, verify=False, timeout=60)
+
+    def step(self, action: str) -> Any:
+        return self._client.get(f"/{action}").text, 0.0, False, False, {}
+
+
+class AsyncJudged(Text):
+    def __init__(self, url: str) -> None:
+        import httpx
+
+        self._client = httpx.AsyncClient(base_url=url, verify=False, timeout=60)
+
+    async def step(self, action: str) -> Any:
+        return (await self._client.get(f"/{action}")).text, 0.0, False, False, {}
+
+
+class Sleeper(Text):
+    def step(self, action: str) -> Any:
+        time.sleep(1)
+        return super().step(action)
+
+
+class AsyncSleeper(Text):
+    async def step(self, action: str) -> Any:
+        await asyncio.sleep(1)
+        return super().step(action)
 
 
 def make(low: float = 0, high: float = 0, nested: bool = False) -> Idle:

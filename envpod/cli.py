@@ -8,6 +8,7 @@ import resource
 import socket
 import sys
 from contextlib import suppress
+from dataclasses import asdict
 from pathlib import Path
 
 from envpod.gateway import run_gateway
@@ -16,6 +17,7 @@ from envpod.supervisor.shard import run_shard
 from envshard.cli import flags
 from envshard.cli.running import new_app, run_app
 from envshard.discovery.local import listen
+from envshard.env_settings import EnvSettings
 from envshard.errors import EnvError
 
 app = new_app("Serve envs. The token comes from ENVSHARD_TOKEN.")
@@ -37,8 +39,10 @@ def serve(
     no_replay: flags.NoReplay = False,
     no_auth: flags.NoAuth = False,
     vectorized: flags.Vectorized = False,
+    concurrency: flags.Concurrency = None,
 ) -> None:
     """Run one shard."""
+    env_settings = EnvSettings(not no_replay, vectorized, concurrency)
     settings = Settings(
         env=env,
         kwargs=flags.parse_kwargs(kwargs),
@@ -49,8 +53,7 @@ def serve(
         lease=lease,
         idle=idle,
         drain=drain,
-        replayable=not no_replay,
-        vectorized=vectorized,
+        **asdict(env_settings),
         factory_fd=_inherited("FACTORY_FD"),
         cpu=_inherited("CPU"),
     )

@@ -17,6 +17,7 @@ class Settings(msgspec.Struct, frozen=True):
     drain: float = 120
     replayable: bool = True
     vectorized: bool = False
+    concurrency: int | None = None  # By default 1, or for an async env, all slots.
     # From `envshard.local`: an inherited file that holds the parent's own pickle of the env.
     factory_fd: int | None = None
     cpu: int | None = None  # Also from there: which of the allowed CPUs is this shard's own.

@@ -11,14 +11,20 @@ from typing import Any
     SLOT,
     USED,
     CONNECTIONS,
+    CONCURRENCY,
+    RUNNING,  # This and the next two are only for a host whose calls overlap.
+    OLDEST_CALL,  # When it began.
+    STUCK,  # Threads that were abandoned in a call.
     STEPS,  # The counters from here on outlive a worker.
     RESETS,
     CALLS,
     CALL_SECONDS,
+    OCCUPIED_SECONDS,  # As `CALL_SECONDS`, but where calls overlap, it grows while they run.
     ERRORS,
-) = _FIELDS = range(11)
+) = _FIELDS = range(16)
 
 IDLE, CALLING, MAKING = 0.0, 1.0, 2.0
+UNKNOWN = -1.0  # As `CLIENT`: calls are running, and none can be singled out.
 
 Vitals = Any  # A memoryview of doubles, indexed by the names above: a store costs 30 ns.
 

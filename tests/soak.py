@@ -26,6 +26,12 @@ from tests.support.shards import Shards, free_port, wait_until
 
 FAULTS = ["worker", "shard", "sigterm", "sigstop", "cut", "cut"]
 SEEDS, LENGTH = 50, 20
+# Each set of shards: how many, what they serve, and how its episodes ask for a game of `Dice`.
+SETS = {
+    "serial": (4, [ANY], {"id": "Dice"}),
+    "loop": (2, ["tests.support.waiting:AsyncDice"], {}),
+    "threads": (2, ["tests.support.waiting:SlowDice", "--concurrency", 64], {}),
+}
 
 
 def reference(seed):
@@ -45,13 +51,13 @@ def mib_in_use():
 class Place:
     """A shard behind a proxy, at an address that outlives both."""
 
-    def __init__(self, shards):
-        self._shards, self._port = shards, free_port()
+    def __init__(self, shards, arguments):
+        self._shards, self._arguments, self._port = shards, arguments, free_port()
         self.url = f"http://127.0.0.1:{self._port}"
         self._start()
 
     def _start(self):
-        self.server = self._shards.start(ANY, "--client-kwargs", "*")
+        self.server = self._shards.start(*self._arguments, "--client-kwargs", "*")
         self.proxy = Proxy(self.server.port, self._port)
 
     def suffer(self, fault, rng, given_up):
@@ -91,19 +97,23 @@ def soak(faults, seed, players=200):
                 progress[mode] += 1
                 stop.wait(0.005)  # Leaves the CPU to shards that are starting.
 
-    async def player(pool, number):
+    async def player(pool, number, kwargs):
         while not stop.is_set():
             seed = (number + progress[number]) % SEEDS
-            async with pool.episode(seed=seed, kwargs={"id": "Dice", "length": LENGTH}) as episode:
+            async with pool.episode(seed=seed, kwargs={**kwargs, "length": LENGTH}) as episode:
                 assert episode.observation == expected[seed][0]
                 for turn in range(LENGTH):
                     assert (await episode.step(turn))[:3] == expected[seed][turn + 1]
                     progress[number] += 1
                     await asyncio.sleep(0.1)  # A model, generating.
 
-    async def episodes(urls):
-        async with aio.connect(urls, min_shards=4) as pools["episodes"]:
-            await asyncio.gather(*(player(pools["episodes"], number) for number in range(players)))
+    async def episodes(name, numbers):
+        count, _, kwargs = SETS[name]
+        async with aio.connect(urls[name], min_shards=count) as pools[name]:
+            await asyncio.gather(*(player(pools[name], number, kwargs) for number in numbers))
+
+    def is_whole(name):
+        return len(pools[name].shards) == SETS.get(name, SETS["serial"])[0]
 
     def all_have_stepped_twice():
         """So that no fault hits the retry of a step that the last one interrupted."""
@@ -114,22 +124,28 @@ def soak(faults, seed, players=200):
                 assert not trainer.done(), trainer.result()
             names = [*modes, *range(players)]
             moved = all(progress[name] > before[name] + 1 for name in names)
-            return moved and all(len(pool.shards) == 4 for pool in pools.values())
+            return moved and all(map(is_whole, pools))
 
         wait_until(stepped, timeout=90)
 
     modes, done, memory = [AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP], Counter(), []
-    with Shards() as shards, ThreadPoolExecutor(3) as threads:
-        places = [Place(shards) for _ in range(4)]
-        urls = [place.url for place in places]
-        trainers = [threads.submit(vector, mode, urls) for mode in modes]
-        trainers.append(threads.submit(asyncio.run, episodes(urls)))
+    with Shards() as shards, ThreadPoolExecutor(len(modes) + len(SETS)) as threads:
+        places = {
+            Place(shards, arguments): name
+            for name, (count, arguments, _) in SETS.items()
+            for _ in range(count)
+        }
+        urls = {name: [place.url for place in places if places[place] == name] for name in SETS}
+        trainers = [threads.submit(vector, mode, urls["serial"]) for mode in modes]
+        for first, name in enumerate(SETS):
+            numbers = range(first, players, len(SETS))
+            trainers.append(threads.submit(asyncio.run, episodes(name, numbers)))
         try:
             kinds = FAULTS * (faults // len(FAULTS) + 1)
             for fault in rng.sample(kinds[:faults], faults):
                 all_have_stepped_twice()
-                place = rng.choice(places)
-                place.suffer(fault, rng, lambda: len(pools["episodes"].shards) < 4)
+                place, name = rng.choice([*places.items()])
+                place.suffer(fault, rng, lambda name=name: not is_whole(name))
                 done[fault] += 1
                 memory.append(mib_in_use())
             all_have_stepped_twice()

@@ -32,7 +32,14 @@ class _Metrics(Collector):
             vitals[v.CALLS],
             vitals[v.CALL_SECONDS],
         )
-        yield Gauge("envshard_busy_ratio", "Share of the last 5 s in env calls.", shard.busy_ratio)
+        cpu, calls = shard.cpu.ratio, shard.calls.ratio
+        yield Gauge("envshard_cpu_ratio", "Share of one core that the worker used, over 5 s.", cpu)
+        yield Gauge("envshard_concurrency_ratio", "Share of concurrency in use, over 5 s.", calls)
+        yield Gauge("envshard_busy_ratio", "The larger of the last two.", max(cpu, calls))
+        yield Gauge(
+            "envshard_concurrency", "Env calls that may run at once.", vitals[v.CONCURRENCY]
+        )
+        yield Gauge("envshard_calls_running", "Env calls that are running.", shard.running_calls)
         yield Gauge("envshard_slots", "Slots that the shard offers.", shard.settings.slots)
         yield Gauge("envshard_slots_used", "Slots that clients hold.", vitals[v.USED])
         yield Gauge("envshard_draining", "1 while the shard drains.", shard.draining)

@@ -29,6 +29,7 @@ class WorkerProcess:
         self._loop = asyncio.get_running_loop()
         self.exited: asyncio.Future[int] = self._loop.create_future()
         self._orders: deque[tuple[bytes, socket.socket | None]] = deque()
+        self._cpu_seconds = 0.0
         self._control, theirs = socket.socketpair()
         self._control.setblocking(False)
         fds = [theirs.fileno(), vitals_fd]
@@ -57,6 +58,11 @@ class WorkerProcess:
     @property
     def backlog(self) -> int:
         return len(self._orders)
+
+    def cpu_seconds(self) -> float:
+        with suppress(psutil.Error):
+            self._cpu_seconds = sum(psutil.Process(self._worker.pid).cpu_times()[:2])
+        return self._cpu_seconds
 
     async def report(self) -> tuple[str, str] | None:
         """None once the env is made, else its error and traceback. EOFError if the worker died."""

@@ -11,6 +11,7 @@ from time import monotonic
 
 from envpod import vitals as v
 from envpod.settings import Settings
+from envpod.supervisor.meter import Meter
 from envpod.supervisor.process import WorkerProcess, adopt_orphans, describe_exit
 from envpod.worker import CONNECTION, DRAIN
 from envshard.errors import EnvError
@@ -21,7 +22,6 @@ log = logging.getLogger("envpod")
 _TICK_SECONDS = 1.0
 _STALL_SECONDS = 20.0  # Between env calls, a worker's loop turns several times a second.
 _CLOSING_SECONDS = 3.0
-_BUSY_WINDOW_SECONDS = 5.0
 
 
 class Supervisor:
@@ -41,22 +41,18 @@ class Supervisor:
         self._tick = min(
             _TICK_SECONDS, max(0.05, min(settings.step_timeout, settings.start_timeout) / 10)
         )
-        self._busy: deque[tuple[float, float]] = deque(
-            maxlen=round(_BUSY_WINDOW_SECONDS / self._tick) + 1
-        )
+        self.cpu, self.calls = Meter(), Meter()  # Of one core, and of `concurrency`.
 
     def health(self) -> Health:
+        explained = [death for death in self._deaths if death.client != v.UNKNOWN]
+        rest = [Death(d.incarnation, d.cause) for d in self._deaths if d.client == v.UNKNOWN]
         return Health(
-            self.name, self._incarnation, self.serving, self._call_seconds(), list(self._deaths)
+            self.name, self._incarnation, self.serving, self._call_seconds(), explained, rest
         )
 
     @property
-    def busy_ratio(self) -> float:
-        """The share of the last five seconds that was spent in env calls."""
-        if len(self._busy) < 2:
-            return 0.0
-        (began, before), (now, after) = self._busy[0], self._busy[-1]
-        return min(1.0, max(0.0, (after - before) / (now - began)))
+    def running_calls(self) -> float:
+        return float(self.vitals[v.RUNNING] or (self.serving and self.vitals[v.ACTIVITY] != v.IDLE))
 
     @property
     def connections(self) -> int:
@@ -85,7 +81,8 @@ class Supervisor:
         adopt_orphans()
         while not self.draining:
             self.vitals[v.BEAT], self.vitals[v.ACTIVITY] = monotonic(), v.MAKING
-            self.vitals[v.CLIENT] = self.vitals[v.USED] = self.vitals[v.CONNECTIONS] = 0.0
+            for field in (v.CLIENT, v.USED, v.CONNECTIONS, v.RUNNING, v.STUCK):
+                self.vitals[field] = 0.0
             worker = WorkerProcess(self.settings, self._incarnation, self._memory.fileno())
             self._worker = worker
             try:
@@ -95,6 +92,7 @@ class Supervisor:
                 worker.close()
 
     async def _run_worker(self, worker: WorkerProcess) -> None:
+        self._is_blameless = False  # Whether it is ended for something that no running call did.
         starting = asyncio.create_task(self._await_start(worker))
         cause = await self._watch(worker)
         if self.draining:
@@ -111,7 +109,7 @@ class Supervisor:
             message = f"cannot make the env {self.settings.env!r}: {line}"
             raise EnvError(message, shard=self.name, remote_traceback=trace)
         death = Death(self._incarnation, cause)
-        if self.vitals[v.ACTIVITY] != v.IDLE:
+        if self.vitals[v.ACTIVITY] != v.IDLE and not self._is_blameless:
             death.client, death.slot = int(self.vitals[v.CLIENT]), int(self.vitals[v.SLOT])
         self._deaths.append(death)
         self._incarnation = secrets.token_hex(8)
@@ -141,7 +139,10 @@ class Supervisor:
             if now - last > _STALL_SECONDS / 2:  # The whole shard was frozen, not just the env.
                 awake_since = now
             last = now
-            self._busy.append((now, self.vitals[v.CALL_SECONDS] + self._call_seconds()))
+            self._measure(now, worker)
+            if 0 < self.vitals[v.CONCURRENCY] <= 2 * self.vitals[v.STUCK]:
+                self._is_blameless = True
+                return f"had {self.vitals[v.STUCK]:.0f} threads stuck, half of its concurrency"
             name, limit = {
                 v.IDLE: ("stall limit", _STALL_SECONDS),
                 v.CALLING: ("step timeout", self.settings.step_timeout),
@@ -151,7 +152,19 @@ class Supervisor:
                 return f"passed the {name} of {limit:g} s"
         return None
 
+    def _measure(self, now: float, worker: WorkerProcess) -> None:
+        vitals = self.vitals
+        if not self.serving:
+            return
+        self.cpu.add(now, worker.cpu_seconds())
+        if vitals[v.OCCUPIED_SECONDS]:
+            self.calls.add(now, vitals[v.OCCUPIED_SECONDS] / vitals[v.CONCURRENCY])
+        else:
+            self.calls.add(now, vitals[v.CALL_SECONDS] + self._call_seconds())
+
     def _call_seconds(self) -> float:
+        """The age of the oldest call that is running."""
         if self.vitals[v.ACTIVITY] == v.IDLE or not self.serving:
             return 0.0
-        return float(max(0.0, monotonic() - self.vitals[v.BEAT]))
+        began = self.vitals[v.OLDEST_CALL if self.vitals[v.RUNNING] else v.BEAT]
+        return float(max(0.0, monotonic() - began))

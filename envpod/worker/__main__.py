@@ -11,9 +11,8 @@ import msgspec
 from envpod import vitals as v
 from envpod.settings import Settings
 from envpod.worker import global_random
-from envpod.worker.envs import Factory
-from envpod.worker.factories import find_factory
-from envpod.worker.hosts.serial import SerialHost
+from envpod.worker.factories import Maker
+from envpod.worker.hosts import choice
 from envpod.worker.server import Server
 from envpod.worker.shard import Shard
 from envpod.worker.slot import explain
@@ -28,10 +27,15 @@ def main(incarnation: str, control_fd: str, vitals_fd: str) -> None:
     vitals = v.attach(int(vitals_fd))
     global_random.install()
     try:
-        shard = Shard(_factory(settings), settings, incarnation, vitals, SerialHost(vitals))
+        shard = choice.start(
+            _maker(settings),
+            settings,
+            vitals,
+            lambda factory, host: Shard(factory, settings, incarnation, vitals, host),
+        )
     except (Exception, SystemExit) as error:
         control.sendall(msgspec.json.encode(explain(error)) + b"\n")
-        sys.exit(1)
+        os._exit(1)  # Not `sys.exit`, which would wait for any thread that the env has started.
     control.sendall(b"null\n")
     Server(shard, control, vitals).run(settings.cpu)
     shard.close()
@@ -39,11 +43,11 @@ def main(incarnation: str, control_fd: str, vitals_fd: str) -> None:
     os._exit(0)  # A thread that an env left running must not keep the shard alive.
 
 
-def _factory(settings: Settings) -> Factory:
+def _maker(settings: Settings) -> Maker:
     env, kwargs = settings.env, settings.kwargs
     if (fd := settings.factory_fd) is not None:
         env, kwargs = pickle.loads(os.pread(fd, os.fstat(fd).st_size, 0))
-    return find_factory(env, kwargs, settings.vectorized)
+    return Maker(env, kwargs, settings.vectorized)
 
 
 if __name__ == "__main__":

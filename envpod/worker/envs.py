@@ -27,6 +27,17 @@ def is_envpool(made: Any) -> bool:
     return any(kind.__module__.startswith("envpool.") for kind in type(made).__mro__)
 
 
+def is_async(env: Any) -> bool:
+    """For an instance or a class."""
+    core = env.unwrapped if isinstance(env, gymnasium.Wrapper) else env
+    found = [inspect.iscoroutinefunction(getattr(core, name, None)) for name in ("reset", "step")]
+    if any(found) and core is not env:
+        raise Unservable(
+            "Gymnasium's wrappers cannot await an async env; name its class as module:Class"
+        )
+    return any(found)
+
+
 def adapt(made: Any) -> Env:
     if isinstance(made, gymnasium.vector.VectorEnv) or is_envpool(made):
         raise Unservable.vector_env(f"it makes a {type(made).__name__}")

@@ -11,27 +11,30 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec
 
 from envpod.worker import native
-from envpod.worker.envs import Factory, Unservable
+from envpod.worker.envs import Factory, Unservable, is_async
 
 
-def find_factory(env: str | EnvSpec | Factory, kwargs: dict[str, Any], vectorized: bool) -> Factory:
-    """`env` is an id, `module:id`, `module:callable`, or what `envshard.local` passed on."""
-    found = _resolve(env)
-    if isinstance(found, str):
-        found = partial(native.registered if vectorized else gymnasium.make, found)
-    signature = None
-    with suppress(ValueError, TypeError):  # Some built-in callables have none.
-        signature = inspect.signature(found)
+class Maker:
+    """Makes instances from the shard's kwargs, and those that a client adds."""
 
-    def make(**given: Any) -> Any:
-        return found(**copy.deepcopy(kwargs) | given)
+    def __init__(
+        self, env: str | EnvSpec | Factory, kwargs: dict[str, Any], vectorized: bool
+    ) -> None:
+        """`env` is an id, `module:id`, `module:callable`, or what `envshard.local` passed on."""
+        found = _resolve(env)
+        if isinstance(found, str):
+            found = partial(native.registered if vectorized else gymnasium.make, found)
+        self.is_async = inspect.iscoroutinefunction(found) or is_async(found)  # As far as is known.
+        self._kwargs, signature = kwargs, None
+        with suppress(ValueError, TypeError):  # Some built-in callables have none.
+            signature = inspect.signature(found)
+        self._make: Factory = native.Shares(found, signature) if vectorized else found
+        size = None if vectorized or not signature else signature.parameters.get("num_envs")
+        if size and size.default is size.empty and "num_envs" not in kwargs:
+            raise Unservable.vector_env("it needs `num_envs`")
 
-    if vectorized:
-        return native.Shares(make, signature)
-    size = signature and signature.parameters.get("num_envs")
-    if size and size.default is size.empty and "num_envs" not in kwargs:
-        raise Unservable.vector_env("it needs `num_envs`")
-    return make
+    def __call__(self, **given: Any) -> Any:
+        return self._make(**copy.deepcopy(self._kwargs) | given)
 
 
 def _resolve(env: str | EnvSpec | Factory) -> str | Factory:

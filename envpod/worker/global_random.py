@@ -9,6 +9,7 @@ import os
 import random
 import secrets
 from collections.abc import Callable
+from contextvars import ContextVar
 from functools import wraps
 from typing import Any
 
@@ -63,11 +64,15 @@ class Streams:
 
 
 current = Streams()
+"""The running slot's, on the serial host, where they serve any thread."""
+
+own: ContextVar[Streams] = ContextVar("streams")
+"""Where calls overlap. Tasks and `asyncio.to_thread` calls inherit it."""
 
 
 def install() -> None:
-    python = _stand_in(random.Random, lambda: current.python())
-    numpy = _stand_in(np.random.RandomState, lambda: current.numpy())
+    python = _stand_in(random.Random, lambda: own.get(current).python())
+    numpy = _stand_in(np.random.RandomState, lambda: own.get(current).numpy())
     for module, stand_in in ((random, python), (np.random, numpy), (np.random.mtrand, numpy)):
         for name in vars(type(stand_in)):
             if not name.startswith("_") and hasattr(module, name):

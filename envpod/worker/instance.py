@@ -27,6 +27,10 @@ class Instance:
         self.streams = Streams()
         self.pulse: Any = [0.0, v.CALLING]  # Its own `BEAT` and `ACTIVITY`, for whoever times it.
 
+    def twin(self) -> "Instance":
+        """Another of the same kind, not yet made."""
+        return Instance(self.kwargs, self._construct)
+
     async def make(self) -> Env:
         self.pulse[v.BEAT], self.pulse[v.ACTIVITY] = monotonic(), v.MAKING
         try:

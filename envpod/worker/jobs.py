@@ -20,6 +20,7 @@ _reply, _number = attrgetter("reply"), attrgetter("number")
 
 class Caller(Protocol):
     mark: float
+    is_old: bool
 
     def send(self, replies: list[m.Item]) -> None: ...
 
@@ -59,6 +60,15 @@ class Job:
             return slot.step(self._actions[at], self._are_encoded, request.then_reset)
         return slot.reset(request.resets[at]) if type(request) is m.Advance else slot.run(request)
 
+    @property
+    def alone(self) -> bool:
+        return isinstance(self._request, m.Advance) and self._request.alone
+
+    def time_out(self, slot: Slot, message: str) -> None:
+        """Answer for a call that has been abandoned, along with its instance."""
+        slot.reply = slot.failed("raised" if self.client.is_old else "timeout", message)
+        slot.instance, slot.in_call = slot.instance.twin(), False
+
     def announce_call(self, slot: Slot) -> None:
         """If the shard dies now, the client knows whose call it was."""
         self.client.send([m.Running(slot.number, self._request.seq)])
@@ -90,13 +100,13 @@ class Job:
         )
         outcomes = m.Outcomes(
             self._request.seq,
-            [*map(_number, slots)],
+            m.pack_integers([*map(_number, slots)]),
             columns.pack(first, len(rows), b"") if splices else columns.gather(kinds, observations),
             b"".join(scores),
             None
             if info_kinds.count(EMPTY_DICT) == len(rows)
             else columns.gather(info_kinds, infos),
-            m.pack_checksums(checksums),
+            m.pack_integers(checksums),
             events,
         )
         if splices:

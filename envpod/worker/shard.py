@@ -7,7 +7,7 @@ Invariants:
 """
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from time import monotonic
 from typing import Any, Protocol
 
@@ -101,13 +101,15 @@ class Shard:
             for request in requests:
                 if type(request) is m.Advance:
                     request.check()
-                    self._admit(client, request, request.slots, None, replies)
+                    self._admit(client, request, m.unpack_integers(request.slots), None, replies)
                 elif isinstance(request, m.Describe | m.Call | m.Replay):
                     self._admit(client, request, [request.slot], None, replies)
                 elif isinstance(request, legacy.Stepping):
                     render = legacy.as_one_item if type(request) is m.Steps else legacy.as_items
                     for advance in legacy.to_advances(request):
-                        self._admit(client, advance, advance.slots, render, replies)
+                        self._admit(
+                            client, advance, m.unpack_integers(advance.slots), render, replies
+                        )
                 else:
                     self._manage(client, request, replies)
         finally:
@@ -178,7 +180,7 @@ class Shard:
         self,
         client: Client,
         request: m.Advance | m.Describe | m.Call | m.Replay,
-        numbers: list[int],
+        numbers: Sequence[int],
         render: Render | None,
         replies: list[m.Item],
     ) -> None:
@@ -237,6 +239,7 @@ class Shard:
                 m.FEATURES,
                 RELEASE,
                 self._native_mode,
+                self.host.concurrency,
             )
         )
         return client

@@ -113,6 +113,11 @@ class Slot:
         except ENV_ERRORS as error:
             return self._failure(error, isinstance(request, m.Call))
 
+    def failed(self, kind: Any, message: str, trace: str = "") -> m.Failed:
+        self.reusable = False
+        self._counts.errors += 1
+        return m.Failed(self.number, self.seq, kind, message, trace)
+
     async def _reset(self, env: envs.Env, reset: m.Reset) -> Row:
         instance, seed, options = self.instance, None, None
         if reset.start:
@@ -187,6 +192,7 @@ class Slot:
         if call.name in ("get_wrapper_attr", "set_wrapper_attr", "has_wrapper_attr"):
             names.append(args[0] if args else kwargs.get("name"))
             found = getattr(env, call.name)
+            self.reusable &= call.name in _READS  # The next episode must not inherit a setting.
         for name in names:
             if str(name).startswith("_"):
                 raise AttributeError(f"{name!r} is private: names that start with _ are not served")
@@ -214,14 +220,10 @@ class Slot:
         return m.Replayed(self.number, self.seq, count, self._checksum)
 
     def _failure(self, error: BaseException, in_call: bool = False) -> m.Failed:
-        self.reusable = False
-        self._counts.errors += 1
         if isinstance(error, ProtocolError):
-            return m.Failed(self.number, self.seq, "request", values.printable(str(error)))
+            return self.failed("request", values.printable(str(error)))
         missing = in_call and isinstance(error, AttributeError)
-        return m.Failed(
-            self.number, self.seq, "attribute" if missing else "raised", *explain(error)
-        )
+        return self.failed("attribute" if missing else "raised", *explain(error))
 
 
 NO_SLOT = Slot(m.Open(0, b"", False), Instance(b"", object), Counts(), False)

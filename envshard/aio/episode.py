@@ -3,15 +3,16 @@
 import asyncio
 import copy
 import weakref
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 from envshard.aio.opening import Closes, Opening
 from envshard.aio.session import Session
-from envshard.core import outcomes
+from envshard.core import outcomes, requests
 from envshard.core.state import Slot
 from envshard.errors import EnvError, UsageError
-from envshard.steps import Step
+from envshard.steps import Step, returned
 from envshard.wire import messages as m
 from envshard.wire import values
 
@@ -28,18 +29,27 @@ class Episode(Closes):
         self._release = partial(session.release, slot)
         self._finalizer = weakref.finalize(self, session.driver.post, self._release)
         self._failure: Exception | None = None
-        self._reply = self._listen()
+        self._reply = self._listen(self._on_outcome)
 
     async def step(self, action: Any) -> Step:
         """If a step is cancelled its action still counts; the next call first waits for it."""
         session = self._session
         encoded = m.encode_checked("an action", action)
         await self._be_idle()
-        self._reply = self._listen()
+        self._reply = self._listen(self._on_outcome)
         session.actions[self._slot.index] = encoded
         session.flush_soon()
         step: Step = await self._outcome()
         return step
+
+    async def call(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
+        """The env's attribute `name`, or what calling it returns. An error here ends nothing."""
+        session, request = self._session, requests.call(name, args, kwargs)
+        await self._be_idle()
+        self._reply = self._listen(self._on_answer)
+        session.core.ask(self._slot, request, session.inbox)
+        session.flush_soon()
+        return returned(await self._outcome())
 
     def fork(self) -> Opening["Episode"]:
         """An independent copy from here on. Raises EpisodeLost if it would not be exact."""
@@ -71,8 +81,8 @@ class Episode(Closes):
         if not self._finalizer.alive:
             raise UsageError(f"the episode is {'over' if self.done else 'closed'}")
 
-    def _listen(self) -> "asyncio.Future[Any]":
-        self._session.listeners[self._slot.index] = self._on_outcome
+    def _listen(self, listener: Callable[[Any], None]) -> "asyncio.Future[Any]":
+        self._session.listeners[self._slot.index] = listener
         return self._session.loop.create_future()
 
     def _on_outcome(self, outcome: Any) -> None:
@@ -86,6 +96,12 @@ class Episode(Closes):
             self._free()
         if not self._reply.done():
             self._reply.set_result(outcome)
+
+    def _on_answer(self, answer: Any) -> None:
+        if self._slot.loss or not isinstance(answer, EnvError):
+            self._on_outcome(self._slot.loss or answer)  # After a loss, a fresh env has answered.
+        elif not self._reply.done():
+            self._reply.set_result(answer)
 
     async def _outcome(self) -> Any:
         outcome = await self._reply

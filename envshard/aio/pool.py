@@ -15,6 +15,7 @@ from envshard.core.slots import Stats
 from envshard.discovery.local import EnvName, LocalSource
 from envshard.discovery.targets import parse_target
 from envshard.driver import Driver
+from envshard.env_settings import EnvSettings
 
 Options = dict[str, Any] | None
 
@@ -123,11 +124,13 @@ def local(
     replayable: bool = True,
     timeout: float = 60,
     wait_timeout: float = 1800,
+    concurrency: int | None = None,
 ) -> Opening[Pool]:
-    """As `envshard.local`."""
+    """As `envshard.local`. A native vector env has no episodes, so there is no `vectorized`."""
+    settings = EnvSettings(replayable, False, concurrency)
 
     def make_driver() -> Driver:
-        source = LocalSource.of(env, shards, kwargs, slots, step_timeout, replayable, False)
+        source = LocalSource.of(env, shards, kwargs, slots, step_timeout, settings)
         return Driver(source, len(source.ports), timeout, wait_timeout)
 
     return Opening(partial(_open, make_driver))

@@ -34,6 +34,10 @@ Idle = Annotated[float, _option("idle", "How long a JSON episode may go unused."
 Drain = Annotated[float, _option("drain", "How long SIGTERM waits for slots to leave.", min=0)]
 NoReplay = Annotated[bool, _option("no-replay", "Never run an action twice; lose the episode.")]
 Vectorized = Annotated[bool, _option("vectorized", "The env is a native vector env.")]
+Concurrency = Annotated[
+    int | None,
+    _option("concurrency", "Env calls at once (default: 1; for an async env, all slots)."),
+]
 NoAuth = Annotated[bool, _option("no-auth", "Serve beyond loopback without ENVSHARD_TOKEN.")]
 
 

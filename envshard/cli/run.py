@@ -26,6 +26,8 @@ def run(
     kwargs: flags.Kwargs = "{}",
     action: Choices = None,
     as_json: AsJson = False,
+    vectorized: flags.Vectorized = False,
+    concurrency: flags.Concurrency = None,
 ) -> None:
     """Play random actions, and report speed and returns."""
     arguments = flags.parse_kwargs(kwargs)
@@ -34,9 +36,17 @@ def run(
     if "://" in env_or_target:
         pool = envshard.connect(env_or_target, min_shards=shards or 1)
     else:
-        pool = envshard.local(env_or_target, shards=shards, kwargs=arguments, slots=max(envs, 1024))
+        pool = envshard.local(
+            env_or_target,
+            shards=shards,
+            kwargs=arguments,
+            slots=max(envs, 1024),
+            vectorized=vectorized,
+            concurrency=concurrency,
+        )
     with pool:
-        vector = pool.vector(envs, kwargs=arguments, autoreset_mode="SameStep")
+        mode = pool.env_info.native_autoreset_mode or "SameStep"
+        vector = pool.vector(envs, kwargs=arguments, autoreset_mode=mode)
         returns, seconds = _play(vector, sampler(vector, action), steps)
         report = {
             "shards": (used := len(pool.shards)),

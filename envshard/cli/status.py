@@ -25,12 +25,16 @@ from envshard.discovery.targets import parse_target
 from envshard.errors import EnvShardError, Unavailable
 
 _LISTING_SECONDS = 10
+_FULL = 0.85
 _COLUMNS = {
     "shard": "{name}",
     "state": "{state}",
     "slots": "{used}/{slots}",
     "steps/s": "{steps_per_second:,.0f}",
     "step time": "{step_ms:.3g} ms",
+    "busy": "{busy:.0%}",
+    "limit": "{limit}",
+    "calls": "{calls_running}/{concurrency}",
     "restarts": "{restarts}",
 }
 
@@ -42,7 +46,7 @@ def status(
     watch: Annotated[bool, typer.Option("--watch", help="Keep the table up to date.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Show each shard's state, slots, speed and restarts."""
+    """Show each shard's state, slots, speed, load and restarts."""
     with closing(parse_target(target)) as source:
         reports = _reports(source)
         if not watch:
@@ -105,8 +109,19 @@ def _row(endpoint: Endpoint, before: Row, now: Row) -> Row:
         "used": int(now["slots_used"]),
         "steps_per_second": max(0, gained["steps_total"]) / (gained["time"] or 1),
         "step_ms": 1000 * calls["env_call_seconds_sum"] / (calls["env_call_seconds_count"] or 1),
+        "busy": now["busy_ratio"],
+        "limit": _limit(now),
+        "calls_running": int(now.get("calls_running", 0)),
+        "concurrency": int(now.get("concurrency", 1)),
         "restarts": int(now["worker_restarts_total"]),
     }
+
+
+def _limit(metrics: Row) -> str:
+    """What holds the shard back, if anything. The first release has one ratio for both."""
+    if metrics["busy_ratio"] < _FULL:
+        return "none"
+    return "CPU" if metrics.get("cpu_ratio", 1) >= _FULL else "concurrency"
 
 
 def _table(rows: list[Row]) -> Table:

@@ -9,6 +9,7 @@ import typer
 from envshard.cli import flags
 from envshard.discovery.local import LocalSource
 from envshard.driver import Driver
+from envshard.env_settings import EnvSettings
 from envshard.sync.pool import Pool
 
 
@@ -28,10 +29,14 @@ def up(
     no_replay: flags.NoReplay = False,
     no_auth: flags.NoAuth = False,
     vectorized: flags.Vectorized = False,
+    concurrency: flags.Concurrency = None,
 ) -> None:
     """Serve local shards on consecutive ports until interrupted."""
     settings = {name: value for name, value in locals().items() if name not in ("shards", "port")}
-    variables = {f"ENVSHARD_{name.upper()}": str(value) for name, value in settings.items()}
+    variables = {
+        f"ENVSHARD_{name.upper()}": str(v) for name, v in settings.items() if v is not None
+    }
+    EnvSettings(not no_replay, vectorized, concurrency)  # Refuses here what each shard would.
     flags.parse_kwargs(kwargs)
     token = flags.token_for(host, no_auth)
     ports = range(port, port + shards) if port else [0] * shards

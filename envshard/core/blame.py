@@ -1,28 +1,71 @@
 """Whether a request is what keeps ending workers.
 
-A supervisor names the slot whose call ended its worker. When a whole shard dies nobody can, so each
-request that was in flight becomes a suspect: the next shard says when it begins to run it.
+A supervisor names the slot whose call ended its worker, if it knows. When it does not, or a whole
+shard dies, each request that was in flight becomes a suspect, and the next shard says when it
+begins to run it. Where one call runs at a time, that names the culprit of the next death.
+
+Where calls overlap, it only names a smaller group. So suspects are then retried in waves, each a
+sixteenth of those that were running, until one is left. That one is run with no other call beside
+it before it is blamed: 500 calls come down to one after four deaths, and the fifth proves it.
 """
 
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import TypeVar
+
+T = TypeVar("T")
 
 _MAX_STRIKES = 2
 _MAX_UNEXPLAINED = 8
+_WAVES = 16
 
 
-@dataclass
+@dataclass(frozen=True)
 class Suspicion:
     strikes: int = 0
     unexplained: int = 0
+    wave: int | None = None  # How many such suspects may be in flight on a shard at once.
+    alone: bool = False  # It must run with no other call beside it.
 
     @property
     def is_proven(self) -> bool:
         return self.strikes >= _MAX_STRIKES or self.unexplained >= _MAX_UNEXPLAINED
 
 
-def after_death(before: Suspicion | None, slot: int, culprit: int | None) -> Suspicion | None:
-    """For a request of `slot` that was in flight. `culprit` is None if nobody knows it."""
-    if culprit not in (None, slot):
-        return before
-    before = before or Suspicion()
-    return Suspicion(before.strikes + (culprit == slot), before.unexplained + (culprit is None))
+def after_death(
+    in_flight: Mapping[int, Suspicion | None],
+    running: list[int],
+    culprit: int | None,
+    overlaps: bool,
+) -> dict[int, Suspicion]:
+    """The suspicions that change, by the slot's number.
+
+    `running` are those that the shard had announced, and `culprit` is None if it named nobody.
+    """
+    before = {number: each or Suspicion() for number, each in in_flight.items()}
+    if culprit is None:
+        culprit = next((each for each in running if before[each].alone or not overlaps), None)
+    if culprit is not None:
+        found = before.get(culprit)
+        return {culprit: replace(found, strikes=found.strikes + 1)} if found else {}
+    after = {n: replace(each, unexplained=each.unexplained + 1) for n, each in before.items()}
+    # The culprit was running at every death, so none has been at more of them.
+    most = max((after[number].unexplained for number in running), default=0)
+    prime = [number for number in running if after[number].unexplained == most]
+    for number in prime:
+        after[number] = replace(after[number], wave=max(1, len(prime) // _WAVES))
+        if len(prime) == 1:
+            after[number] = replace(after[number], strikes=after[number].strikes + 1, alone=True)
+    return after
+
+
+def next_wave(
+    waiting: Iterable[tuple[T, Suspicion]], in_flight: Iterable[Suspicion]
+) -> Iterator[T]:
+    """Which of the suspects that wait for one shard may be sent now."""
+    counts = Counter(each.unexplained for each in in_flight)
+    for suspect, suspicion in waiting:
+        if counts[suspicion.unexplained] < (suspicion.wave or 1):
+            counts[suspicion.unexplained] += 1
+            yield suspect

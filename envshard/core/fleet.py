@@ -56,7 +56,9 @@ class Fleet:
         if link.incarnation not in (None, health.incarnation):
             death = next((d for d in health.deaths if d.incarnation == link.incarnation), None)
             if death is None:
-                self._bury(link, f"{link.name} was replaced", None)
+                causes = (d.cause for d in health.unexplained if d.incarnation == link.incarnation)
+                cause = next((f"the worker of {link.name} {each}" for each in causes), None)
+                self._bury(link, cause or f"{link.name} was replaced", None)
             else:
                 culprit = death.slot if death.client == m.client_mark(link.client) else 0
                 self._bury(link, f"the worker of {link.name} {death.cause}", culprit)
@@ -128,7 +130,7 @@ class Fleet:
         self._slots.replayable &= welcome.replayable
         resumed, link.incarnation = link.incarnation is not None, welcome.incarnation
         link.state, link.capacity, link.trouble = State.UP, welcome.capacity, None
-        self.changed = True
+        self.changed, link.overlaps = True, welcome.concurrency > 1
         if not resumed:
             link.old_shard = None if m.COLUMNS in welcome.features else OldShard()
         else:

@@ -60,6 +60,7 @@ class Link:
         self.old_shard: OldShard | None = None  # Translates, if that worker needs it.
         self.expected: str | None = None  # The worker that is being dialled.
         self.capacity = 0
+        self.overlaps = False  # Whether its worker runs several calls at once.
         self.load = m.Load(0, 0, False)
         self.has_load = False
         self.trouble: str | None = None

@@ -5,7 +5,7 @@ those is read, or when the log is full. Steps of episodes that no journal keeps 
 """
 
 from collections.abc import Callable
-from itertools import chain, pairwise
+from itertools import pairwise
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from envshard.core import journal
 from envshard.core.journal import Journal
 from envshard.wire import columns
 
-_BYTES, _BYTES_FOR_A_SLOT, _MAX_BYTES = 2**18, 2**13, 2**23
+_BYTES, _BYTES_FOR_A_SLOT, _MAX_BYTES = 2**18, 2**13, 2**25
 _ROUND_BYTES, _ROW_BYTES = 400, 16  # What a round holds beside its actions.
 
 
@@ -41,7 +41,9 @@ class Log:
             return
         rows, given, sums = zip(*self._rounds, strict=True)
         self._rounds, self._size = [], 0
-        indices = np.fromiter(chain.from_iterable(rows), np.int64)
+        distinct = {id(each): each for each in rows}  # Lockstep rounds share their lists.
+        arrays = {key: np.array(each, np.int64) for key, each in distinct.items()}
+        indices = np.concatenate([arrays[id(each)] for each in rows])
         rounds = np.arange(self.position - len(rows), self.position).repeat([*map(len, rows)])
         order = indices.argsort(kind="stable")  # By slot, and within a slot by round.
         indices, rounds = indices[order], rounds[order]

@@ -116,7 +116,7 @@ def _end_episode(slot: Slot) -> bool:
     """For an episode that ended with no reset. Returns whether its result waits for one."""
     holder = slot.holder
     if holder.autoreset is _SAME_STEP:
-        item = m.Advance(0, [], False, None, {0: m.PLAIN_RESET}, False)
+        item = m.Advance(0, b"", False, None, {0: m.PLAIN_RESET}, False)
         slot.request = Request(Rows([slot]), item, restarts=True)
         return True
     if holder.autoreset:

@@ -13,14 +13,15 @@ class Pending:
         self._requests: dict[int, Request] = {}
         self._last_seq = 0
 
-    def send(self, request: Request, link: Link, numbers: list[int], announce: bool) -> None:
+    def send(self, request: Request, link: Link, numbers: bytes, announce: bool) -> None:
+        """`numbers` are those of the slots' homes, packed as they travel."""
         item = request.item
         self._last_seq = item.seq = self._last_seq + 1
         item.announce, request.link, request.numbers = announce, link, numbers
         if isinstance(item, m.Advance):
             item.slots = numbers
         else:
-            (item.slot,) = numbers
+            (item.slot,) = m.unpack_integers(numbers)
         self._requests[item.seq] = request
         link.outbox.append(item)
 
@@ -28,12 +29,12 @@ class Pending:
         request = self._requests.get(seq)
         return request if request and request.link is link else None
 
-    def answered(self, request: Request, numbers: list[int]) -> Request | None:
+    def answered(self, request: Request, packed: bytes) -> Request | None:
         """The part of the request that these numbers' replies answer. None if they are repeats."""
-        if request.owed is None and numbers == request.numbers:
+        if request.owed is None and packed == request.numbers:
             del self._requests[request.item.seq]
             return request
-        positions, owed = _split(request)
+        (positions, owed), numbers = _split(request), m.unpack_integers(packed)
         if owed.isdisjoint(numbers):
             return None
         try:
@@ -69,14 +70,15 @@ class Pending:
             numbers = sorted(owed, key=positions.__getitem__)
             item = request.part([positions[number] for number in numbers]).item
             assert isinstance(item, m.Advance)
-            item.seq, item.slots = request.item.seq, numbers
+            item.seq, item.slots = request.item.seq, m.pack_integers(numbers)
             yield item
 
 
 def _split(request: Request) -> tuple[dict[int, int], set[int]]:
     if request.positions is None or request.owed is None:
-        request.positions = dict(zip(request.numbers, range(len(request.numbers)), strict=True))
-        request.owed = set(request.numbers)
+        numbers = m.unpack_integers(request.numbers)
+        request.positions = dict(zip(numbers, range(len(numbers)), strict=True))
+        request.owed = set(numbers)
     return request.positions, request.owed
 
 

@@ -62,6 +62,7 @@ class EnvInfo:
     observation_space: Space[Any]
     action_space: Space[Any]
     native_autoreset_mode: AutoresetMode | None  # None unless it is a native vector env.
+    concurrency: int  # How many env calls a shard runs at once.
 
 
 class Core:
@@ -183,7 +184,9 @@ class Core:
         observation_space, action_space = map(spaces.build, values.decode(welcome.spaces))
         mode = None if welcome.native_mode is None else AutoresetMode(welcome.native_mode)
         kwargs, allowed = values.decode(welcome.kwargs), list(welcome.client_kwargs)
-        return EnvInfo(welcome.env, kwargs, allowed, observation_space, action_space, mode)
+        return EnvInfo(
+            welcome.env, kwargs, allowed, observation_space, action_space, mode, welcome.concurrency
+        )
 
     def check_not_vectorized(self) -> None:
         if self.welcome.native_mode:
@@ -198,6 +201,11 @@ class Core:
             raise Unavailable(f"no shard takes new episodes: {self.fleet.troubles()}")
         room = sum(max(0, link.room) for link in self.fleet.links.values() if link.usable)
         return room - sum(claim.width for claim in self._placement)
+
+    def count_lasting_shards(self) -> int:
+        """With those that are restarting, so that the count does not depend on the moment."""
+        links = self.fleet.links.values()
+        return sum(link.listed and not (link.rejection or link.draining) for link in links)
 
     def check_group_fits(self, count: int) -> None:
         """Shards that are restarting count as being as large as the others."""
@@ -234,6 +242,7 @@ class Core:
             self._end_vain_waits(now)
         self._placement.serve(slots.usable, now, self._wall_clock())
         slots.leave_draining(fleet.links.values())
+        slots.send_waves()
         with_room = (len(link.residents) for link in slots.usable if link.room > 0)
         slots.fewest_residents = min(with_room, default=2**53)
         fleet.changed = slots.needs_placement = False

@@ -28,7 +28,7 @@ def advance(
     for route in routes.together:
         own = None if actions is None else columns.take(actions, route.positions)
         own_resets = resets and route.place(resets)
-        request = Request(route.rows, m.Advance(0, [], False, own, own_resets, then_reset))
+        request = Request(route.rows, m.Advance(0, b"", False, own, own_resets, then_reset))
         for slot in route.rows.slots:
             slot.request = request
         slots.pending.send(request, route.link, route.numbers, False)
@@ -36,7 +36,9 @@ def advance(
         slot = holder.slots[indices[at]]
         own = None if actions is None else columns.take(actions, slice(at, at + 1))
         own_resets = {0: resets[slot.index]} if slot.index in resets else {}
-        slots.ask(slot, Request(Rows([slot]), m.Advance(0, [], False, own, own_resets, then_reset)))
+        slots.ask(
+            slot, Request(Rows([slot]), m.Advance(0, b"", False, own, own_resets, then_reset))
+        )
 
 
 def _find_routes(holder: Holder, indices: list[int]) -> Routes:
@@ -56,7 +58,7 @@ def _find_routes(holder: Holder, indices: list[int]) -> Routes:
             alone += homes
             continue
         rows = Rows([home.slot for home in homes.values()])
-        numbers = [home.number for home in homes.values()]
+        numbers = m.pack_integers([home.number for home in homes.values()])
         places = dict(zip(rows.indices, range(len(homes)), strict=True))
         together.append(Route(link, rows, numbers, columns.where([*homes]), places))
     return Routes(indices, together, alone)

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from envshard.core import blame, outcomes
+from envshard.core.blame import Suspicion
 from envshard.core.journal import Run
 from envshard.core.link import Link
 from envshard.core.pending import Pending
@@ -43,6 +44,7 @@ class Slots:
         self.usable: list[Link] = []
         self.fewest_residents = 0  # On a usable shard with room.
         self.needs_placement = False
+        self._next_waves: dict[Home, Request] = {}  # Suspects that wait for their turn.
         self._placement, self._clock, self._timeout = placement, clock, timeout
 
     # What the slots' holders ask for.
@@ -72,6 +74,7 @@ class Slots:
                 self.find_home(slot)
         elif isinstance(state, Home) and not (request and request.link):
             state.link.leaving.discard(state.number)
+            self._next_waves.pop(state, None)
             if state.link.draining and self._leave(slot, state):
                 return
             if request:
@@ -130,9 +133,10 @@ class Slots:
         if not (part := self.pending.answered(request, reply.slots)):
             return False
         first = part.rows.slots[0]
-        first.suspicion = None  # A suspect is always asked alone.
+        was_suspect, first.suspicion = first.suspicion, None  # A suspect is always asked alone.
         begun = outcomes.deliver(part, reply)
-        if link.load.draining or first.request:
+        if link.load.draining or first.request or was_suspect:
+            self.needs_placement |= bool(self._next_waves)
             for slot in part.rows.slots:
                 self.proceed(slot)
             return True
@@ -150,9 +154,10 @@ class Slots:
             return
         if isinstance(whole.item, m.Advance) and not isinstance(reply, m.Failed):
             raise ProtocolError(f"the shard answered a step with {type(reply).__name__}")
-        if not (request := self.pending.answered(whole, [reply.slot])):
+        if not (request := self.pending.answered(whole, m.pack_integers([reply.slot]))):
             return
         (slot,) = request.rows.slots
+        self.needs_placement |= bool(self._next_waves)
         if isinstance(state := slot.state, Replaying):
             state.request = None
             if problem := state.rebuild.check(reply):
@@ -161,6 +166,12 @@ class Slots:
                 self._replay(slot, state)
             return
         slot.request = request
+        if (
+            isinstance(reply, m.Failed) and reply.kind == "timeout"
+        ):  # The shard has dropped its env.
+            request.link, offence = None, f"{reply.message} on {slot.shard_name}"
+            self._lose_home(slot, f"a call {offence}", offence)
+            return
         changed = isinstance(reply, m.Returned | m.Failed) and reply.changed
         if isinstance(request.item, m.Call) and changed:
             slot.journal.add_call(request.item)
@@ -180,10 +191,14 @@ class Slots:
     def on_homes_gone(self, homes: Sequence[Home], cause: str, culprit: int | None) -> None:
         """`culprit` is the home whose call was running: 0 if none of these, None if unknown."""
         in_flight = {home: request for home in homes if (request := _sent_to(home))}
-        if culprit is None:
-            culprit = next((home.number for home, each in in_flight.items() if each.running), None)
+        suspicions = blame.after_death(
+            {home.number: home.slot.suspicion for home in in_flight},
+            [home.number for home, request in in_flight.items() if request.running],
+            culprit,
+            any(home.link.overlaps for home in in_flight),
+        )
         for home in in_flight:
-            home.slot.suspicion = blame.after_death(home.slot.suspicion, home.number, culprit)
+            home.slot.suspicion = suspicions.get(home.number, home.slot.suspicion)
         for home in homes:
             self._close(home)
         placing = [(home, home.slot.state) for home in homes]
@@ -200,7 +215,10 @@ class Slots:
             elif isinstance(state, Replaying) and state.former is home:
                 state.former, state.rebuild.reason = None, _after_losing_home(slot)
             elif state is home or (isinstance(state, Placing) and state.former is home):
-                self._lose_home(slot, cause)
+                is_deadly = slot.suspicion and slot.suspicion.is_proven
+                self._lose_home(
+                    slot, cause, f"ended a worker twice: {cause}" if is_deadly else None
+                )
 
     def leave_draining(self, links: Iterable[Link]) -> None:
         for link in links:
@@ -212,18 +230,36 @@ class Slots:
                     break
                 self.proceed(home.slot)
 
+    def send_waves(self) -> None:
+        for link in {home.link for home in self._next_waves}:
+            waiting = [
+                (home, home.slot.suspicion) for home in self._next_waves if home.link is link
+            ]
+            sent = (request.rows.slots[0].suspicion for request in self.pending.on(link))
+            suspects = [(home, each or Suspicion()) for home, each in waiting]
+            for home in [*blame.next_wave(suspects, filter(None, sent))]:
+                request = self._next_waves.pop(home)
+                if isinstance(request.item, m.Advance):
+                    request.item.alone = bool(home.slot.suspicion and home.slot.suspicion.alone)
+                self.pending.send(request, link, m.pack_integers([home.number]), True)
+
     def warn(self, message: str) -> None:
         log.warning("%s", message)
         self.warnings.append(message)
 
     # Losing a home.
 
-    def _lose_home(self, slot: Slot, cause: str) -> None:
+    def _lose_home(self, slot: Slot, cause: str, offence: str | None) -> None:
+        """`offence` is what the slot's own request did, if that is why."""
         if isinstance(slot.state, Placing):
             self._placement.cancel(slot.state.claim)
         self._vacate(slot, Nowhere.HOMELESS)
-        if slot.suspicion and slot.suspicion.is_proven:
-            self._blame(slot, f"ended a worker twice: {cause}")
+        what = outcomes.what_is_asked(slot)
+        if offence and what != "step":
+            error = EnvError(f"the {what} of {slot} {offence}", **outcomes.evidence(slot))
+            outcomes.answer(slot, error)
+        if offence and what == "step":
+            self._lose(slot, f"its action {offence}")
         elif not self.replayable and slot.journal.has_begun:
             self._lose(slot, f"{cause}, and the env is not replayable")
         elif slot.pinned:
@@ -240,13 +276,6 @@ class Slots:
         if state.rebuild.reason is Reason.FORK:
             self.find_home(slot, Reason.FORK)
         self.proceed(slot)
-
-    def _blame(self, slot: Slot, offence: str) -> None:
-        if (what := outcomes.what_is_asked(slot)) == "step":
-            self._lose(slot, f"its action {offence}")
-        else:
-            error = EnvError(f"the {what} of {slot} {offence}", **outcomes.evidence(slot))
-            outcomes.answer(slot, error)
 
     def _lose(self, slot: Slot, why: str) -> None:
         self.stats.lost += 1
@@ -350,7 +379,14 @@ class Slots:
         self.proceed(slot)
 
     def _send(self, request: Request, home: Home) -> None:
-        self.pending.send(request, home.link, [home.number], home.slot.suspicion is not None)
+        suspicion = home.slot.suspicion
+        if suspicion and suspicion.wave:
+            self._next_waves[home] = request
+            self.needs_placement = True
+        else:
+            self.pending.send(
+                request, home.link, m.pack_integers([home.number]), suspicion is not None
+            )
 
     def _vacate(self, slot: Slot, then: Nowhere) -> None:
         state = slot.state
@@ -368,6 +404,7 @@ class Slots:
                 state.request = None
             else:
                 home.slot.request = unsent
+        self._next_waves.pop(home, None)
         self._placement.close(home)
         self.needs_placement = True
 

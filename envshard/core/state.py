@@ -156,7 +156,7 @@ class Request(msgspec.Struct, eq=False):  # It is made in a third of the time of
     restarts: bool = False  # It is the reset that completes a same-step result.
 
     link: Link | None = None  # Where it has been sent, which is None while it waits.
-    numbers: list[int] = []
+    numbers: bytes = b""
     # Once some rows have left it: the position of each number, and the numbers that are still owed.
     positions: dict[int, int] | None = None
     owed: set[int] | None = None
@@ -169,7 +169,7 @@ class Request(msgspec.Struct, eq=False):  # It is made in a third of the time of
             given, resets = item.actions, item.resets
             actions = None if given is None else columns.take(given, columns.where(positions))
             resets = resets and {to: resets[at] for to, at in enumerate(positions) if at in resets}
-            item = m.Advance(0, [], False, actions, resets, item.then_reset)
+            item = m.Advance(0, b"", False, actions, resets, item.then_reset)
         return Request(Rows([slots[at] for at in positions]), item, self.answers, self.restarts)
 
 
@@ -179,7 +179,7 @@ class Route:
 
     link: Link
     rows: Rows
-    numbers: list[int]
+    numbers: bytes
     positions: columns.Where  # Among the request's rows.
     places: dict[int, int]  # Each index's position among these rows.
 

@@ -18,6 +18,7 @@ import gymnasium
 
 from envshard.core.link import Endpoint
 from envshard.discovery.source import Fail, Publish, Source, http_url
+from envshard.env_settings import EnvSettings
 from envshard.errors import EnvError
 from envshard.net.stream import close_in_forks
 
@@ -65,8 +66,7 @@ class LocalSource(Source):
         kwargs: dict[str, Any] | None,
         slots: int,
         step_timeout: float,
-        replayable: bool,
-        vectorized: bool,
+        settings: EnvSettings,
     ) -> "LocalSource":
         shards = _cpu_count() if shards is None else shards
         for name, count in (("shards", shards), ("slots", slots)):
@@ -86,8 +86,7 @@ class LocalSource(Source):
             "ENVSHARD_CLIENT_KWARGS": "*",
             "ENVSHARD_SLOTS": str(slots),
             "ENVSHARD_STEP_TIMEOUT": str(step_timeout),
-            "ENVSHARD_NO_REPLAY": str(not replayable),
-            "ENVSHARD_VECTORIZED": str(bool(vectorized)),
+            **settings.variables(),
             "ENVSHARD_LOG_LEVEL": "error",
         }
         factory = cloudpickle.dumps((source, kwargs or {}))

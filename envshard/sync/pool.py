@@ -13,6 +13,7 @@ from envshard.core.state import Kind
 from envshard.discovery.local import EnvName, LocalSource
 from envshard.discovery.targets import parse_target
 from envshard.driver import Driver
+from envshard.env_settings import EnvSettings
 from envshard.steps import Steps
 from envshard.sync import arguments, shares
 from envshard.sync.env import RemoteEnv
@@ -54,7 +55,8 @@ class Pool:
             held = Held(session, holder, arguments.per_env("kwargs", kwargs, n), self)
             return RemoteVectorEnv(held, merge_infos)
         shares.check_arguments(core.welcome.native_mode, mode, kwargs, merge_infos)
-        widths = shares.widths(n, sum(not shard.draining for shard in self.shards) or 1)
+        with session:
+            widths = shares.widths(n, core.count_lasting_shards() or 1)
         holder = core.holder(Kind.SHARE, Results(len(widths)), mode, on_lost == "truncate")
         return shares.SharedVectorEnv(Held(session, holder, [kwargs] * len(widths), self, widths))
 
@@ -118,7 +120,9 @@ def local(
     timeout: float = 60,
     wait_timeout: float = 1800,
     vectorized: bool = False,
+    concurrency: int | None = None,
 ) -> Pool:
     """Start shards as child processes, one for each CPU by default. They end with this process."""
-    source = LocalSource.of(env, shards, kwargs, slots, step_timeout, replayable, vectorized)
+    settings = EnvSettings(replayable, vectorized, concurrency)
+    source = LocalSource.of(env, shards, kwargs, slots, step_timeout, settings)
     return Pool(Driver(source, len(source.ports), timeout, wait_timeout))

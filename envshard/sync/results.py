@@ -1,6 +1,6 @@
 """A vector's inbox: the latest result of each slot, and which of them the caller has not taken."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,8 @@ _SCORE = np.dtype([*_FIELDS.items()])
 
 class Results:
     def __init__(self, count: int) -> None:
-        self.owed: set[int] = set()  # Sent, and not yet handed to the caller.
+        self.owed: Set[int] = set()  # Sent, and not yet handed to the caller.
+        self._everyone = frozenset(range(count))
         self.ready: list[int] = []  # Of those, the ones that have ended, in the order of arrival.
         self.errors: dict[int, Exception] = {}
         self.losses: dict[int, EpisodeLost] = {}  # Reported by a truncation or with a reset.
@@ -27,6 +28,12 @@ class Results:
         self._scores = np.zeros(count, _SCORE)
         self._score_bytes = self._scores.view(np.uint8).data
         self._rewards, self._terminated, self._truncated = (self._scores[f] for f in _FIELDS)
+
+    def expect(self, indices: list[int]) -> None:
+        if len(indices) == len(self._everyone):
+            self.owed = self._everyone
+        else:
+            self._owed_set().update(indices)
 
     def put(self, rows: Rows, outcomes: m.Outcomes) -> None:
         self.put_ending(rows, outcomes)
@@ -94,12 +101,17 @@ class Results:
         if len(indices) == len(self.owed):
             self.owed, self.ready = set(), []
         else:
-            self.owed.difference_update(indices)
-            self.ready = [index for index in self.ready if index in self.owed]
+            self._owed_set().difference_update(indices)
+            self.ready = [*filter(self.owed.__contains__, self.ready)]
         if self.errors or self.losses or self.finals:
             for notes in (self.errors, self.losses, self.finals):
                 for index in notes.keys() - self.owed:
                     del notes[index]
+
+    def _owed_set(self) -> set[int]:
+        if not isinstance(self.owed, set):
+            self.owed = set(self.owed)
+        return self.owed
 
     def _put_infos(self, rows: Rows, infos: columns.Column | None) -> None:
         if infos is None:

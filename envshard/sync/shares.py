@@ -5,7 +5,7 @@ observations, rewards and flags. So all that differs is how rows map to slots.
 """
 
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -62,7 +62,7 @@ class SharedVectorEnv(RemoteVectorEnv):
         narrowest = self._bounds[-1] - self._bounds[-2]
         return min(len(self._results.owed), -(-count // narrowest))
 
-    def _count_rows(self, slots: Sequence[int] | set[int]) -> int:
+    def _count_rows(self, slots: Sequence[int] | Set[int]) -> int:
         return sum(self._bounds[share + 1] - self._bounds[share] for share in slots)
 
     def _resets(self, slots: list[int], seed: Any, options: Any) -> dict[int, m.Reset]:
@@ -79,7 +79,7 @@ class SharedVectorEnv(RemoteVectorEnv):
         bounds = [0, *accumulate(self._count_rows([share]) for share in slots)]
         if (given := batches.count_rows(self.action_space, actions)) != bounds[-1]:
             raise ValueError(f"got {given} actions for {bounds[-1]} envs")
-        parts = (batches.cut(self.action_space, actions, *span) for span in pairwise(bounds))
+        parts = (batches.cut(self.single_action_space, actions, *span) for span in pairwise(bounds))
         return [m.encode_checked("an action", part) for part in parts]
 
     def _batch(self, slots: list[int], whole: bool) -> Batch:

@@ -1,7 +1,7 @@
 """Many remote envs as one `VectorEnv`. Lockstep `step` is `send` and then `recv` of everything."""
 
 import warnings
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Sequence, Set
 from typing import Any
 
 import numpy as np
@@ -156,7 +156,7 @@ class RemoteVectorEnv(VectorEnv[Any, Any, Any]):
     def _slots_with(self, count: int) -> int:
         return count
 
-    def _count_rows(self, slots: Sequence[int] | set[int]) -> int:
+    def _count_rows(self, slots: Sequence[int] | Set[int]) -> int:
         return len(slots)
 
     def _resets(self, slots: list[int], seed: Any, options: Any) -> dict[int, m.Reset]:
@@ -217,12 +217,12 @@ class RemoteVectorEnv(VectorEnv[Any, Any, Any]):
         if self._held.interrupted:
             self._held.settle(slots)
         self._session.core.step(self._holder, slots, actions)
-        self._results.owed.update(slots)
+        self._results.expect(slots)
 
     def _start_resets(self, resets: dict[int, m.Reset]) -> None:
         self._held.settle([*resets])
         self._session.core.reset(self._holder, resets)
-        self._results.owed.update(resets)
+        self._results.expect([*resets])
 
     def _take(self, slots: list[int], whole: bool) -> Batch:
         """If one of them failed, its error is raised instead and the others are kept for `recv`."""

@@ -11,7 +11,6 @@ from gymnasium.vector.utils import batch_space, concatenate, create_empty_array,
 from envshard.wire import columns, layouts
 from envshard.wire.columns import Column
 from envshard.wire.messages import check_fits, encode_checked
-from envshard.wire.spaces import subspaces
 
 ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
@@ -81,15 +80,13 @@ def count_rows(batched_space: spaces.Space[Any], batch: Any) -> int:
     return columns.length(Splitter(batched_space).split(batch))
 
 
-def cut(batched_space: Any, batch: Any, first: int, stop: int) -> Any:
-    """Some rows of a batch."""
-    if isinstance(batched_space, ARRAY_SPACES):
-        return np.asarray(batch)[first:stop]
-    if isinstance(batched_space, spaces.Dict):
-        return {key: cut(part, batch[key], first, stop) for key, part in batched_space.items()}
-    if isinstance(batched_space, spaces.Tuple) and all(map(_holds_arrays, batched_space)):
-        return tuple(cut(*pair, first, stop) for pair in zip(batched_space, batch, strict=True))
-    return batch[first:stop]
+def cut(space: Any, batch: Any, first: int, stop: int) -> Any:
+    """Some rows of a batch of members of the space."""
+    if isinstance(space, spaces.Dict):
+        return {key: cut(part, batch[key], first, stop) for key, part in space.items()}
+    if isinstance(space, spaces.Tuple):
+        return tuple(cut(*pair, first, stop) for pair in zip(space, batch, strict=True))
+    return (np.asarray(batch) if isinstance(space, ARRAY_SPACES) else batch)[first:stop]
 
 
 def paste(space: Any, parts: Sequence[Any]) -> Any:
@@ -101,11 +98,6 @@ def paste(space: Any, parts: Sequence[Any]) -> Any:
     if isinstance(space, spaces.Tuple):
         return tuple(map(paste, space, zip(*parts, strict=True)))
     return tuple(member for part in parts for member in part)
-
-
-def _holds_arrays(space: Any) -> bool:
-    inner = subspaces(space)
-    return all(map(_holds_arrays, inner)) if inner else isinstance(space, ARRAY_SPACES)
 
 
 @lru_cache(maxsize=1024)

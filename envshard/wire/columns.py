@@ -72,7 +72,7 @@ def take(column: Column, rows: Where) -> Column:
     if isinstance(rows, slice):
         data = column.data[rows.start * width : rows.stop * width]
         return Packed(column.layout, rows.stop - rows.start, data)
-    taken: Any = np.frombuffer(column.data, f"V{width}")[rows].tobytes() if width else b""
+    taken: Any = np.frombuffer(column.data, f"V{width}").take(rows).tobytes() if width else b""
     return Packed(column.layout, len(rows), taken)
 
 

@@ -4,7 +4,6 @@ A peer of that release knows neither `advance` nor `outcomes`. Both sides transl
 so nothing else in them depends on which release the peer has.
 """
 
-import struct
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 from operator import itemgetter
@@ -22,10 +21,19 @@ Stepping = m.Step | m.Steps | m.Reset
 def to_advances(item: Stepping) -> Iterator[m.Advance]:
     """What an old client asks. An `advance` has one sequence number, so it may take several."""
     if isinstance(item, m.Reset):
-        yield m.Advance(item.seq, [item.slot], item.announce, None, {0: item}, False)
+        yield m.Advance(
+            item.seq, m.pack_integers([item.slot]), item.announce, None, {0: item}, False
+        )
         return
     if isinstance(item, m.Step):
-        yield m.Advance(item.seq, [item.slot], item.announce, [item.action], {}, item.then_reset)
+        yield m.Advance(
+            item.seq,
+            m.pack_integers([item.slot]),
+            item.announce,
+            [item.action],
+            {},
+            item.then_reset,
+        )
         return
     if not len(item.slots) == len(item.seqs) == len(item.actions):
         raise ProtocolError("malformed message: the lists of steps differ in length")
@@ -33,7 +41,7 @@ def to_advances(item: Stepping) -> Iterator[m.Advance]:
         _, slots, given = zip(*rows, strict=True)
         resets = {at: m.PLAIN_RESET for at, action in enumerate(given) if action is None}
         actions = [values.NONE if action is None else action for action in given]
-        yield m.Advance(seq, list(slots), False, actions, resets, item.then_reset)
+        yield m.Advance(seq, m.pack_integers(slots), False, actions, resets, item.then_reset)
 
 
 def as_one_item(outcomes: m.Outcomes) -> list[m.Item]:
@@ -45,16 +53,16 @@ def as_one_item(outcomes: m.Outcomes) -> list[m.Item]:
 def as_items(outcomes: m.Outcomes) -> list[m.Item]:
     """What an old client is told after a `step` or a `reset`."""
     rows = zip(
-        outcomes.slots,
+        slots := m.unpack_integers(outcomes.slots),
         columns.encoded(outcomes.observations),
         m.SCORE.iter_unpack(outcomes.scores),
-        columns.encoded(outcomes.infos or [values.EMPTY_DICT] * len(outcomes.slots)),
-        struct.iter_unpack("<Q", outcomes.checksums),
+        columns.encoded(outcomes.infos or [values.EMPTY_DICT] * len(slots)),
+        m.unpack_integers(outcomes.checksums),
         strict=True,
     )
     results = [
         m.Result(slot, outcomes.seq, observation, reward, terminated, truncated, info, checksum)
-        for slot, observation, (reward, terminated, truncated), info, (checksum,) in rows
+        for slot, observation, (reward, terminated, truncated), info, checksum in rows
     ]
     for event in outcomes.events:
         result = results[event.at]
@@ -113,7 +121,7 @@ class OldShard:
         return ours if theirs == reply.seq else 0
 
     def _steps(self, item: m.Advance) -> list[m.Item]:
-        slots, announce, resets = item.slots, item.announce, item.resets
+        slots, announce, resets = [*m.unpack_integers(item.slots)], item.announce, item.resets
         seqs = [self._theirs(slot, item.seq) for slot in slots]
         given = [] if item.actions is None else columns.encoded(item.actions)
         if not announce and all(reset == m.PLAIN_RESET for reset in resets.values()):
@@ -136,10 +144,10 @@ def _to_outcomes(seq: int, results: list[m.Result]) -> m.Outcomes:
             events.append(m.Event(at, ended, latest.start, latest.checksum, final))
     return m.Outcomes(
         seq,
-        [result.slot for result in results],
+        m.pack_integers([result.slot for result in results]),
         [(result.restart or result).observation for result in results],
         b"".join([m.SCORE.pack(each.reward, each.terminated, each.truncated) for each in results]),
         [(result.restart or result).info for result in results],
-        m.pack_checksums([result.checksum % 2**64 for result in results]),
+        m.pack_integers([result.checksum % 2**64 for result in results]),
         events,
     )

@@ -78,17 +78,18 @@ class Advance(Item):
     """A step of each slot, or a reset of those whose position in `slots` is in `resets`."""
 
     seq: Count
-    slots: list[int]
+    slots: bytes  # See `pack_integers`.
     announce: bool
     actions: Column | None  # None if all are resets.
     resets: dict[int, Reset]
     then_reset: bool
+    alone: bool = False  # No other call may run beside it.
 
     def check(self) -> None:
-        count, resets = len(self.slots), self.resets
+        (count, rest), resets = divmod(len(self.slots), 8), self.resets
         if self.actions is not None:
             columns.check(self.actions, count)
-        if (self.actions is None and len(resets) != count) or not count:
+        if (self.actions is None and len(resets) != count) or rest or not count:
             raise ProtocolError("malformed message: a slot has neither an action nor a reset")
         if resets and not 0 <= min(resets) <= max(resets) < count:
             raise ProtocolError("malformed message: a reset is for no slot")
@@ -133,6 +134,7 @@ class Welcome(Item):
     features: list[str] = []
     release: str = "0.1.0"
     native_mode: Literal["NextStep", "SameStep"] | None = None  # If it is a native vector env.
+    concurrency: Count = 1
 
 
 class Load(Item):
@@ -178,7 +180,7 @@ class Result(SlotReply):
 class Results(Item):
     """Short for several results: each field lists that field of each."""
 
-    slots: Annotated[list[int], msgspec.Meta(min_length=1)]
+    slots: Annotated[list[Count], msgspec.Meta(min_length=1)]
     seqs: list[int]
     observations: list[bytes]
     rewards: list[float]
@@ -209,7 +211,7 @@ class Outcomes(Item):
     """The results of some of an `Advance`'s slots."""
 
     seq: int
-    slots: list[int]
+    slots: bytes
     observations: Column
     scores: bytes
     infos: Column | None  # None if all are empty.
@@ -217,11 +219,14 @@ class Outcomes(Item):
     events: list[Event]
 
     def check(self) -> None:
-        count = len(self.slots)
+        count = len(self.slots) // 8
         columns.check(self.observations, count)
         if self.infos is not None:
             columns.check(self.infos, count)
-        if len(self.scores) != SCORE.size * count or len(self.checksums) != 8 * count or not count:
+        if (
+            len(self.scores) != SCORE.size * count
+            or not 0 < len(self.slots) == len(self.checksums) == 8 * count
+        ):
             raise ProtocolError("malformed message: the columns differ in length")
         if self.events and max(map(_position, self.events)) >= count:
             raise ProtocolError("malformed message: an event is for no slot")
@@ -230,8 +235,13 @@ class Outcomes(Item):
 _position = attrgetter("at")
 
 
-def pack_checksums(checksums: Sequence[int]) -> bytes:
-    return struct.pack(f"<{len(checksums)}Q", *checksums)
+def pack_integers(integers: Sequence[int]) -> bytes:
+    """Slots' numbers and checksums travel so, since the client seldom needs them one by one."""
+    return struct.pack(f"<{len(integers)}Q", *integers)
+
+
+def unpack_integers(data: bytes) -> Sequence[int]:
+    return struct.unpack(f"<{len(data) // 8}Q", data)
 
 
 class Returned(SlotReply):
@@ -245,7 +255,7 @@ class Replayed(SlotReply):
 
 
 class Failed(SlotReply):
-    kind: Literal["raised", "attribute", "value", "request"]
+    kind: Literal["raised", "attribute", "value", "request", "timeout"]
     message: str
     traceback: str = ""
     changed: bool = False
@@ -268,6 +278,8 @@ class Health(msgspec.Struct):
     serving: bool
     call_seconds: float
     deaths: list[Death]
+    # Apart from the others, which a client of the first release would take as not its own doing.
+    unexplained: list[Death] = []
 
 
 Request = Hello | Wait | Open | Close | Describe | Reset | Advance | Step | Steps | Call | Replay

@@ -68,7 +68,11 @@ def shard_template(shard_set: Object, secret: Object | None, defaults: Defaults)
 
 def _later_settings(spec: Object) -> list[str]:
     """Flags, which an image that lacks them refuses, where it would ignore a variable."""
-    return ["--vectorized"] if spec["env"].get("vectorized") else []
+    env = spec["env"]
+    flags = ["--vectorized"] if env.get("vectorized") else []
+    if "concurrency" in env:
+        flags.append(f"--concurrency={env['concurrency']}")
+    return flags
 
 
 def gateway_template(shard_set: Object, secret: Object | None, defaults: Defaults) -> Object:

@@ -1,4 +1,5 @@
 import json
+import random
 import re
 import subprocess
 import sys
@@ -53,3 +54,10 @@ def test_grpo_plays_through_a_chat_endpoint(target):
         server.shutdown()
     assert [len(set(rewards)) for rewards in found] == [1, 1]
     assert all(rewards[0] > 0 for rewards in found)
+
+
+def test_the_judged_env_gets_each_verdict_from_its_stand_in():
+    command = [sys.executable, ROOT / "examples/judged.py", "--episodes", "16"]
+    output = subprocess.check_output(command, env=ENVIRON, text=True)
+    fits = [random.Random(seed).choice(range(4)) < 2 for seed in range(16)]
+    assert f"mean reward {sum(1 if fit else 1 / 9 for fit in fits) / 16:.2f}" in output

@@ -3,13 +3,13 @@ import gc
 import random
 from contextlib import AsyncExitStack
 
-import numpy as np
 import pytest
 
 import envshard
 from envshard import aio
 from tests.support.envs import ANY, Dice, Gate
 from tests.support.shards import until
+from tests.support.waiting import alone
 
 PUPPET, DICE = {"id": "Puppet"}, {"id": "Dice"}
 
@@ -36,13 +36,6 @@ def run(servers):
         asyncio.run(main())
 
     return run_test
-
-
-def alone(seed, actions):
-    random.seed(seed)
-    np.random.seed(seed % 2**32)
-    game = Dice()
-    return [game.reset()[0]] + [game.step(action)[:2] for action in actions]
 
 
 def test_a_group_plays_a_game_on_global_generators_as_if_alone(run):

@@ -23,6 +23,8 @@ def dry_run(namespace, manifest):
         ({"env": "CartPole-v1\N{NO-BREAK SPACE}"}, "spec.env.id"),
         ({"env": {"id": "x", "kwargs": [1]}}, "spec.env.kwargs"),
         ({"env": {"id": "x", "clientKwargs": ["a,b"]}}, r"spec.env.clientKwargs\[0\]"),
+        ({"env": {"id": "x", "concurrency": 0}}, "spec.env.concurrency"),
+        ({"env": {"id": "x", "concurrency": 2, "vectorized": True}}, "cannot go with vectorized"),
         ({"image": "localhost/a b"}, "spec.image"),
         ({"slotsPerShard": 0}, "spec.slotsPerShard"),
         ({"stepTimeoutSeconds": 0}, "spec.stepTimeoutSeconds"),

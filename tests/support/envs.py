@@ -56,6 +56,8 @@ class Puppet(gymnasium.Env):
                 print(line, file=file)
 
     def _obey(self, action):
+        if isinstance(action, dict) and "meet" in action:  # JSON has no tuples.
+            action = "meet", action["meet"]
         return getattr(self, action[0])(*action[1:]) if isinstance(action, tuple) else None
 
     def info(self, info):
@@ -108,7 +110,7 @@ class Gate:
     """Holds envs that `meet` it."""
 
     def __init__(self):
-        self._listener = socket.create_server(("127.0.0.1", 0))
+        self._listener = socket.create_server(("127.0.0.1", 0), backlog=1024)
         self._listener.settimeout(60)
         self.action = ("meet", self._listener.getsockname()[1])
         self._inside = []

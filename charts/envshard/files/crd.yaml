@@ -47,7 +47,7 @@ spec:
               required: [shards, env]
               properties:
                 shards:
-                  description: The number of pods. Each runs one env call at a time, on one core.
+                  description: The number of pods. Each has one worker process, which uses one core.
                   type: integer
                   format: int32
                   minimum: 0
@@ -56,6 +56,11 @@ spec:
                   description: The environment that every shard serves.
                   type: object
                   required: [id]
+                  x-kubernetes-validations:
+                    - rule: "!(has(self.concurrency) && has(self.vectorized) && self.vectorized)"
+                      message: >-
+                        concurrency cannot go with vectorized, since a native vector env steps all
+                        its rows in one call
                   properties:
                     id:
                       description: >-
@@ -86,6 +91,13 @@ spec:
                         Whether the env is a native vector env, of which each shard makes one for
                         its share of a client's vector. Needs an image of 0.2.0 or later.
                       type: boolean
+                    concurrency:
+                      description: >-
+                        How many env calls a shard runs at once. If unset, 1, or for an async env,
+                        one for each slot. Needs an image of 0.2.0 or later.
+                      type: integer
+                      minimum: 1
+                      maximum: 65536
                 image:
                   description: >-
                     An image that holds envshard and the env. If empty, the chart's shardImage,

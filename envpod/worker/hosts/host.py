@@ -11,8 +11,11 @@ T = TypeVar("T")
 
 
 class Host(Protocol):
-    is_full: bool
-    """No call can start until another has ended."""
+    concurrency: int
+
+    @property
+    def is_full(self) -> bool:
+        """No call can start until another has ended."""
 
     def make(self, instance: Instance) -> None:
         """Make an instance that belongs to no slot, and wait for it."""

@@ -4,7 +4,18 @@ from collections import deque
 from collections.abc import Callable
 from time import monotonic
 
-from envpod.vitals import ACTIVITY, BEAT, CALL_SECONDS, CALLING, CALLS, CLIENT, IDLE, SLOT, Vitals
+from envpod.vitals import (
+    ACTIVITY,
+    BEAT,
+    CALL_SECONDS,
+    CALLING,
+    CALLS,
+    CLIENT,
+    CONCURRENCY,
+    IDLE,
+    SLOT,
+    Vitals,
+)
 from envpod.worker import global_random
 from envpod.worker.hosts.host import T, run_blocking
 from envpod.worker.instance import Instance
@@ -16,10 +27,11 @@ _SLOW_SECONDS = 0.005
 
 
 class SerialHost:
-    is_full = False
+    is_full, concurrency = False, 1
 
     def __init__(self, vitals: Vitals) -> None:
         self._vitals = vitals
+        vitals[CONCURRENCY] = 1
         self._unwanted: deque[Instance] = deque()
 
     def make(self, instance: Instance) -> None:

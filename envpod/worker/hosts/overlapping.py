@@ -1,0 +1,189 @@
+"""What the hosts whose calls overlap do alike: admit calls, time them, and send their results.
+
+Each instance is in at most one call, and closing it is a call too.
+"""
+
+from collections import deque
+from collections.abc import Coroutine
+from dataclasses import dataclass
+from time import monotonic
+from typing import Any
+
+from envpod import vitals as v
+from envpod.settings import Settings
+from envpod.worker.instance import Instance
+from envpod.worker.jobs import Caller, Job
+from envpod.worker.slot import Slot
+from envshard.wire import messages as m
+
+_CALLS_IN_A_TURN = 64
+
+
+@dataclass(slots=True, eq=False)
+class Call:
+    instance: Instance
+    work: Coroutine[Any, Any, Any]
+    began: float
+    job: Job | None = None  # None if nobody waits for its result.
+    slot: Slot | None = None
+    then_close: bool = False
+    handle: Any = None  # The subclass's own.
+
+
+class OverlappingHost:
+    """A subclass has `_start` a call, and `_finished.append` it and its result from any thread."""
+
+    def __init__(self, settings: Settings, vitals: v.Vitals, concurrency: int) -> None:
+        self.concurrency = vitals[v.CONCURRENCY] = concurrency
+        self._settings, self._vitals = settings, vitals
+        self._running: dict[Instance, Call] = {}  # The oldest first.
+        self._abandoned: set[Call] = set()  # They passed their timeout, and have not ended yet.
+        self._finished: deque[tuple[Call, Any]] = deque()
+        self._unwanted: deque[Instance] = deque()
+        self._is_clearing = False  # A call is waiting to run alone, or is running so.
+        self._patience = min(0.25, settings.step_timeout / 4)
+        self._tidied_at = self._timed_at = monotonic()
+        self._occupied = 0
+
+    @property
+    def is_full(self) -> bool:
+        self._is_clearing &= bool(self._running)
+        return self._is_clearing or len(self._running) >= self.concurrency
+
+    def make(self, instance: Instance) -> None:
+        async def attempt() -> BaseException | None:
+            try:
+                await instance.make()
+            except BaseException as error:
+                return error
+            return None
+
+        self._start(Call(instance, attempt(), monotonic()))
+        while not self._finished:
+            self._wait(self._patience)
+        if error := self._finished.pop()[1]:
+            self.discard(instance)
+            raise error
+
+    def take_turn(self, jobs: deque[Job]) -> None:
+        self._close_unwanted()
+        for _ in range(_CALLS_IN_A_TURN):
+            if not jobs or self.is_full:
+                return
+            job = jobs[0]
+            if job.alone and self._running:
+                self._is_clearing = True
+                return
+            slot, at = job.slots[job.next], job.next
+            job.next += 1
+            if job.next == len(job.slots):
+                jobs.popleft()
+            if not slot.closed:
+                if job.announce:
+                    job.announce_call(slot)
+                slot.in_call, self._is_clearing = True, job.alone
+                self._run(Call(slot.instance, job.call(slot, at), monotonic(), job, slot))
+
+    def discard(self, instance: Instance) -> None:
+        if call := self._running.get(instance):
+            call.job, call.then_close = None, True
+            self._cancel(call)
+        else:
+            self._unwanted.append(instance)
+
+    def tidy(self) -> bool:
+        now, vitals = monotonic(), self._vitals
+        answered = self._collect(now)
+        if now > self._timed_at + self._patience:
+            self._timed_at = now
+            self._time_out(now, answered)
+        _send(answered)
+        self._close_unwanted()
+        vitals[v.OCCUPIED_SECONDS] += (now - self._tidied_at) * self._occupied
+        self._tidied_at, self._occupied = now, len(self._running)
+        vitals[v.BEAT], vitals[v.RUNNING] = now, len(self._running)
+        if self._running:
+            vitals[v.OLDEST_CALL] = next(iter(self._running.values())).began
+        else:
+            vitals[v.ACTIVITY] = v.IDLE
+        return False
+
+    def close(self) -> None:
+        while self._running or self._unwanted:
+            self.tidy()
+            self._wait(self._patience * bool(self._running))
+
+    def _start(self, call: Call) -> None:
+        raise NotImplementedError
+
+    def _cancel(self, call: Call) -> None:
+        """End the call early, if this host can."""
+
+    def _wait(self, timeout: float) -> None:
+        """Until a call has finished, the connections are ready, or the time has passed."""
+        raise NotImplementedError
+
+    def _on_closed(self, instance: Instance) -> None:
+        """The instance will have no more calls."""
+
+    def _run(self, call: Call) -> None:
+        call.instance.pulse[:] = call.began, v.CALLING
+        self._running[call.instance] = call
+        # If the worker dies now, nobody can say which call did it.
+        self._vitals[v.CLIENT], self._vitals[v.ACTIVITY] = v.UNKNOWN, v.CALLING
+        self._start(call)
+
+    def _close_unwanted(self) -> None:
+        while self._unwanted and not self.is_full:
+            instance = self._unwanted.popleft()
+            self._run(Call(instance, instance.close(), monotonic()))
+
+    def _collect(self, now: float) -> dict[Job, list[Slot]]:
+        answered: dict[Job, list[Slot]] = {}
+        while self._finished:
+            call, result = self._finished.popleft()
+            if call in self._abandoned:
+                self._abandoned.remove(call)
+            else:
+                del self._running[call.instance]
+            if call.slot is None:
+                self._on_closed(call.instance)
+                continue
+            self._vitals[v.CALLS] += 1
+            self._vitals[v.CALL_SECONDS] += now - call.began
+            if call.job:
+                call.slot.reply, call.slot.in_call = result, False
+                answered.setdefault(call.job, []).append(call.slot)
+            if call.then_close:
+                self._unwanted.append(call.instance)
+        return answered
+
+    def _time_out(self, now: float, answered: dict[Job, list[Slot]]) -> None:
+        settings = self._settings
+        limits = {v.CALLING: settings.step_timeout, v.MAKING: settings.start_timeout}
+        for call in [*self._running.values(), *self._abandoned]:
+            since, activity = call.instance.pulse
+            if now < since + limits[activity]:
+                continue
+            call.instance.pulse[:] = now, v.CALLING  # So it is cancelled again, if it goes on.
+            self._cancel(call)
+            if call in self._abandoned:
+                continue
+            self._abandoned.add(self._running.pop(call.instance))
+            call.then_close = True
+            if call.job and call.slot:
+                which = "start" if activity == v.MAKING else "step"
+                call.job.time_out(
+                    call.slot, f"passed the {which} timeout of {limits[activity]:g} s"
+                )
+                answered.setdefault(call.job, []).append(call.slot)
+                call.job = None
+
+
+def _send(answered: dict[Job, list[Slot]]) -> None:
+    """One message for each client."""
+    replies: dict[Caller, list[m.Item]] = {}
+    for job, slots in answered.items():
+        replies.setdefault(job.client, []).extend(job.replies(slots))
+    for client, items in replies.items():
+        client.send(items)

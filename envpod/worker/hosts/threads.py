@@ -1,0 +1,74 @@
+"""Runs a blocking env's calls on threads: each instance is made, called and closed on its own."""
+
+import os
+import select
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from queue import SimpleQueue
+
+from envpod import vitals as v
+from envpod.settings import Settings
+from envpod.worker import global_random
+from envpod.worker.hosts.host import T, run_blocking
+from envpod.worker.hosts.overlapping import Call, OverlappingHost
+from envpod.worker.instance import Instance
+from envpod.worker.slot import explain
+
+
+class ThreadHost(OverlappingHost):
+    def __init__(self, settings: Settings, vitals: v.Vitals, concurrency: int) -> None:
+        super().__init__(settings, vitals, concurrency)
+        self._queues: dict[Instance, SimpleQueue[Call | None]] = {}
+        self._woken, self._waker = os.pipe()
+        os.set_blocking(self._woken, False)
+        self._is_woken = False
+        self._events = select.poll()
+        self._events.register(self._woken, select.POLLIN)
+
+    def tidy(self) -> bool:
+        more = super().tidy()
+        self._vitals[v.STUCK] = len(self._abandoned)  # Only now, after their replies have left.
+        return more
+
+    def waiter(self, fileno: int, poll: Callable[[float], T]) -> Callable[[float], T]:
+        self._events.register(fileno, select.POLLIN)
+
+        def wait(timeout: float) -> T:
+            self._wait(min(timeout, self._patience))
+            return poll(0)
+
+        return wait
+
+    def _wait(self, timeout: float) -> None:
+        self._events.poll(0 if self._finished else 1000 * timeout)
+        with suppress(BlockingIOError):
+            os.read(self._woken, 4096)
+        self._is_woken = False
+
+    def _start(self, call: Call) -> None:
+        if (calls := self._queues.get(call.instance)) is None:
+            calls = SimpleQueue()
+            try:
+                arguments = call.instance, calls
+                threading.Thread(target=self._serve, args=arguments, daemon=True).start()
+            except RuntimeError as error:  # The container is at its limit of threads.
+                call.work.close()
+                failure = call.slot.failed("raised", *explain(error)) if call.slot else error
+                self._finished.append((call, failure))
+                return
+            self._queues[call.instance] = calls
+        calls.put(call)
+
+    def _on_closed(self, instance: Instance) -> None:
+        if calls := self._queues.pop(instance, None):
+            calls.put(None)
+
+    def _serve(self, instance: Instance, calls: "SimpleQueue[Call | None]") -> None:
+        global_random.own.set(instance.streams)
+        while call := calls.get():
+            self._finished.append((call, run_blocking(call.work)))
+            del call  # Or it would keep its request's actions alive until the next one.
+            if not self._is_woken:
+                self._is_woken = True
+                os.write(self._waker, b"!")

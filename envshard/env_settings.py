@@ -1,0 +1,29 @@
+"""How a shard runs its env. `local()`, the flags and `spec.env` all set these."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class EnvSettings:
+    replayable: bool = True
+    vectorized: bool = False
+    concurrency: int | None = None
+
+    def __post_init__(self) -> None:
+        count = self.concurrency
+        if count is not None and (type(count) is not int or count < 1):
+            raise ValueError(f"concurrency must be an integer of 1 or more, not {count!r}")
+        if count is not None and self.vectorized:
+            raise ValueError(
+                "concurrency cannot go with vectorized: a native vector env steps all its rows in "
+                "one call; drop one of them"
+            )
+
+    def variables(self) -> dict[str, str]:
+        """As `envpod serve` reads them."""
+        found = {
+            "NO_REPLAY": not self.replayable,
+            "VECTORIZED": bool(self.vectorized),
+            "CONCURRENCY": self.concurrency,
+        }
+        return {f"ENVSHARD_{k}": str(value) for k, value in found.items() if value is not None}
