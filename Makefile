@@ -34,7 +34,7 @@ fuzz: .venv/.dev
 	$(BIN)/python $(PIP) atheris
 	$(BIN)/python -m tests.fuzz
 
-test-cluster: .venv/.dev
+test-cluster: .venv/.dev .venv-trainers/.ready
 	hack/test-cluster
 
 test-compat: .venv/.dev .venv-first/.installed

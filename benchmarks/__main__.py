@@ -6,11 +6,11 @@ import secrets
 import sys
 import warnings
 
-from benchmarks import episodes, lengths, measure, plot, scaling, vectors, waiting
+from benchmarks import episodes, lengths, measure, plot, scaling, snapshots, vectors, waiting
 
 SECTIONS = {
     section.__name__: section
-    for module in (vectors, episodes, waiting, lengths, scaling)
+    for module in (vectors, episodes, waiting, snapshots, lengths, scaling)
     for section in module.SECTIONS
 }
 

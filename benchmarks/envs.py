@@ -1,6 +1,7 @@
 """Envs whose cost is known, so that what is measured is ours."""
 
 import asyncio
+import os
 import time
 from typing import Any
 
@@ -27,6 +28,10 @@ class Idle(gymnasium.Env):
         if self._low:
             time.sleep(self.np_random.uniform(self._low, self._high) if self._high else self._low)
         return self._observation, 0.0, False, False, {}
+
+    @property
+    def pid(self) -> int:
+        return os.getpid()
 
 
 class Nested(Idle):

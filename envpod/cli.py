@@ -16,6 +16,7 @@ from envpod.settings import Settings
 from envpod.supervisor.shard import run_shard
 from envshard.cli import flags
 from envshard.cli.running import new_app, run_app
+from envshard.discovery import snapshot_key
 from envshard.discovery.local import listen
 from envshard.env_settings import EnvSettings
 from envshard.errors import EnvError
@@ -40,9 +41,11 @@ def serve(
     no_auth: flags.NoAuth = False,
     vectorized: flags.Vectorized = False,
     concurrency: flags.Concurrency = None,
+    snapshots: flags.Snapshots = "never",
+    no_reuse: flags.NoReuse = False,
 ) -> None:
     """Run one shard."""
-    env_settings = EnvSettings(not no_replay, vectorized, concurrency)
+    env_settings = EnvSettings(not no_replay, vectorized, concurrency, snapshots, not no_reuse)
     settings = Settings(
         env=env,
         kwargs=flags.parse_kwargs(kwargs),
@@ -54,6 +57,8 @@ def serve(
         idle=idle,
         drain=drain,
         **asdict(env_settings),
+        snapshot_key=_snapshot_key(snapshots),
+        code=os.environ.get("ENVSHARD_CODE") or None,
         factory_fd=_inherited("FACTORY_FD"),
         cpu=_inherited("CPU"),
     )
@@ -84,6 +89,16 @@ def gateway(
     """Serve the JSON routes over a whole set of shards, with balance and recovery."""
     listener, token = _prepare(host, port, no_auth)
     asyncio.run(run_gateway(target, listener, token, idle))
+
+
+def _snapshot_key(mode: str) -> str:
+    """Taken out of the variables, which the env and its children would inherit."""
+    key = os.environ.pop(snapshot_key.VARIABLE, "").strip()
+    if mode != "never" and not key:
+        raise ValueError(
+            f"--snapshots needs a secret in {snapshot_key.VARIABLE}, the same on all shards"
+        )
+    return key
 
 
 def _inherited(name: str) -> int | None:

@@ -18,6 +18,10 @@ class Settings(msgspec.Struct, frozen=True):
     replayable: bool = True
     vectorized: bool = False
     concurrency: int | None = None  # By default 1, or for an async env, all slots.
+    snapshots: Any = "never"
+    reuse: bool = True
+    snapshot_key: str = ""
+    code: str | None = None  # The fingerprint of the env's code, unless the worker is to find it.
     # From `envshard.local`: an inherited file that holds the parent's own pickle of the env.
     factory_fd: int | None = None
     cpu: int | None = None  # Also from there: which of the allowed CPUs is this shard's own.

@@ -21,7 +21,10 @@ from typing import Any
     CALL_SECONDS,
     OCCUPIED_SECONDS,  # As `CALL_SECONDS`, but where calls overlap, it grows while they run.
     ERRORS,
-) = _FIELDS = range(16)
+    SNAPSHOTS,
+    SNAPSHOT_SECONDS,
+    SNAPSHOT_BYTES,
+) = _FIELDS = range(19)
 
 IDLE, CALLING, MAKING = 0.0, 1.0, 2.0
 UNKNOWN = -1.0  # As `CLIENT`: calls are running, and none can be singled out.

@@ -32,13 +32,20 @@ _GOODBYE_SECONDS = 1.0
 
 class Driver:
     def __init__(
-        self, source: Source, min_shards: int, timeout: float, wait_timeout: float
+        self,
+        source: Source,
+        min_shards: int,
+        timeout: float,
+        wait_timeout: float,
+        on_new_code: str = "warn",
     ) -> None:
+        if on_new_code not in ("warn", "raise"):
+            raise ValueError(f"on_new_code must be 'warn' or 'raise', not {on_new_code!r}")
         if not isinstance(min_shards, int) or min_shards < 1:
             raise ValueError(f"min_shards must be an integer of 1 or more, not {min_shards!r}")
         if not (timeout > 0 and wait_timeout > 0):
             raise ValueError("timeout and wait_timeout must be positive numbers of seconds")
-        self.core = Core(wait_timeout)
+        self.core = Core(wait_timeout, accepts_new_code=on_new_code == "warn")
         self.timeout = timeout
         self.closed = False
         self.poller = new_poller()

@@ -8,8 +8,12 @@ class EnvSettings:
     replayable: bool = True
     vectorized: bool = False
     concurrency: int | None = None
+    snapshots: str = "never"
+    reuse: bool = True
 
     def __post_init__(self) -> None:
+        if self.snapshots not in ("never", "periodic", "step"):
+            raise ValueError(f"snapshots must be never, periodic or step, not {self.snapshots!r}")
         count = self.concurrency
         if count is not None and (type(count) is not int or count < 1):
             raise ValueError(f"concurrency must be an integer of 1 or more, not {count!r}")
@@ -25,5 +29,7 @@ class EnvSettings:
             "NO_REPLAY": not self.replayable,
             "VECTORIZED": bool(self.vectorized),
             "CONCURRENCY": self.concurrency,
+            "NO_REUSE": not self.reuse,
+            "SNAPSHOTS": self.snapshots,
         }
         return {f"ENVSHARD_{k}": str(value) for k, value in found.items() if value is not None}

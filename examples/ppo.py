@@ -1,11 +1,17 @@
 """PPO on CartPole, with evaluation in the background. Needs torch.
 
-python examples/ppo.py [k8s://default/cartpole]
+python examples/ppo.py [k8s://default/cartpole] [--resume]
+
+On SIGTERM it saves a checkpoint and stops. Resumed, it ends with the weights of an unbroken run.
 """
 
+import argparse
 import copy
-import sys
+import hashlib
+import signal
+import threading
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -60,10 +66,17 @@ def learn(
 
 
 def report(result: EvalResult) -> None:
-    print(f"mean return: {result.mean_return:.1f}")
+    print(f"mean return: {result.mean_return:.1f}", flush=True)
 
 
-def main() -> None:
+def save(path: Path, envs: envshard.RemoteVectorEnv, parts: list[Any]) -> None:
+    states = [part.state_dict() for part in parts]
+    state = {"envs": envs.save(), "parts": states, "random": torch.get_rng_state()}
+    torch.save(state, draft := path.with_suffix(".draft"))
+    draft.replace(path)  # So that a kill in the middle leaves the last checkpoint whole.
+
+
+def main(target: str | None, checkpoint: Path, resume: bool) -> None:
     torch.manual_seed(0)
     torch.set_num_threads(1)
     actor, critic = network(2), network(1)
@@ -71,25 +84,38 @@ def main() -> None:
         [{"params": actor.parameters(), "lr": 1e-3}, {"params": critic.parameters(), "lr": 5e-3}]
     )
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, UPDATES)
-    with (
-        envshard.connect(sys.argv[1])
-        if sys.argv[1:]
-        else envshard.local("CartPole-v1", shards=2) as pool
-    ):
-        collector = Collector(pool.vector(ENVS), seed=0)
+    preempted = threading.Event()
+    signal.signal(signal.SIGTERM, lambda *_: preempted.set())
+    with envshard.connect(target) if target else envshard.local("CartPole-v1", shards=2) as pool:
+        saved = torch.load(checkpoint, weights_only=False) if resume else None
+        envs = pool.restore(saved["envs"]) if saved else pool.vector(ENVS)
+        collector = Collector(envs, seed=0)
+        parts = [actor, critic, optimizer, schedule, collector]
+        if saved:
+            torch.set_rng_state(saved["random"])
+            for part, state in zip(parts, saved["parts"], strict=True):
+                part.load_state_dict(state)
         evaluator = Evaluator(pool, envs=10, on_end=report)
-        evaluations = []
-        for update in range(UPDATES):
+        for update in range(schedule.last_epoch, UPDATES):
+            if preempted.is_set():
+                save(checkpoint, envs, parts)
+                print(f"saved {checkpoint} after {update} updates; go on with --resume")
+                return
             learn(actor, critic, optimizer, collector.collect(partial(explore, actor), STEPS))
             schedule.step()
             if update % 10 == 9:
                 frozen = copy.deepcopy(actor)  # Training goes on while this one is evaluated.
-                evaluations.append(
-                    evaluator.submit(lambda x, net=frozen: predict(net, x).argmax(1), 10, seed=1000)
+                evaluation = evaluator.submit(
+                    lambda x, net=frozen: predict(net, x).argmax(1), 10, seed=1000
                 )
-        for evaluation in evaluations:
-            evaluation.result()
+        weights = nn.utils.parameters_to_vector(actor.parameters()).detach().numpy()
+        final = evaluation.result().mean_return
+        print(f"weights {hashlib.sha256(weights).hexdigest()[:16]}, final mean return {final:.1f}")
 
 
 if __name__ == "__main__":
-    main()
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("target", nargs="?")
+    parser.add_argument("--checkpoint", type=Path, default="ppo.pt", help="written on SIGTERM")
+    parser.add_argument("--resume", action="store_true", help="go on from the checkpoint")
+    main(**vars(parser.parse_args()))

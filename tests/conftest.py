@@ -1,8 +1,9 @@
+import os
 import signal
 
 import pytest
 
-from tests.support.shards import Shards
+from tests.support.shards import ENVIRON, Shards
 
 
 @pytest.fixture
@@ -30,5 +31,6 @@ pytest_make_collect_report = pytest_runtest_makereport
 
 
 def pytest_configure():
+    os.environ["ENVSHARD_SNAPSHOT_KEY"] = ENVIRON["ENVSHARD_SNAPSHOT_KEY"]  # Not the user's own.
     # Some tests send Ctrl-C, which a job in a script's background would ignore.
     signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -16,8 +16,12 @@ with atheris.instrument_imports(include=["envshard", "envpod"]):
     from envpod.settings import Settings
     from envpod.worker import shard as _  # noqa: F401 (to instrument it)
     from envshard import ProtocolError
+    from envshard.core import saving
+    from envshard.core.journal import Journal, Keep
     from envshard.discovery.targets import parse_target
     from envshard.rollout import View
+    from envshard.wire import checkpoints as checkpoint_format
+    from envshard.wire import columns, layouts
     from envshard.wire import frames as framing
     from envshard.wire import messages as m
     from envshard.wire import spaces as space_format
@@ -45,7 +49,14 @@ def messages(data):
     with suppress(ProtocolError):
         requests = m.decode_requests(data)
         shard, wire = new_shard(Echo, Settings("echo"), "worker"), Wire(None)
-        shard.receive(wire, [m.Hello(1, "c" * 16, []), m.Open(1, b"\x80", False), *requests])
+        shard.receive(
+            wire,
+            [
+                m.Hello(1, "c" * 16, [], m.FEATURES * (len(data) % 2)),
+                m.Open(1, b"\x80", False),
+                *requests,
+            ],
+        )
         shard.work()
 
 
@@ -57,6 +68,24 @@ def values(data):
 def spaces(data):
     with suppress(ProtocolError):
         space_format.describe(value_format.decode(b"\x92\xa5space" + data))
+
+
+def records(data):
+    with suppress(ProtocolError):
+        layout = layouts.named(data)
+        if layout.width < 2**16:
+            columns.encoded(columns.pack(layout, 2, bytes(2 * layout.width)))
+
+
+def checkpoints(data):
+    with suppress(ValueError):
+        checkpoint_format.decode(data)
+    try:
+        checkpoint = checkpoint_format.decode_body(data)  # As if its checksum were right.
+    except ValueError:
+        return
+    for slot in checkpoint.slots:
+        list(saving.fill(Journal(Keep.LAST), slot, 0).replay())
 
 
 def targets(data):
@@ -73,13 +102,19 @@ def seeds():
     box, discrete = gym_spaces.Box(0, 1, (2,)), gym_spaces.Discrete(3)
     parts = [gym_spaces.Sequence(box, stack=True), gym_spaces.Graph(box, discrete), EVERY_TAG["c"]]
     parts += [gym_spaces.OneOf([box]), gym_spaces.MultiDiscrete([2]), box, discrete]
+    step = columns.pack(layouts.pack(np.int64(1))[0], 1, bytes(8))
     return {
         frames: [framing.header(2, size, True) + bytes(size) for size in (2, 200)],
-        messages: [bytes.fromhex(line.split()[1]) for line in RECORDING.read_text().splitlines()],
+        messages: [bytes.fromhex(line.split()[1]) for line in RECORDING.read_text().splitlines()]
+        + m.encode(
+            [m.Advance(1, m.pack_integers([1]), False, step, {}, True), m.Save(1, 2, False)]
+        ),
         values: [*map(value_format.encode_info, [*EVERY_TAG["a"], *EVERY_TAG["b"], np.eye(2)])],
         spaces: [
             msgspec.msgpack.encode(msgspec.msgpack.decode(value_format.encode(p))[1]) for p in parts
         ],
+        records: [layouts.pack({"a": (1, 2.0, np.eye(2)), "b": np.int8(1)})[0].name],
+        checkpoints: [path.read_bytes()[19:-32] for path in RECORDING.parent.glob("*.bin")],
         targets: [b"k8s://a/b", b"dns://a:1", b"http://[::1]:1/x,https://b"],
         shifts: [b"-3:0", b"-8:-2:2"],
     }

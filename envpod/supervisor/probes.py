@@ -32,6 +32,9 @@ class _Metrics(Collector):
             vitals[v.CALLS],
             vitals[v.CALL_SECONDS],
         )
+        for unit, total in (("seconds", v.SNAPSHOT_SECONDS), ("bytes", v.SNAPSHOT_BYTES)):
+            text = f"The {unit} that snapshots take."
+            yield Summary(f"envshard_snapshot_{unit}", text, vitals[v.SNAPSHOTS], vitals[total])
         cpu, calls = shard.cpu.ratio, shard.calls.ratio
         yield Gauge("envshard_cpu_ratio", "Share of one core that the worker used, over 5 s.", cpu)
         yield Gauge("envshard_concurrency_ratio", "Share of concurrency in use, over 5 s.", calls)

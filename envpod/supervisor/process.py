@@ -14,6 +14,7 @@ import msgspec
 import psutil
 
 from envpod.settings import Settings
+from envpod.worker import Report
 
 _PR_SET_CHILD_SUBREAPER = 36
 
@@ -64,8 +65,8 @@ class WorkerProcess:
             self._cpu_seconds = sum(psutil.Process(self._worker.pid).cpu_times()[:2])
         return self._cpu_seconds
 
-    async def report(self) -> tuple[str, str] | None:
-        """None once the env is made, else its error and traceback. EOFError if the worker died."""
+    async def report(self) -> Report:
+        """Raises EOFError if the worker died."""
         line = b""
         while not line.endswith(b"\n"):
             try:
@@ -75,8 +76,7 @@ class WorkerProcess:
             if not part:
                 raise EOFError
             line += part
-        failure: tuple[str, str] | None = msgspec.json.decode(line)
-        return failure
+        return msgspec.json.decode(line, type=Report)
 
     def send(self, order: bytes, sock: socket.socket | None = None) -> None:
         """Takes over `sock`. Orders queue here while the worker is in a long call."""

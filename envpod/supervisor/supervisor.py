@@ -15,6 +15,7 @@ from envpod.supervisor.meter import Meter
 from envpod.supervisor.process import WorkerProcess, adopt_orphans, describe_exit
 from envpod.worker import CONNECTION, DRAIN
 from envshard.errors import EnvError
+from envshard.wire import RELEASE
 from envshard.wire.messages import Death, Health
 
 log = logging.getLogger("envpod")
@@ -31,6 +32,7 @@ class Supervisor:
         self.serving = False
         self.draining = False
         self.restarts = 0
+        self._code: str | None = None
         self._memory = tempfile.TemporaryFile()  # noqa: SIM115 (it lasts as long as the process)
         self.vitals = v.attach(self._memory.fileno())
         self._incarnation = secrets.token_hex(8)
@@ -47,7 +49,14 @@ class Supervisor:
         explained = [death for death in self._deaths if death.client != v.UNKNOWN]
         rest = [Death(d.incarnation, d.cause) for d in self._deaths if d.client == v.UNKNOWN]
         return Health(
-            self.name, self._incarnation, self.serving, self._call_seconds(), explained, rest
+            self.name,
+            self._incarnation,
+            self.serving,
+            self._call_seconds(),
+            explained,
+            rest,
+            RELEASE,
+            self._code,
         )
 
     @property
@@ -118,13 +127,13 @@ class Supervisor:
 
     async def _await_start(self, worker: WorkerProcess) -> tuple[str, str] | None:
         try:
-            failure = await worker.report()
+            report = await worker.report()
         except EOFError:
             return None
-        if failure is None:
-            self.serving = True
+        if report.failure is None:
+            self.serving, self._code = True, report.code
             log.info("serving %r with %d slots", self.settings.env, self.settings.slots)
-        return failure
+        return report.failure
 
     async def _watch(self, worker: WorkerProcess) -> str | None:
         """Wait until the worker exits or the shard must stop, or return why to kill the worker."""

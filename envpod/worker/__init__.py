@@ -1,4 +1,13 @@
 """The process that owns a shard's envs and answers the stream."""
 
+import msgspec
+
 # What a supervisor sends on the control socket, one byte each. A connection comes with its socket.
 CONNECTION, DRAIN = b"c", b"d"
+
+
+class Report(msgspec.Struct):
+    """The one line that a worker sends back, once it has made the env or has failed to."""
+
+    failure: tuple[str, str] | None  # The error, and its traceback.
+    code: str | None = None

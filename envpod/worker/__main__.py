@@ -5,18 +5,22 @@ import os
 import pickle
 import socket
 import sys
+from typing import Any
 
 import msgspec
+from xxhash import xxh3_64_hexdigest
 
 from envpod import vitals as v
 from envpod.settings import Settings
-from envpod.worker import global_random
+from envpod.worker import Report, global_random, pickling
 from envpod.worker.factories import Maker
 from envpod.worker.hosts import choice
 from envpod.worker.server import Server
 from envpod.worker.shard import Shard
 from envpod.worker.slot import explain
+from envshard import fingerprint
 from envshard.net.stream import close_in_forks
+from envshard.wire import values
 
 
 def main(incarnation: str, control_fd: str, vitals_fd: str) -> None:
@@ -27,27 +31,43 @@ def main(incarnation: str, control_fd: str, vitals_fd: str) -> None:
     vitals = v.attach(int(vitals_fd))
     global_random.install()
     try:
+        maker, settings = _load(settings)
         shard = choice.start(
-            _maker(settings),
+            maker,
             settings,
             vitals,
             lambda factory, host: Shard(factory, settings, incarnation, vitals, host),
         )
     except (Exception, SystemExit) as error:
-        control.sendall(msgspec.json.encode(explain(error)) + b"\n")
+        control.sendall(msgspec.json.encode(Report(explain(error))) + b"\n")
         os._exit(1)  # Not `sys.exit`, which would wait for any thread that the env has started.
-    control.sendall(b"null\n")
+    control.sendall(msgspec.json.encode(Report(None, settings.code)) + b"\n")
     Server(shard, control, vitals).run(settings.cpu)
     shard.close()
     sys.stdout.flush()
     os._exit(0)  # A thread that an env left running must not keep the shard alive.
 
 
-def _maker(settings: Settings) -> Maker:
-    env, kwargs = settings.env, settings.kwargs
+def _load(settings: Settings) -> tuple[Maker, Settings]:
+    """The settings gain what only this process can know."""
+    env, kwargs, shown = settings.env, settings.kwargs, settings.kwargs
     if (fd := settings.factory_fd) is not None:
         env, kwargs = pickle.loads(os.pread(fd, os.fstat(fd).st_size, 0))
-    return Maker(env, kwargs, settings.vectorized)
+        shown = {name: _as_it_travels(value) for name, value in kwargs.items()}
+        if settings.snapshots != "never":
+            pickling.note_sent_classes()
+    maker = Maker(env, kwargs, settings.vectorized)
+    code = settings.code or fingerprint.of_package(maker.module)
+    return maker, msgspec.structs.replace(settings, kwargs=shown, code=code)
+
+
+def _as_it_travels(value: Any) -> Any:
+    """The kwargs of `envshard.local` may be anything. One that is large is known by its hash."""
+    try:
+        encoded = values.encode_sorted(value)
+    except (values.CannotTravel, RecursionError):
+        return f"<{type(value).__name__}>"
+    return value if len(encoded) < 2**16 else f"<{xxh3_64_hexdigest(encoded)}>"
 
 
 if __name__ == "__main__":

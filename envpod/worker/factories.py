@@ -12,6 +12,7 @@ from gymnasium.envs.registration import EnvSpec
 
 from envpod.worker import native
 from envpod.worker.envs import Factory, Unservable, is_async
+from envshard import fingerprint
 
 
 class Maker:
@@ -22,6 +23,7 @@ class Maker:
     ) -> None:
         """`env` is an id, `module:id`, `module:callable`, or what `envshard.local` passed on."""
         found = _resolve(env)
+        self.module = _module_of(found)  # Where the env's code is.
         if isinstance(found, str):
             found = partial(native.registered if vectorized else gymnasium.make, found)
         self.is_async = inspect.iscoroutinefunction(found) or is_async(found)  # As far as is known.
@@ -35,6 +37,16 @@ class Maker:
 
     def __call__(self, **given: Any) -> Any:
         return self._make(**copy.deepcopy(self._kwargs) | given)
+
+
+def _module_of(found: str | Factory) -> str:
+    if isinstance(found, str):
+        spec = gymnasium.registry.get(found)
+        entry = (spec.entry_point or spec.vector_entry_point) if spec else None
+        if not callable(entry):
+            return importlib.import_module((entry or "gymnasium").partition(":")[0]).__name__
+        found = entry
+    return fingerprint.module_of(found)
 
 
 def _resolve(env: str | EnvSpec | Factory) -> str | Factory:

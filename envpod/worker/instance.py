@@ -2,10 +2,11 @@
 
 import logging
 from asyncio import CancelledError
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from inspect import isawaitable
 from time import monotonic
-from typing import Any
+from typing import Any, TypeVar
 
 from envpod import vitals as v
 from envpod.worker.envs import Env, adapt
@@ -13,6 +14,8 @@ from envpod.worker.global_random import Streams
 from envpod.worker.start import StartingState
 
 log = logging.getLogger("envpod")
+
+T = TypeVar("T")
 
 ENV_ERRORS = (Exception, SystemExit, CancelledError)
 """What an env may raise without ending the worker."""
@@ -32,14 +35,20 @@ class Instance:
         return Instance(self.kwargs, self._construct)
 
     async def make(self) -> Env:
-        self.pulse[v.BEAT], self.pulse[v.ACTIVITY] = monotonic(), v.MAKING
-        try:
+        with self._making():
             made = self._construct()
             env = adapt(await made if isawaitable(made) else made)
-        finally:
-            self.pulse[v.BEAT], self.pulse[v.ACTIVITY] = monotonic(), v.CALLING
         self.env, self.start = env, StartingState(env, self.streams)
         return env
+
+    async def replace(self, load: Callable[[], tuple[Env, T]]) -> T:
+        """Close the env that a reused instance has, and take the one that `load` gives."""
+        await self.close()
+        self.env = None
+        with self._making():
+            env, rest = load()
+        self.env, self.start = env, StartingState(env, self.streams)
+        return rest
 
     async def close(self) -> None:
         try:
@@ -48,3 +57,11 @@ class Instance:
                 await closing
         except ENV_ERRORS:
             log.exception("an env raised in close")
+
+    @contextmanager
+    def _making(self) -> Iterator[None]:
+        self.pulse[v.BEAT], self.pulse[v.ACTIVITY] = monotonic(), v.MAKING
+        try:
+            yield
+        finally:
+            self.pulse[v.BEAT], self.pulse[v.ACTIVITY] = monotonic(), v.CALLING

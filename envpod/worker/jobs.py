@@ -42,7 +42,7 @@ class Job:
     def __init__(
         self,
         client: Caller,
-        request: m.Advance | m.Describe | m.Call | m.Replay,
+        request: m.Advance | m.Asked,
         slots: list[Slot],
         render: Render | None,
     ) -> None:
@@ -92,6 +92,7 @@ class Job:
                     event.at = at
                     events.append(event)
                     size += sum(map(len, event.final or ()))
+                    size += len(event.snapshot.data) if event.snapshot else 0
         if size > _LARGEST_ITEM and len(rows) > 1:
             return self.replies(slots[: len(rows) // 2]) + self.replies(slots[len(rows) // 2 :])
         first = kinds[0]

@@ -18,7 +18,8 @@ from envpod.worker.hosts.host import Host
 from envpod.worker.instances import Instances
 from envpod.worker.jobs import Job, Render
 from envpod.worker.line import Line
-from envpod.worker.native import Share
+from envpod.worker.saving_slot import SavingSlot
+from envpod.worker.served import Served
 from envpod.worker.slot import NO_SLOT, Counts, Slot
 from envshard.errors import ProtocolError
 from envshard.wire import RELEASE, VERSION, legacy, values
@@ -80,12 +81,10 @@ class Shard:
         self._line, self._counts = Line(), Counts()
         self._load_changed = False
         self._load_sent_at = 0.0
+        self._served = Served(settings)
         first = self._instances.take(values.EMPTY_DICT, reuse=False)
-        host.make(first)
-        assert first.env is not None
-        self._spaces = envs.encode_spaces(first.env)
-        self._native_mode: Any = first.env.mode.value if isinstance(first.env, Share) else None
-        (host.discard if self._native_mode else self._instances.keep)(first)
+        host.run(first, self._served.learn_from(first))
+        (host.discard if self._served.native_mode else self._instances.keep)(first)
 
     def receive(self, peer: Peer, requests: list[m.Request]) -> None:
         """Raises ProtocolError if the connection should end."""
@@ -102,7 +101,7 @@ class Shard:
                 if type(request) is m.Advance:
                     request.check()
                     self._admit(client, request, m.unpack_integers(request.slots), None, replies)
-                elif isinstance(request, m.Describe | m.Call | m.Replay):
+                elif isinstance(request, m.Asked):
                     self._admit(client, request, [request.slot], None, replies)
                 elif isinstance(request, legacy.Stepping):
                     render = legacy.as_one_item if type(request) is m.Steps else legacy.as_items
@@ -179,7 +178,7 @@ class Shard:
     def _admit(
         self,
         client: Client,
-        request: m.Advance | m.Describe | m.Call | m.Replay,
+        request: m.Advance | m.Asked,
         numbers: Sequence[int],
         render: Render | None,
         replies: list[m.Item],
@@ -212,7 +211,7 @@ class Shard:
             raise ProtocolError(
                 f"this shard speaks protocol version {VERSION}, not {hello.version}"
             )
-        if self._native_mode and m.COLUMNS not in hello.features:
+        if self._served.native_mode and m.COLUMNS not in hello.features:
             raise ProtocolError(
                 f"this shard serves a native vector env, which needs a client of release 0.2.0 or "
                 f"later; the shard has {RELEASE}"
@@ -224,24 +223,7 @@ class Shard:
             former.hang_up()
         for number in client.slots.keys() - set(hello.slots):
             self._close(client, number)
-        settings = self._settings
-        replies.append(
-            m.Welcome(
-                VERSION,
-                self._incarnation,
-                settings.env,
-                values.encode(settings.kwargs),
-                self._spaces,
-                settings.client_kwargs,
-                settings.slots,
-                settings.replayable,
-                list(client.slots),
-                m.FEATURES,
-                RELEASE,
-                self._native_mode,
-                self.host.concurrency,
-            )
-        )
+        replies.append(self._served.welcome(self._incarnation, [*client.slots], self.host))
         return client
 
     def _manage(self, client: Client, request: m.Request, replies: list[m.Item]) -> None:
@@ -264,17 +246,21 @@ class Shard:
 
     def _open(self, client: Client, request: m.Open) -> None:
         instance = self._instances.take(request.kwargs, request.reuse, request.width)
-        client.slots[request.slot] = Slot(
-            request, instance, self._counts, self._settings.replayable
-        )
+        if (snapshots := self._served.snapshots) and not client.is_old:
+            slot: Slot = SavingSlot(request, instance, self._counts, self._settings, snapshots)
+        else:
+            slot = Slot(request, instance, self._counts, self._settings.replayable)
+        client.slots[request.slot] = slot
         self._count(client, request.width)
         self._instances.trim(self._settings.slots - self.used)
 
     def _close(self, client: Client, number: int, abandoned: bool = False) -> None:
         if slot := client.slots.pop(number, None):
             slot.closed = True
+            if slot.is_handed_over:
+                slot.instance.env = None  # Closing it would end what its copy now owns.
             is_whole = slot.instance.env is not None and not (abandoned or slot.in_call)
-            keep = slot.reusable and is_whole
+            keep = slot.reusable and is_whole and self._served.can_reuse
             (self._instances.keep if keep else self._instances.discard)(slot.instance)
             self._count(client, -slot.width)
 

@@ -1,7 +1,8 @@
 """A client's instance, and how each request moves it."""
 
 import traceback
-from dataclasses import dataclass
+from collections import deque
+from dataclasses import dataclass, field
 from inspect import isawaitable
 from time import monotonic
 from typing import Any
@@ -28,6 +29,7 @@ _LARGEST_REPLY = MAX_MESSAGE_BYTES - 2**16
 _SMALL_BYTES = 2**12
 _READS = frozenset({"render", "get_wrapper_attr", "has_wrapper_attr"})
 _score = m.SCORE.pack
+_NO_SNAPSHOTS = "this shard has snapshots off, or the snapshot is not first in its replay"
 _UNASKED = m.SlotReply(0, 0)
 _NO_SCORE = _score(0.0, False, False)
 # Discrete actions recur and are immutable, so each is decoded once.
@@ -41,6 +43,7 @@ class Counts:
     steps: int = 0
     resets: int = 0
     errors: int = 0
+    snapshots: deque[tuple[float, int]] = field(default_factory=deque)  # Seconds and bytes.
 
     def flush(self, vitals: v.Vitals) -> None:
         steps, resets, errors = self.steps, self.resets, self.errors
@@ -51,6 +54,11 @@ class Counts:
             vitals[v.ERRORS] += errors
             self.resets -= resets
             self.errors -= errors
+        while self.snapshots:
+            seconds, size = self.snapshots.popleft()
+            vitals[v.SNAPSHOTS] += 1
+            vitals[v.SNAPSHOT_SECONDS] += seconds
+            vitals[v.SNAPSHOT_BYTES] += size
 
 
 class Slot:
@@ -63,10 +71,11 @@ class Slot:
         self.instance = instance
         self.reusable = opened.reuse
         self.closed = False
+        self.is_handed_over = False  # Another shard has its env now, with whatever that owns.
         self.in_call = False  # Set by a host whose calls overlap.
         self.slow = False  # Its last call took long.
         self._counts, self._replayable = counts, replayable
-        self._checksum = 0
+        self._checksum = self._count = 0  # Of the episode's results, and of its journal's entries.
         self._layout = self._info_layout = NO_LAYOUT  # The last ones, which are tried first.
 
     async def step(self, action: Any, is_encoded: bool, then_reset: bool) -> Row | m.Failed:
@@ -78,6 +87,7 @@ class Slot:
                 returned = await returned
             observation, reward, terminated, truncated, info = returned
             self._counts.steps += 1
+            self._count += 1
             score = _score(float(reward), terminated, truncated)
             if not (terminated or truncated):
                 return self._row(observation, score, info, None)
@@ -94,10 +104,12 @@ class Slot:
         except ENV_ERRORS as error:
             return self._failure(error)
 
-    async def run(self, request: m.Describe | m.Call | m.Replay) -> m.SlotReply:
+    async def run(self, request: m.Asked) -> m.SlotReply:
         try:
             if (env := self.instance.env) is None:
                 env = await self.instance.make()
+            if isinstance(request, m.Save):
+                raise ProtocolError(_NO_SNAPSHOTS)
             if isinstance(request, m.Replay):
                 return await self._replay(env, request)
             if isinstance(request, m.Describe):
@@ -137,7 +149,7 @@ class Slot:
                 f"reset must return (observation, info), not a {type(returned).__name__}"
             )
         self._counts.resets += 1
-        self._checksum, event = 0, m.Event(0, False, start)
+        self._checksum, self._count, event = 0, 1, m.Event(0, False, start)
         row = self._row(returned[0], _NO_SCORE, returned[1], event)
         event.checksum = self._checksum
         return row
@@ -201,7 +213,9 @@ class Slot:
         if not callable(found):
             return found, False
         result = found(*args, **kwargs)
-        return await result if isawaitable(result) else result, call.name not in _READS
+        result, changed = await result if isawaitable(result) else result, call.name not in _READS
+        self._count += changed
+        return result, changed
 
     async def _replay(self, env: envs.Env, request: m.Replay) -> m.SlotReply:
         """Runs entries for one turn, so that a long replay does not hold up the other slots."""
@@ -214,7 +228,9 @@ class Slot:
                 await self._reset(env, entry)
             elif isinstance(entry, m.Call):
                 await self._call(env, entry)
-            elif isinstance(failed := await self.step(entry, True, False), m.Failed):
+            elif isinstance(entry, m.LoadSnapshot):
+                raise ProtocolError(_NO_SNAPSHOTS)
+            elif isinstance(failed := await Slot.step(self, entry, True, False), m.Failed):
                 return failed
             count += 1
         return m.Replayed(self.number, self.seq, count, self._checksum)

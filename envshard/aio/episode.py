@@ -3,7 +3,8 @@
 import asyncio
 import copy
 import weakref
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
 from functools import partial
 from typing import Any
 
@@ -13,8 +14,8 @@ from envshard.core import outcomes, requests
 from envshard.core.state import Slot
 from envshard.errors import EnvError, UsageError
 from envshard.steps import Step, returned
+from envshard.wire import checkpoints, values
 from envshard.wire import messages as m
-from envshard.wire import values
 
 
 class Episode(Closes):
@@ -55,6 +56,14 @@ class Episode(Closes):
         """An independent copy from here on. Raises EpisodeLost if it would not be exact."""
         return Opening(self._fork)
 
+    async def save(self) -> bytes:
+        """A checkpoint, from which `Pool.restore` makes any number of copies, in any process."""
+        await self._be_idle()
+        encoded = values.encode(self.seed), *map(values.encode_info, (self.observation, self.info))
+        data = self._session.core.save([self._slot], checkpoints.Episode(*encoded))
+        self._session.driver.show_warnings()
+        return data
+
     async def close(self) -> None:
         self._free()
         if listener := self._session.listeners.pop(self._slot.index, None):
@@ -66,7 +75,8 @@ class Episode(Closes):
         slot = session.core.fork(self._slot, next(session.indices), session.inbox)
         branch = Episode(session, slot, self.seed, self._pool)
         branch.observation, branch.info = copy.deepcopy((self.observation, self.info))
-        await started([branch])
+        async with closed_on_error([branch]):
+            await started([branch])
         return branch
 
     async def _be_idle(self) -> None:
@@ -124,20 +134,42 @@ class Group(tuple[Episode, ...], Closes):
             await episode.close()
 
 
-async def started(episodes: list[Episode]) -> None:
-    """Wait for the first outcome of each. If one fails, or this is cancelled, close them all."""
-    episodes[0]._session.flush_soon()
+@asynccontextmanager
+async def closed_on_error(episodes: list[Episode]) -> AsyncIterator[None]:
     try:
-        for episode in episodes:
-            await episode._outcome()
-        for other in episodes[1:]:
-            if values.encode(other.observation) != values.encode(episodes[0].observation):
-                raise EnvError(
-                    f"the episodes of a group began differently with the seed {other.seed}; "
-                    "the env draws from something that its seed does not set",
-                    **outcomes.evidence(other._slot),
-                )
+        yield
     except BaseException:
-        for episode in episodes:
-            await episode.close()
+        await Group(episodes).close()
         raise
+
+
+async def started(episodes: list[Episode]) -> None:
+    """Wait for the first outcome of each."""
+    for episode in episodes:
+        episode._session.flush_soon()
+        await episode._outcome()
+
+
+async def begin_group(episodes: list[Episode], reset: m.Reset, check: bool) -> None:
+    """With a snapshot at every step, a group is one reset, copied. Otherwise each is reset."""
+    first, *others = episodes
+    core, holder = first._session.core, first._slot.holder
+    may_copy = core.welcome.snapshots == "step" and core.slots.replayable
+    leaders = [first] if may_copy else episodes
+    core.reset(holder, {episode._slot.index: reset for episode in leaders})
+    await started([first])
+    if may_copy and others and first._slot.journal.marks:
+        for other in others:
+            core.copy(first._slot, other._slot, holder.inbox)
+            other.observation, other.info = copy.deepcopy((first.observation, first.info))
+    elif may_copy:  # Its snapshot failed.
+        core.reset(holder, {episode._slot.index: reset for episode in others})
+    await started(others)
+    for other in others if check else ():
+        if values.encode(other.observation) != values.encode(first.observation):
+            raise EnvError(
+                f"the episodes of a group began differently with the seed {other.seed}, so the env "
+                'draws from something that its seed does not set; use snapshots="step" to copy '
+                "one start, or check=False",
+                **outcomes.evidence(other._slot),
+            )

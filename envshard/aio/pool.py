@@ -4,9 +4,9 @@ import secrets
 import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
-from envshard.aio.episode import Episode, Group, started
+from envshard.aio.episode import Episode, Group, begin_group, closed_on_error, started
 from envshard.aio.opening import Closes, Opening
 from envshard.aio.session import Session
 from envshard.core import requests
@@ -16,6 +16,8 @@ from envshard.discovery.local import EnvName, LocalSource
 from envshard.discovery.targets import parse_target
 from envshard.driver import Driver
 from envshard.env_settings import EnvSettings
+from envshard.wire import checkpoints, values
+from envshard.wire import messages as m
 
 Options = dict[str, Any] | None
 
@@ -33,15 +35,27 @@ class Pool(Closes):
         """Begin an episode on the least loaded shard, waiting its turn if all are full."""
 
         async def open_one() -> Episode:
-            return (await self._start(1, seed, options, kwargs))[0]
+            return (await self._start(1, seed, options, kwargs, False))[0]
 
         return Opening(open_one)
 
     def group(
-        self, n: int, *, seed: int | None = None, options: Options = None, kwargs: Options = None
+        self,
+        n: int,
+        *,
+        seed: int | None = None,
+        options: Options = None,
+        kwargs: Options = None,
+        check: bool = True,
     ) -> Opening[Group]:
         """Begin `n` copies of one episode, all or none, on as many shards as there are."""
-        return Opening(partial(self._start, requests.check_count("n", n), seed, options, kwargs))
+        return Opening(
+            partial(self._start, requests.check_count("n", n), seed, options, kwargs, check)
+        )
+
+    def restore(self, data: bytes) -> Opening[Episode]:
+        """A copy of the episode that `save` gave these bytes for, going on from where it was."""
+        return Opening(partial(self._restore, data))
 
     def free_slots(self) -> int:
         """How many episodes could begin without waiting, less those that wait already.
@@ -68,7 +82,7 @@ class Pool(Closes):
         await self._session.close()
 
     async def _start(
-        self, count: int, seed: int | None, options: Options, kwargs: Options
+        self, count: int, seed: int | None, options: Options, kwargs: Options, check: bool
     ) -> Group:
         session, core = self._session, self._session.core
         session.check_open()
@@ -79,10 +93,24 @@ class Pool(Closes):
         core.check_group_fits(count)
         indices = [next(session.indices) for _ in range(count)]
         slots = core.open(session.holder, dict.fromkeys(indices, encoded), core.wait_timeout)
-        core.reset(session.holder, dict.fromkeys(indices, reset))
         episodes = [Episode(session, slot, seed, self) for slot in slots]
-        await started(episodes)
+        async with closed_on_error(episodes):
+            await begin_group(episodes, reset, check)
         return Group(episodes)
+
+    async def _restore(self, data: bytes) -> Episode:
+        session, core = self._session, self._session.core
+        session.check_open()
+        checkpoint = core.read_checkpoint(data, checkpoints.Episode)
+        saved, slots = checkpoint.holder, {next(session.indices): checkpoint.slots[0]}
+        assert isinstance(saved, checkpoints.Episode)
+        (slot,) = core.restore(session.holder, slots, core.wait_timeout)
+        core.ask(slot, m.Describe(0, 0, False), session.inbox)
+        episode = Episode(session, slot, values.decode(saved.seed), self)
+        episode.observation, episode.info = map(values.decode, (saved.observation, saved.info))
+        async with closed_on_error([episode]):
+            await started([episode])
+        return episode
 
 
 async def _open(make_driver: Callable[[], Driver]) -> Pool:
@@ -105,11 +133,14 @@ def connect(
     min_shards: int = 1,
     timeout: float = 60,
     wait_timeout: float = 1800,
+    on_new_code: Literal["warn", "raise"] = "warn",
 ) -> Opening[Pool]:
     """As `envshard.connect`. `wait_timeout` also bounds an episode's wait for a slot."""
     return Opening(
         lambda: _open(
-            lambda: Driver(parse_target(target, token), min_shards, timeout, wait_timeout)
+            lambda: Driver(
+                parse_target(target, token), min_shards, timeout, wait_timeout, on_new_code
+            )
         )
     )
 
@@ -125,12 +156,15 @@ def local(
     timeout: float = 60,
     wait_timeout: float = 1800,
     concurrency: int | None = None,
+    snapshots: Literal["never", "periodic", "step"] = "never",
+    reuse: bool = True,
+    on_new_code: Literal["warn", "raise"] = "warn",
 ) -> Opening[Pool]:
     """As `envshard.local`. A native vector env has no episodes, so there is no `vectorized`."""
-    settings = EnvSettings(replayable, False, concurrency)
+    settings = EnvSettings(replayable, False, concurrency, snapshots, reuse)
 
     def make_driver() -> Driver:
         source = LocalSource.of(env, shards, kwargs, slots, step_timeout, settings)
-        return Driver(source, len(source.ports), timeout, wait_timeout)
+        return Driver(source, len(source.ports), timeout, wait_timeout, on_new_code)
 
     return Opening(partial(_open, make_driver))

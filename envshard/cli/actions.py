@@ -17,19 +17,33 @@ Choices = Annotated[
     list[str] | None,
     typer.Option("--action", metavar="VALUE", help="Draw actions from these (repeatable)."),
 ]
+JsonChoices = Annotated[
+    list[str] | None,
+    typer.Option("--action-json", metavar="JSON", help="The same, for actions that are not text."),
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
 
-def sampler(envs: RemoteVectorEnv, choices: list[str] | None) -> Callable[[], Any]:
+def sampler(
+    envs: RemoteVectorEnv, choices: list[str] | None, as_json: list[str] | None
+) -> Callable[[], Any]:
     space = envs.single_action_space
-    if not choices:
+    if not (choices or as_json):
         if is_opaque(space):
             raise ValueError(
-                "this env's actions cannot be sampled; give some with --action VALUE (repeatable)"
+                "this env's actions cannot be sampled; give some with --action VALUE or "
+                "--action-json JSON (repeatable)"
             )
         envs.action_space.seed(0)
         return envs.action_space.sample
-    options, rng = [_read(space, text) for text in choices], random.Random(0)
+    options, rng = [_read(space, text) for text in choices or ()], random.Random(0)
+    for text in as_json or ():
+        try:
+            options.append(
+                _read(space, text) if isinstance(space, ARRAY_SPACES) else json.loads(text)
+            )
+        except json.JSONDecodeError as error:
+            raise ValueError(f"--action-json {text} is not JSON: {error}") from None
     return lambda: stack(space, rng.choices(options, k=envs.num_envs))
 
 

@@ -38,6 +38,10 @@ Concurrency = Annotated[
     int | None,
     _option("concurrency", "Env calls at once (default: 1; for an async env, all slots)."),
 ]
+Snapshots = Annotated[
+    str, _option("snapshots", "When envs are saved for recovery.", metavar="never|periodic|step")
+]
+NoReuse = Annotated[bool, _option("no-reuse", "Make a fresh instance for each episode.")]
 NoAuth = Annotated[bool, _option("no-auth", "Serve beyond loopback without ENVSHARD_TOKEN.")]
 
 

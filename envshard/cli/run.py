@@ -13,7 +13,7 @@ from rich.progress import track
 
 import envshard
 from envshard.cli import flags
-from envshard.cli.actions import AsJson, Choices, sampler
+from envshard.cli.actions import AsJson, Choices, JsonChoices, sampler
 
 
 def run(
@@ -26,6 +26,7 @@ def run(
     kwargs: flags.Kwargs = "{}",
     action: Choices = None,
     as_json: AsJson = False,
+    action_json: JsonChoices = None,
     vectorized: flags.Vectorized = False,
     concurrency: flags.Concurrency = None,
 ) -> None:
@@ -47,7 +48,7 @@ def run(
     with pool:
         mode = pool.env_info.native_autoreset_mode or "SameStep"
         vector = pool.vector(envs, kwargs=arguments, autoreset_mode=mode)
-        returns, seconds = _play(vector, sampler(vector, action), steps)
+        returns, seconds = _play(vector, sampler(vector, action, action_json), steps)
         report = {
             "shards": (used := len(pool.shards)),
             "envs": envs,

@@ -2,6 +2,7 @@
 
 import json
 import queue
+import sys
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -23,6 +24,7 @@ from envshard.core.link import Endpoint
 from envshard.discovery.source import Source
 from envshard.discovery.targets import parse_target
 from envshard.errors import EnvShardError, Unavailable
+from envshard.net.http import Route
 
 _LISTING_SECONDS = 10
 _FULL = 0.85
@@ -36,6 +38,8 @@ _COLUMNS = {
     "limit": "{limit}",
     "calls": "{calls_running}/{concurrency}",
     "restarts": "{restarts}",
+    "code": "{code}",
+    "release": "{release}",
 }
 
 Row = dict[str, Any]
@@ -46,12 +50,12 @@ def status(
     watch: Annotated[bool, typer.Option("--watch", help="Keep the table up to date.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Show each shard's state, slots, speed, load and restarts."""
+    """Show each shard's state, slots, speed, load, restarts and code."""
     with closing(parse_target(target)) as source:
         reports = _reports(source)
         if not watch:
             rows = next(reports)
-            print(json.dumps(rows)) if as_json else Console().print(_table(rows))
+            print(json.dumps(rows)) if as_json else _console().print(_table(rows))
             if all(row["state"] == "unreachable" for row in rows):
                 raise Unavailable(
                     rows[0]["error"] if rows else source.trouble or "no shard is listed"
@@ -86,25 +90,33 @@ def _reports(source: Source) -> Iterator[list[Row]]:
             time.sleep(1)
 
 
+def read_metrics(route: Route) -> dict[str, float]:
+    families = text_string_to_metric_families(route.get("/metrics").decode())
+    return {s.name.removeprefix("envshard_"): s.value for f in families for s in f.samples}
+
+
 def _read(source: Source, endpoint: Endpoint) -> Row:
     try:
-        serving = source.probe(endpoint).serving
-        families = text_string_to_metric_families(source.route(endpoint).get("/metrics").decode())
-        found = {s.name.removeprefix("envshard_"): s.value for f in families for s in f.samples}
+        health = source.probe(endpoint)
+        found = read_metrics(source.route(endpoint))
     except (OSError, ValueError) as error:
         return {"error": f"{endpoint.name}: {error}"}
-    return {**found, "serving": serving, "time": time.monotonic()}
+    return {**found, "health": health, "time": time.monotonic()}
 
 
 def _row(endpoint: Endpoint, before: Row, now: Row) -> Row:
     row: Row = {"name": endpoint.name, "url": endpoint.url}
     if "error" in now:
         return {**row, "state": "unreachable", "error": now["error"]}
-    gained = {name: now[name] - before.get(name, now[name]) for name in now}
+    gained = {name: now[name] - before.get(name, now[name]) for name in now if name != "health"}
     calls = gained if gained["env_call_seconds_count"] > 0 else now  # When idle, the whole life's.
     return {
         **row,
-        "state": "draining" if now["draining"] else "ready" if now["serving"] else "starting",
+        "state": "draining"
+        if now["draining"]
+        else "ready"
+        if now["health"].serving
+        else "starting",
         "slots": int(now["slots"]),
         "used": int(now["slots_used"]),
         "steps_per_second": max(0, gained["steps_total"]) / (gained["time"] or 1),
@@ -113,6 +125,8 @@ def _row(endpoint: Endpoint, before: Row, now: Row) -> Row:
         "limit": _limit(now),
         "calls_running": int(now.get("calls_running", 0)),
         "concurrency": int(now.get("concurrency", 1)),
+        "code": now["health"].code or "unknown",
+        "release": now["health"].release,
         "restarts": int(now["worker_restarts_total"]),
     }
 
@@ -122,6 +136,11 @@ def _limit(metrics: Row) -> str:
     if metrics["busy_ratio"] < _FULL:
         return "none"
     return "CPU" if metrics.get("cpu_ratio", 1) >= _FULL else "concurrency"
+
+
+def _console() -> Console:
+    """In a pipe, no width is known, and no cell should be cut."""
+    return Console(width=None if sys.stdout.isatty() else 1000)
 
 
 def _table(rows: list[Row]) -> Table:

@@ -30,13 +30,17 @@ def up(
     no_auth: flags.NoAuth = False,
     vectorized: flags.Vectorized = False,
     concurrency: flags.Concurrency = None,
+    snapshots: flags.Snapshots = "never",
+    no_reuse: flags.NoReuse = False,
 ) -> None:
     """Serve local shards on consecutive ports until interrupted."""
     settings = {name: value for name, value in locals().items() if name not in ("shards", "port")}
     variables = {
         f"ENVSHARD_{name.upper()}": str(v) for name, v in settings.items() if v is not None
     }
-    EnvSettings(not no_replay, vectorized, concurrency)  # Refuses here what each shard would.
+    EnvSettings(
+        not no_replay, vectorized, concurrency, snapshots, not no_reuse
+    )  # Refuses here what each shard would.
     flags.parse_kwargs(kwargs)
     token = flags.token_for(host, no_auth)
     ports = range(port, port + shards) if port else [0] * shards

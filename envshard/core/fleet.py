@@ -9,7 +9,6 @@ from envshard.core.slots import Slots
 from envshard.errors import AuthError, EnvShardError, ProtocolError, Unavailable
 from envshard.wire import VERSION, values
 from envshard.wire import messages as m
-from envshard.wire.legacy import OldShard
 
 log = logging.getLogger("envshard")
 
@@ -97,7 +96,7 @@ class Fleet:
         """Returns whether the stream is still wanted."""
         if link.state is not State.DIALLING:
             return False
-        link.greet(self._clock(), self._slots.unanswered(link))
+        link.greet(self._clock(), self._slots.homes.unanswered(link))
         return True
 
     def dropped(self, link: Link, trouble: str) -> None:
@@ -128,18 +127,17 @@ class Fleet:
             return
         self.welcome = self.welcome or welcome
         self._slots.replayable &= welcome.replayable
-        resumed, link.incarnation = link.incarnation is not None, welcome.incarnation
-        link.state, link.capacity, link.trouble = State.UP, welcome.capacity, None
-        self.changed, link.overlaps = True, welcome.concurrency > 1
-        if not resumed:
-            link.old_shard = None if m.COLUMNS in welcome.features else OldShard()
-        else:
+        resumed, self.changed = link.incarnation is not None, True
+        link.welcomed(welcome)
+        if resumed:
             self._slots.stats.reconnects += 1
             log.info("resumed the stream to %s", link.name)
         kept = set(welcome.slots)
-        homes = self._slots.homes_on(link)
+        homes = self._slots.homes.on(link)
         if expired := [home for home in homes if home.number not in kept and not home.opening]:
-            self._slots.on_homes_gone(expired, f"the lease on {link.name} ran out", 0)
+            self._slots.on_homes_gone(
+                expired, f"the lease on {link.name} ran out", 0, were_closed=True
+            )
 
     def hopeless(self) -> EnvShardError | None:
         """Why waiting is of no use: some shard was rejected, and no other may come up."""
@@ -157,7 +155,7 @@ class Fleet:
         return "; ".join(found[:4]) or "no other shard is listed"
 
     def _is_owed_a_reply(self, link: Link) -> bool:
-        return link.state is State.GREETING or any(True for _ in self._slots.unanswered(link))
+        return link.state is State.GREETING or any(True for _ in self._slots.homes.unanswered(link))
 
     def _objection(self, link: Link, welcome: m.Welcome) -> str | None:
         for other in self.links.values():
@@ -179,7 +177,7 @@ class Fleet:
     def _bury(self, link: Link, cause: str, culprit: int | None) -> None:
         if link.state is not State.DOWN:
             self.hang_up(link, cause)
-        homes = self._slots.homes_on(link)
+        homes = self._slots.homes.on(link)
         if link.incarnation and (homes or not link.draining):
             self._slots.stats.recreated_workers += 1
             log.warning("%s; recovering its %d slots", cause, len(homes))

@@ -1,7 +1,8 @@
 """What it takes to bring a fresh env to where a slot's env is, and to check that it got there.
 
-Steps do not come here one by one. They wait in the `Log` of the slot's holder, which hands them
-over in columns before anything reads a journal.
+That is the slot's last episodes, or else a snapshot and all that came after it. Steps do not come
+here one by one: they wait in the `Log` of the slot's holder, which hands them over in columns
+before anything reads a journal.
 """
 
 import sys
@@ -19,8 +20,9 @@ MAX_ENTRIES = 100_000
 MAX_BYTES = 64 * 2**20
 
 _MAX_RUNS = 4
+_MAX_SETTINGS = 1000
 
-Entry = m.Reset | m.Call | columns.Column
+Entry = m.Reset | m.Call | m.LoadSnapshot | columns.Column
 """A column holds the actions of consecutive steps."""
 
 
@@ -37,43 +39,81 @@ class Run(msgspec.Struct, gc=False):
 
     entries: list[Entry] = []
     checksum: int | None = None
-    count: int = 0
+    count: int = 0  # Of resets, steps and calls, with those that are `omitted`.
     size: int = 0
     since: int = 0  # Its steps are in the log's rounds from `since` to before `until`.
     until: int = sys.maxsize
     finished: bool = False
     has_calls: bool = False
+    omitted: int = 0  # How many after the reset are left out, because a snapshot follows them.
 
-    def add(self, entry: Entry, count: int, size: int) -> None:
+    def add(self, entry: Entry) -> None:
         self.entries.append(entry)
-        self.count += count
-        self.size += size
+        if isinstance(entry, m.Call):
+            self.has_calls = True
+        self.count += 1 if isinstance(entry, m.Item) else columns.length(entry)
+        self.size += size_of(entry)
+
+    def after(self, count: int) -> list[Entry]:
+        """Its entries, without the first `count` resets, steps and calls."""
+        found: list[Entry] = []
+        left = self.count - count
+        for entry in reversed(self.entries):
+            if left <= 0:
+                break
+            length = 1 if isinstance(entry, m.Item) else columns.length(entry)
+            if not isinstance(entry, m.Item) and length > left:
+                entry = columns.take(entry, slice(length - left, length))
+            found.append(entry)
+            left -= length
+        return found[::-1]
+
+
+class Mark(msgspec.Struct, gc=False):
+    """A snapshot, taken after the first `count` entries of a run."""
+
+    snapshot: bytes
+    run: Run
+    count: int
 
 
 class Journal:
     """`runs[-1]` is the current episode. `prologue` is what outlives the episodes before `runs`."""
 
-    __slots__ = ("_keep", "dropped", "prologue", "runs")
+    __slots__ = ("_keep", "dropped", "marks", "prologue", "runs", "unsaved")
 
     def __init__(self, keep: Keep) -> None:
         self._keep = keep
         self.prologue: Run | None = Run()  # None once it alone has passed the limit.
         self.runs: list[Run] = []
+        self.marks: tuple[Mark, ...] = ()  # The newest, after the one before it if that is needed.
         self.dropped = False
+        self.unsaved: str | None = None  # Why its last snapshot failed.
 
     @property
-    def is_whole(self) -> bool:
-        return self.prologue is not None and not self.dropped
+    def gap(self) -> str | None:
+        """Why the env cannot be rebuilt from it."""
+        if self.unsaved:
+            return f"its last snapshot failed: {self.unsaved}"
+        if self.dropped or (self.prologue is None and not self.marks):
+            return 'its journal had been dropped (snapshots="periodic" would keep it short)'
+        return None
 
     @property
     def has_begun(self) -> bool:
         return bool(self.runs) or self.dropped
 
+    @property
+    def is_at_snapshot(self) -> bool:
+        """Whether nothing has happened since its newest snapshot."""
+        marks, runs = self.marks, self.runs
+        return bool(marks) and marks[-1].run is runs[-1] and marks[-1].count == runs[-1].count
+
     def begin(self, reset: m.Reset, start: bytes, checksum: int, until: int, since: int) -> None:
         """In the log's rounds, the last episode ends before `until`; this one starts at `since`."""
-        if self._keep is Keep.SINCE_SEEDED:
+        if self._keep is Keep.SINCE_SEEDED and not self.marks:
             if reset.seed != values.NONE:
-                self.forget_episodes()
+                self._retire_all()
             elif self.dropped:
                 return
         runs, self.dropped = self.runs, False
@@ -89,20 +129,39 @@ class Journal:
             self.runs[-1].finished = True
 
     def add_call(self, call: m.Call) -> None:
-        if self.prologue is not None:
-            run = self.runs[-1] if self.runs else self.prologue
-            run.add(call, 1, len(call.arguments))
-            run.has_calls = True
+        if self.runs:
+            self.runs[-1].add(call)
+        elif self.prologue is not None:
+            self.prologue.add(call)
+
+    def add_snapshot(self, snapshot: m.Snapshot, since: int, stands_alone: bool) -> None:
+        """Unless it `stands_alone`, its predecessor is kept until steps have followed it, since
+        only their replay shows that a snapshot holds everything."""
+        if snapshot.problem:
+            self.marks, self.unsaved = (), snapshot.problem
+            return
+        if self.dropped:  # From here on, the steps before it are not needed.
+            count = snapshot.count
+            self.runs = [Run([m.PLAIN_RESET], None, count, 0, since, omitted=count - 1)]
+        if self.runs:
+            mark = Mark(snapshot.data, self.runs[-1], snapshot.count)
+            self.marks = (mark,) if stands_alone else (*self.marks[-1:], mark)
+            self.dropped, self.unsaved = False, None
+            self._drop_needless()
 
     def trim(self) -> bool:
         """Call after adding steps or a call. Returns whether the journal had to be dropped."""
         self._drop_needless()
+        if self.marks and self._is_over_limit():
+            self._omit_before(self.marks[0])
         # An earlier episode that serves only as a check gives way to the current one.
-        while self._keep is Keep.LAST and len(self.runs) > 1 and self._is_over_limit():
+        while (
+            self._keep is Keep.LAST and self.runs[1:] and not self.marks and self._is_over_limit()
+        ):
             self._retire(self.runs.pop(0))
         if not self._is_over_limit():
             return False
-        self.forget_episodes()
+        self._retire_all()
         self.dropped = True
         if self._is_over_limit():
             self.prologue = None
@@ -110,20 +169,30 @@ class Journal:
 
     def forget_episodes(self) -> None:
         """Keep only what a fresh env should be given."""
-        for run in self.runs:
-            self._retire(run)
-        self.runs, self.dropped = [], False
+        self._retire_all()
+        self.unsaved = None
 
     def copy(self, since: int) -> "Journal":
         """The copy takes no step from the log's rounds before `since`."""
         twin = Journal(self._keep)
-        twin.runs = [replace(run, entries=list(run.entries), since=since) for run in self.runs]
+        runs = {id(run): replace(run, entries=[*run.entries], since=since) for run in self.runs}
+        twin.runs = [*runs.values()]
+        twin.marks = tuple(replace(mark, run=runs[id(mark.run)]) for mark in self.marks)
         return twin
 
     def replay(self) -> Iterator[Run]:
-        if self.prologue and self.prologue.entries:
-            yield self.prologue
-        yield from self.runs
+        if not self.marks:
+            if self.prologue and self.prologue.entries:
+                yield self.prologue
+            yield from self.runs
+            return
+        mark = self.marks[0 if self.is_at_snapshot else -1]
+        entries = [m.LoadSnapshot(mark.snapshot), *mark.run.after(mark.count)]
+        yield Run(entries, mark.run.checksum, 1 + mark.run.count - mark.count)
+        yield from self.runs[self.position_of(mark) + 1 :]
+
+    def position_of(self, mark: Mark) -> int:
+        return next(at for at, run in enumerate(self.runs) if run is mark.run)
 
     def recipe(self) -> dict[str, Any]:
         """The current episode, as the fields of an error that reproduce it."""
@@ -132,10 +201,11 @@ class Journal:
         reset, *rest = self.runs[-1].entries
         assert isinstance(reset, m.Reset)
         steps = [entry for entry in rest if not isinstance(entry, m.Item)]
+        actions = [action for column in steps for action in columns.decoded(column)]
         return {
             "seed": values.decode(reset.seed),
             "options": values.decode(reset.options),
-            "actions": [action for column in steps for action in columns.decoded(column)],
+            "actions": None if self.runs[-1].omitted else actions,
         }
 
     def _drop_needless(self) -> None:
@@ -146,6 +216,8 @@ class Journal:
         """State that outlives a reset seldom shows in a short episode, so the last finished one is
         kept and checked too, or else the last that had steps."""
         runs = self.runs
+        if self.marks:
+            return runs[0] is self.marks[0].run
         if self._keep is not Keep.LAST:
             return self._keep is Keep.SINCE_SEEDED
         if len(runs) == 2:
@@ -154,19 +226,43 @@ class Journal:
             return False
         return runs[0].finished or runs[1].count == 1
 
+    def _omit_before(self, mark: Mark) -> None:
+        run, kept = mark.run, mark.run.after(mark.count)
+        self._retire(replace(run, entries=run.entries[: len(run.entries) - len(kept)]))
+        run.entries, run.omitted = [run.entries[0], *kept], mark.count - 1
+        run.size = sum(map(size_of, run.entries))
+
+    def _retire_all(self) -> None:
+        for run in self.runs:
+            self._retire(run)
+        self.runs, self.marks, self.dropped = [], (), False
+
     def _retire(self, run: Run) -> None:
         prologue = self.prologue
         if prologue is None or not run.has_calls:
             return
+        calls = [entry for entry in run.entries if isinstance(entry, m.Call)]
+        if self.marks:  # The snapshots hold what the calls did. Settings are for after a loss.
+            earlier = [entry for entry in prologue.entries if isinstance(entry, m.Call)]
+            calls = [call for call in earlier + calls if call.name == "set_wrapper_attr"]
+            calls, prologue = calls[-_MAX_SETTINGS:], Run()
+            self.prologue = prologue
         # A method may need an env that has been reset, so the first reset before a call stays too.
-        if m.Reset not in map(type, prologue.entries):
-            prologue.add(run.entries[0], 1, 0)
-        for entry in run.entries:
-            if isinstance(entry, m.Call):
-                prologue.add(entry, 1, len(entry.arguments))
+        if calls and m.Reset not in map(type, prologue.entries):
+            prologue.add(run.entries[0])
+        for call in calls:
+            prologue.add(call)
 
     def _is_over_limit(self) -> bool:
         count = size = 0
-        for run in self.replay():
-            count, size = count + run.count, size + run.size
+        for run in (self.prologue, *self.runs) if self.prologue else self.runs:
+            count, size = count + run.count - run.omitted, size + run.size
         return count > MAX_ENTRIES or size > MAX_BYTES
+
+
+def size_of(entry: Entry) -> int:
+    if isinstance(entry, m.Reset):
+        return len(entry.options) + len(entry.start or b"")
+    if isinstance(entry, m.Call):
+        return len(entry.arguments)
+    return len(entry.data) if isinstance(entry, m.LoadSnapshot) else columns.size(entry)

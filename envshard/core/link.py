@@ -59,8 +59,11 @@ class Link:
         self.incarnation: str | None = None  # The worker that holds `numbers`.
         self.old_shard: OldShard | None = None  # Translates, if that worker needs it.
         self.expected: str | None = None  # The worker that is being dialled.
-        self.capacity = 0
+        self.welcome: m.Welcome | None = None  # The last, from which the next five are taken.
+        self.capacity, self.release = 0, ""
         self.overlaps = False  # Whether its worker runs several calls at once.
+        self.snapshots: m.SnapshotMode = "never"
+        self.code: str | None = None
         self.load = m.Load(0, 0, False)
         self.has_load = False
         self.trouble: str | None = None
@@ -112,6 +115,14 @@ class Link:
     def greet(self, now: float, unanswered: Iterable[m.Item]) -> None:
         self.state, self.heard_at = State.GREETING, now
         self.outbox = [m.Hello(VERSION, self.client, list(self.numbers), m.FEATURES), *unanswered]
+
+    def welcomed(self, welcome: m.Welcome) -> None:
+        if self.incarnation is None:
+            self.old_shard = None if m.COLUMNS in welcome.features else OldShard()
+        self.state, self.trouble, self.incarnation = State.UP, None, welcome.incarnation
+        self.welcome, self.capacity, self.release = welcome, welcome.capacity, welcome.release
+        self.overlaps = welcome.concurrency > 1
+        self.snapshots, self.code = welcome.snapshots, welcome.code
 
     def take_messages(self) -> list[bytes]:
         items, self.outbox, self.owes_receipt = self.outbox, [], False

@@ -57,8 +57,7 @@ class Log:
             for run in own.runs:
                 low, high = rounds[first:stop].searchsorted((run.since, run.until)).tolist()
                 if low < high:
-                    steps = columns.take(actions, slice(first + low, first + high))
-                    run.add(steps, high - low, columns.size(steps))
+                    run.add(columns.take(actions, slice(first + low, first + high)))
                     run.checksum = checksums.item(first + high - 1)
             self.trim(index)
 

@@ -1,5 +1,6 @@
 """Tells a holder how its requests ended. Autoreset and loss are decided here, and nowhere else."""
 
+from collections.abc import Callable
 from typing import Any
 
 from gymnasium.vector import AutoresetMode
@@ -19,8 +20,10 @@ def autoresets(holder: Holder, indices: list[int]) -> tuple[dict[int, m.Reset], 
     return dict.fromkeys(holder.ended.intersection(indices), m.PLAIN_RESET), False
 
 
-def deliver(request: Request, reply: m.Outcomes) -> list[Slot]:
-    """Journal the results and hand them over. Returns the slots that began an episode."""
+def deliver(
+    request: Request, reply: m.Outcomes, on_snapshot: Callable[[Slot, m.Snapshot], None]
+) -> list[Slot]:
+    """Journal the results and hand them over. Returns the slots that are cheap to move now."""
     rows, item = request.rows, request.item
     assert isinstance(item, m.Advance)
     holder, log = rows.holder, rows.holder.log
@@ -28,7 +31,7 @@ def deliver(request: Request, reply: m.Outcomes) -> list[Slot]:
         slot.request = None
     this_round = log.position
     is_full = item.actions is not None and log.append(rows.indices, item.actions, reply.checksums)
-    begun, awaits_restart = [], False
+    movable, awaits_restart = [], False
     for event in reply.events:
         slot = rows.slots[event.at]
         if not (journal := log.journals.get(slot.index)):
@@ -40,9 +43,12 @@ def deliver(request: Request, reply: m.Outcomes) -> list[Slot]:
             until = this_round if reset else log.position
             journal.begin(reset or m.PLAIN_RESET, event.start, event.checksum, until, log.position)
             holder.ended.discard(slot.index)
-            begun.append(slot)
         elif event.ended:
             awaits_restart = _end_episode(slot)
+        if event.snapshot:
+            on_snapshot(slot, event.snapshot)
+        if event.snapshot or event.start is not None:
+            movable.append(slot)
     if is_full:
         log.cut()
     if request.restarts:
@@ -51,7 +57,7 @@ def deliver(request: Request, reply: m.Outcomes) -> list[Slot]:
         holder.inbox.put_ending(rows, reply)
     else:
         holder.inbox.put(rows, reply)
-    return begun
+    return movable
 
 
 def answer(slot: Slot, outcome: m.SlotReply | Exception) -> None:

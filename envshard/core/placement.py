@@ -21,6 +21,7 @@ _URGENT_HEAD_START = 1e6
 class Placement:
     def __init__(self, rng: random.Random) -> None:
         self.homes: dict[int, Home] = {}  # By their numbers.
+        self.is_due = False  # Whether `serve` may have something to do.
         self._last_number = 0
         self._rng = rng
         self._queues: dict[bool, deque[Claim]] = {True: deque(), False: deque()}
@@ -34,13 +35,13 @@ class Placement:
             yield from (claim for claim in queue if claim.slots)
 
     def add(self, claim: Claim, first: bool = False) -> None:
-        queue = self._queues[claim.urgent]
+        queue, self.is_due = self._queues[claim.urgent], True
         queue.insert(0 if first else len(queue), claim)
 
     def cancel(self, claim: Claim) -> list[Slot]:
         """Returns the slots that were in it."""
         self._give_back(claim)
-        slots, claim.slots = claim.slots, []
+        slots, claim.slots, self.is_due = claim.slots, [], True
         return slots
 
     def retry(self, claim: Claim) -> None:
@@ -80,6 +81,7 @@ class Placement:
     def close(self, home: Home) -> None:
         if self.homes.pop(home.number, None):
             home.link.close(home.number)
+            self.is_due = True
 
     def _spread(self, claim: Claim, links: Sequence[Link]) -> list[Link] | None:
         """A shard for each slot: evenly, and otherwise the least loaded first."""
@@ -119,11 +121,3 @@ class Placement:
             self._wait, self._renew_at = wait, now + _RENEW_SECONDS
             for link in links:
                 link.outbox.append(wait)
-
-
-def lighter_than(link: Link, usable: Sequence[Link], width: int) -> Link | None:
-    """Where one of this link's vector slots should go to even the load, if anywhere."""
-    with_room = (each for each in usable if each.room >= width)
-    lightest = min(with_room, key=lambda each: len(each.residents), default=link)
-    staying = len(link.residents) - len(link.leaving)
-    return lightest if len(lightest.residents) < staying - 1 else None

@@ -13,7 +13,7 @@ from typing import Any
 from gymnasium.spaces import Space
 from gymnasium.vector import AutoresetMode
 
-from envshard.core import outcomes, routing
+from envshard.core import outcomes, routing, saving
 from envshard.core.fleet import Fleet
 from envshard.core.journal import Journal, Keep
 from envshard.core.link import Link, State
@@ -22,6 +22,7 @@ from envshard.core.placement import Placement
 from envshard.core.rebuild import Reason
 from envshard.core.slots import Slots, Stats
 from envshard.core.state import Answers, Claim, Holder, Inbox, Kind, Request, Rows, Slot
+from envshard.core.versions import Versions
 from envshard.errors import (
     CapacityError,
     EnvShardError,
@@ -30,8 +31,8 @@ from envshard.errors import (
     ResetNeeded,
     Unavailable,
 )
+from envshard.wire import checkpoints, spaces, values
 from envshard.wire import messages as m
-from envshard.wire import spaces, values
 from envshard.wire.columns import Column
 
 log = logging.getLogger("envshard")
@@ -63,6 +64,8 @@ class EnvInfo:
     action_space: Space[Any]
     native_autoreset_mode: AutoresetMode | None  # None unless it is a native vector env.
     concurrency: int  # How many env calls a shard runs at once.
+    snapshots: str
+    code: str | None  # A fingerprint, or None from shards of the first release.
 
 
 class Core:
@@ -72,13 +75,15 @@ class Core:
         clock: Callable[[], float] = time.monotonic,
         wall_clock: Callable[[], float] = time.time,
         rng: random.Random | None = None,
+        accepts_new_code: bool = True,
     ) -> None:
         self.wait_timeout = wait_timeout
         self.wake_at = 0.0
         self.stirred = False  # Since the last `plan`, more has come than plain results.
         self._clock, self._wall_clock = clock, wall_clock
         self._placement = Placement(rng or random.Random())
-        self.slots = Slots(self._placement, clock, wait_timeout)
+        self._versions = Versions(accepts_new_code)
+        self.slots = Slots(self._placement, self._versions, clock, wait_timeout)
         self.fleet = Fleet(self.slots, clock)
         self._logged_wait_at = 0.0
 
@@ -99,10 +104,10 @@ class Core:
     ) -> Holder:
         def warn_of_overflow(index: int, journal: Journal) -> None:
             until = "a reset with a seed" if kind is Kind.SHARE else "its next episode"
-            if self.slots.replayable:
+            if self.slots.replayable and not journal.unsaved:
                 self.slots.warn(
                     f"the journal of {kind.value} {index} passed 100,000 entries or 64 MiB and was "
-                    "dropped; it cannot be recovered "
+                    'dropped (snapshots="periodic" would keep it short); it cannot be recovered '
                     + (f"until {until}" if journal.prologue else "from now on")
                 )
 
@@ -128,16 +133,47 @@ class Core:
         return slots
 
     def fork(self, parent: Slot, index: int, answers: Answers) -> Slot:
-        if not (self.slots.replayable and parent.journal.is_whole):
-            why = "its journal was dropped" if self.slots.replayable else "it is not replayable"
+        if why := parent.journal.gap if self.slots.replayable else "it is not replayable":
             raise EpisodeLost(f"{parent} cannot be forked: {why}", **outcomes.evidence(parent))
         if parent.loss:
             raise parent.loss
-        journal = parent.journal.copy(parent.holder.log.position)
-        slot = self._add(Slot(parent.holder, index, parent.kwargs), journal)
-        self.slots.find_home(slot, Reason.FORK)
-        self.ask(slot, m.Describe(0, 0, False), answers)
+        slot = self._add(Slot(parent.holder, index, parent.kwargs), Journal(Keep.NONE))
+        self.copy(parent, slot, answers)
         return slot
+
+    def copy(self, parent: Slot, slot: Slot, answers: Answers) -> None:
+        """Bring a slot that has been asked nothing to where its parent is."""
+        log = slot.holder.log
+        log.journals[slot.index] = parent.journal.copy(log.position)
+        slot.request = Request(Rows([slot]), m.Describe(0, 0, False), answers)
+        self.slots.become_copy(slot)
+
+    def save(self, slots: Sequence[Slot], holder: Any) -> bytes:
+        if not self.slots.replayable:
+            self.slots.warn("the env is not replayable, so `restore` will refuse this checkpoint")
+        return saving.save(slots, holder, self.welcome, self._versions.code)
+
+    def read_checkpoint(self, data: bytes, *kinds: type) -> checkpoints.Checkpoint:
+        """Raises whatever can be seen to be in the way before any slot is taken."""
+        checkpoint = checkpoints.decode(data)
+        saving.check_fits(checkpoint, self.welcome, kinds)
+        if not self.slots.replayable:
+            raise EpisodeLost("the env is not replayable, so it is never copied or restored")
+        for slot in checkpoint.slots:
+            self.encode_kwargs(values.decode(slot.kwargs))
+        self.slots.warn(self._versions.check_checkpoint(checkpoint.code))
+        return checkpoint
+
+    def restore(
+        self, holder: Holder, saved: dict[int, checkpoints.Slot], timeout: float
+    ) -> list[Slot]:
+        """As `open`, but the slots go on from where the saved ones were."""
+        slots = []
+        for index, each in saved.items():
+            journal = saving.fill(Journal(_KEEP[holder.kind]), each, holder.log.position)
+            slots.append(self._add(Slot(holder, index, each.kwargs, each.width), journal))
+        self.slots.claim(Claim(slots, self._clock(), timeout), Reason.RESTORE)
+        return slots
 
     def ask(self, slot: Slot, item: m.Call | m.Describe, answers: Answers) -> None:
         self.slots.ask(slot, Request(Rows([slot]), item, answers))
@@ -185,7 +221,15 @@ class Core:
         mode = None if welcome.native_mode is None else AutoresetMode(welcome.native_mode)
         kwargs, allowed = values.decode(welcome.kwargs), list(welcome.client_kwargs)
         return EnvInfo(
-            welcome.env, kwargs, allowed, observation_space, action_space, mode, welcome.concurrency
+            welcome.env,
+            kwargs,
+            allowed,
+            observation_space,
+            action_space,
+            mode,
+            welcome.concurrency,
+            welcome.snapshots,
+            self._versions.code,
         )
 
     def check_not_vectorized(self) -> None:
@@ -197,9 +241,10 @@ class Core:
 
     def vacancies(self) -> int:
         """Slots that a new claim would get without waiting."""
-        if not any(link.usable for link in self.fleet.links.values()):
-            raise Unavailable(f"no shard takes new episodes: {self.fleet.troubles()}")
-        room = sum(max(0, link.room) for link in self.fleet.links.values() if link.usable)
+        if not (usable := [link for link in self.slots.usable if link.usable]):
+            why = self._versions.refusal or self.fleet.troubles()
+            raise Unavailable(f"no shard takes new episodes: {why}")
+        room = sum(max(0, link.room) for link in usable)
         return room - sum(claim.width for claim in self._placement)
 
     def count_lasting_shards(self) -> int:
@@ -234,18 +279,18 @@ class Core:
     def plan(self) -> None:
         fleet, slots, now = self.fleet, self.slots, self._clock()
         ticks, self.stirred = fleet.changed or now >= self.wake_at, False
-        if not (ticks or slots.needs_placement):
+        if not (ticks or self._placement.is_due):
             return
         if ticks:
             self.wake_at = min(now + _TICK_SECONDS, fleet.tick(now))
-            slots.usable = [link for link in fleet.links.values() if link.usable]
+            slots.usable = self._versions.choose(fleet.links.values())
             self._end_vain_waits(now)
         self._placement.serve(slots.usable, now, self._wall_clock())
         slots.leave_draining(fleet.links.values())
-        slots.send_waves()
+        slots.homes.send_waves()
         with_room = (len(link.residents) for link in slots.usable if link.room > 0)
         slots.fewest_residents = min(with_room, default=2**53)
-        fleet.changed = slots.needs_placement = False
+        fleet.changed = self._placement.is_due = False
 
     def _add(self, slot: Slot, journal: Journal) -> Slot:
         slot.holder.slots[slot.index], slot.holder.log.journals[slot.index] = slot, journal
@@ -255,7 +300,7 @@ class Core:
         if isinstance(reply, m.Load):
             self.fleet.changed |= not link.has_load or reply.draining
             link.load, link.has_load, link.owes_receipt = reply, True, True
-            self.slots.needs_placement = True
+            self._placement.is_due = True
         elif isinstance(reply, m.Opened):
             self.slots.on_opened(link, reply)
         elif isinstance(reply, m.SlotReply):
@@ -267,7 +312,7 @@ class Core:
             raise ProtocolError(f"it refused the stream: {reply.message}")
 
     def _end_vain_waits(self, now: float) -> None:
-        hopeless = self.fleet.hopeless()
+        hopeless = self.fleet.hopeless() or self._versions.refusal
         claims = list(self._placement)
         for claim in claims:
             if hopeless:

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from enum import Enum
 
-from envshard.core.journal import Run
+from envshard.core.journal import Run, size_of
 from envshard.wire import columns
 from envshard.wire import messages as m
 
@@ -15,6 +15,7 @@ _CHUNK_BYTES = 2**20
 class Reason(Enum):
     FRESH = "made afresh"  # No episode is carried over, only `set_attr` and `call`.
     FORK = "forked"
+    RESTORE = "restored"
     RECOVERY = "replayed"
     MOVE = "moved"
 
@@ -25,6 +26,9 @@ class Rebuild:
         self._runs = deque(runs)
         self.entries = sum(run.count for run in self._runs)
         self._chunk = _FIRST_CHUNK
+        self._remedy = 'snapshots="periodic" keeps state that outlives a reset, and "step" any env'
+        if any(isinstance(run.entries[0], m.LoadSnapshot) for run in self._runs):
+            self._remedy = 'an env that is not deterministic needs snapshots="step"'
         self._begin_run()
 
     def next_request(self) -> m.Replay | None:
@@ -37,6 +41,8 @@ class Rebuild:
                 break
             self._next.append(entry)
             size += _size(entry)
+            if isinstance(entry, m.LoadSnapshot):  # It travels alone.
+                break
         # An entry may be nearly as large as a message, and then it must travel alone.
         too_large = size > _CHUNK_BYTES and len(self._next) > 1
         return m.Replay(0, 0, False, self._next[: -1 if too_large else None])
@@ -53,7 +59,7 @@ class Rebuild:
             self._begin_run()
             if run.checksum is not None and run.checksum != reply.checksum:
                 which = "previous" if self._runs else "current"
-                return f"a replay of its {which} episode gave other results"
+                return f"a replay of its {which} episode gave other results ({self._remedy})"
         return None
 
     def _begin_run(self) -> None:
@@ -71,6 +77,4 @@ def _one_by_one(run: Run) -> Iterator[m.Entry]:
 
 
 def _size(entry: m.Entry) -> int:
-    if isinstance(entry, bytes):
-        return len(entry)
-    return len(entry.arguments if isinstance(entry, m.Call) else entry.options)
+    return len(entry) if isinstance(entry, bytes) else size_of(entry)

@@ -31,7 +31,7 @@ def advance(
         request = Request(route.rows, m.Advance(0, b"", False, own, own_resets, then_reset))
         for slot in route.rows.slots:
             slot.request = request
-        slots.pending.send(request, route.link, route.numbers, False)
+        slots.homes.pending.send(request, route.link, route.numbers, False)
     for at in routes.alone:
         slot = holder.slots[indices[at]]
         own = None if actions is None else columns.take(actions, slice(at, at + 1))

@@ -5,7 +5,8 @@ A slot's `state` says where it lives, and only `Slots` changes it:
     HOMELESS -> Placing -> Replaying -> Home -> CLOSED
 
 A new slot has nothing to replay, so it goes from `Placing` straight to its `Home`. A move goes from
-the `Home` to `Placing` again, and keeps the former home until the new one has been checked.
+the `Home` to `Placing` again, by way of `Saving` if the shard takes snapshots, and keeps the former
+home until the new one has been checked.
 """
 
 from dataclasses import dataclass, field
@@ -113,13 +114,22 @@ class Replaying:
     request: "Request | None" = None  # The part of the journal that is being replayed.
 
 
+@dataclass(slots=True)
+class Saving:
+    home: Home
+    request: "Request | None"
+
+
+State = Nowhere | Placing | Replaying | Home | Saving
+
+
 @dataclass(slots=True, eq=False)
 class Slot:
     holder: Holder
     index: int
     kwargs: bytes
     width: int = 1  # How many of a shard's slots it takes: one for each row that it serves.
-    state: Nowhere | Placing | Replaying | Home = Nowhere.HOMELESS
+    state: State = Nowhere.HOMELESS
     request: "Request | None" = None  # The caller's, until it is answered.
     shard_name: str | None = None
     pinned: bool = False  # A rebuild did not check, so it is not moved by choice again.
@@ -151,7 +161,7 @@ class Request(msgspec.Struct, eq=False):  # It is made in a third of the time of
     """What some slots have been asked. Only steps and resets are asked of several at once."""
 
     rows: Rows
-    item: m.Advance | m.Call | m.Describe | m.Replay
+    item: m.Advance | m.Asked
     answers: Answers | None = None  # For a call or a description.
     restarts: bool = False  # It is the reset that completes a same-step result.
 

@@ -16,7 +16,9 @@ from typing import IO, Any
 import cloudpickle
 import gymnasium
 
+from envshard import fingerprint
 from envshard.core.link import Endpoint
+from envshard.discovery import snapshot_key
 from envshard.discovery.source import Fail, Publish, Source, http_url
 from envshard.env_settings import EnvSettings
 from envshard.errors import EnvError
@@ -54,6 +56,8 @@ class LocalSource(Source):
         inherited = {k: v for k, v in os.environ.items() if not k.startswith("ENVSHARD_")}
         self._environ = {**_ONE_THREAD, **inherited, **variables, "ENVSHARD_TOKEN": token or ""}
         self._environ["PYTHONPATH"] = os.pathsep.join(os.path.abspath(path) for path in sys.path)
+        if variables.get("ENVSHARD_SNAPSHOTS", "never") != "never":
+            self._environ[snapshot_key.VARIABLE] = snapshot_key.local_key()
         self._host, self.ports, self._factory = host, ports, factory
         self._lock = threading.Lock()
         self._running: dict[int, tuple[Endpoint, subprocess.Popen[bytes], socket.socket]] = {}
@@ -89,6 +93,8 @@ class LocalSource(Source):
             **settings.variables(),
             "ENVSHARD_LOG_LEVEL": "error",
         }
+        if callable(env) and fingerprint.module_of(env) == "__main__":  # No shard can import it.
+            variables["ENVSHARD_CODE"] = fingerprint.of_package("__main__") or "interactive"
         factory = cloudpickle.dumps((source, kwargs or {}))
         return cls(name, variables, secrets.token_urlsafe(32), [0] * shards, factory=factory)
 

@@ -70,6 +70,26 @@ class Collector:
             _ends=trees.concatenate([*ends, self._history.inputs()]),
         )
 
+    def state_dict(self) -> dict[str, Any]:
+        """Plain values and arrays. Save it together with the vector's own `save()`."""
+        return {
+            "seed": self._seed,
+            "needs_reset": self._needs_reset,
+            "resetting": self._resetting.copy(),
+            "returns": self._returns.copy(),
+            "lengths": self._lengths.copy(),
+            "history": self._history.state_dict(),
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Raises ValueError, and changes nothing, if it is of another vector or other views."""
+        if trees.each(np.shape, dict(state)) != trees.each(np.shape, self.state_dict()):
+            raise ValueError("this state is not of a Collector with these envs and views")
+        self._seed, self._needs_reset = state["seed"], state["needs_reset"]
+        self._resetting[:], self._returns[:] = state["resetting"], state["returns"]
+        self._lengths[:] = state["lengths"]
+        self._history.load_state_dict(state["history"])
+
     def _reset(self) -> None:
         observations, _ = self._envs.reset(seed=self._seed)
         self._history.restart(_ALL, self._as_tree(observations))

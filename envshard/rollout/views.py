@@ -108,6 +108,17 @@ class History:
         """New arrays, with one row for each of `envs`."""
         return {name: self._read(view, self._envs[envs]) for name, view in self._views.items()}
 
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "now": self._now,
+            "age": self._age.copy(),
+            "rings": trees.each(np.copy, self._rings),
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._now, self._age[:] = state["now"], state["age"]
+        trees.put(self._rings, slice(None), state["rings"])
+
     def _write(self, source: str, envs: Any, rows: Tree) -> None:
         if source in self._rings:
             trees.put(self._rings[source], (self._now % self._depths[source], envs), rows)

@@ -10,6 +10,7 @@ from envshard.core import requests
 from envshard.errors import EpisodeLost, ResetNeeded
 from envshard.steps import Step, Steps, check, returned
 from envshard.sync.held import Held
+from envshard.wire import checkpoints
 from envshard.wire import messages as m
 
 _ONLY = [0]
@@ -18,12 +19,12 @@ _ONLY = [0]
 class RemoteEnv(gymnasium.Env[Any, Any]):
     """A `gymnasium.Env` that runs on a shard. Made by `Pool.env`."""
 
-    def __init__(self, held: Held) -> None:
+    def __init__(self, held: Held, needs_reset: bool = True) -> None:
         self._held, self._core = held, held.session.core
         self._steps: Steps = held.holder.inbox
         self.observation_space, self.action_space = held.observation_space, held.action_space
         self.metadata, self.render_mode = held.details["metadata"], held.details["render_mode"]
-        self._needs_reset = True
+        self._needs_reset = needs_reset
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
@@ -46,6 +47,10 @@ class RemoteEnv(gymnasium.Env[Any, Any]):
             )
         self._needs_reset = True
         return self._unpack(self._run(self._core.step, _ONLY, [encoded]))
+
+    def save(self) -> bytes:
+        """A checkpoint, from which `Pool.restore` goes on exactly, in any process."""
+        return self._held.save(lambda: checkpoints.Env(self._needs_reset))
 
     def render(self) -> Any:
         return self._call("render")

@@ -6,7 +6,7 @@ from typing import Any
 
 from gymnasium.spaces import Space
 
-from envshard.core.state import Answers, Holder
+from envshard.core.state import Answers, Holder, Slot
 from envshard.errors import UsageError
 from envshard.steps import check
 from envshard.sync.session import Session
@@ -16,25 +16,19 @@ from envshard.wire import spaces, values
 
 class Held:
     def __init__(
-        self,
-        session: Session,
-        holder: Holder,
-        kwargs: Sequence[Any],
-        pool: object,
-        widths: Sequence[int] | None = None,
+        self, session: Session, holder: Holder, open_slots: Callable[[], list[Slot]], pool: object
     ) -> None:
         self._pool = pool  # A pool closes when it is dropped, which it must not while in use.
         self.session, self.holder = session, holder
         self.interrupted = False  # Whether a request may have been left in flight.
         core, answers = session.core, Answers()
-        encoded = dict(enumerate(map(core.encode_kwargs, kwargs)))
         self._release: Callable[[], None] = lambda: core.slots.release([*holder.slots.values()])
         self._finalizer = weakref.finalize(self, session.driver.post, self._release)
         try:
             with session:
-                for slot in core.open(holder, encoded, session.driver.timeout, widths):
+                for slot in open_slots():
                     core.ask(slot, m.Describe(0, 0, False), answers)
-                session.wait(lambda: len(answers) == len(kwargs) or _any_failed(answers))
+                session.wait(lambda: len(answers) == len(holder.slots) or _any_failed(answers))
             described = [check(answers[index]) for index in sorted(answers)]
             for index, each in enumerate(described):
                 if each.spaces != described[0].spaces:
@@ -79,6 +73,15 @@ class Held:
             self.interrupted = before
         self.session.driver.show_warnings()
         return [answers[index] for index in indices]
+
+    def save(self, describe: Callable[[], Any]) -> bytes:
+        """`describe` gives what the vector or the env itself holds, once nothing is in flight."""
+        self.check_open()
+        with self.session:
+            self.settle([*self.holder.slots])
+            data = self.session.core.save([*self.holder.slots.values()], describe())
+        self.session.driver.show_warnings()
+        return data
 
     def close(self) -> None:
         driver = self.session.driver

@@ -1,7 +1,8 @@
 """A blocking client's live view of a set of shards."""
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, Literal, Self
 
 from gymnasium.vector import AutoresetMode
@@ -9,7 +10,7 @@ from gymnasium.vector import AutoresetMode
 from envshard.core import requests
 from envshard.core.pool import EnvInfo, ShardInfo
 from envshard.core.slots import Stats
-from envshard.core.state import Kind
+from envshard.core.state import Holder, Kind, Slot
 from envshard.discovery.local import EnvName, LocalSource
 from envshard.discovery.targets import parse_target
 from envshard.driver import Driver
@@ -21,6 +22,9 @@ from envshard.sync.held import Held
 from envshard.sync.results import Results
 from envshard.sync.session import Session
 from envshard.sync.vector import RemoteVectorEnv
+from envshard.wire import checkpoints
+
+Opener = Callable[[Holder], list[Slot]]
 
 
 class Pool:
@@ -46,26 +50,35 @@ class Pool:
         merge_infos: bool = True,
     ) -> RemoteVectorEnv:
         """Exactly `n` fresh envs, spread evenly over the shards."""
-        session, core = self._session, self._session.core
+        core = self._session.core
         n, mode = requests.check_count("n", n), AutoresetMode(autoreset_mode)
         if on_lost not in ("truncate", "raise"):
             raise ValueError(f"on_lost must be 'truncate' or 'raise', not {on_lost!r}")
-        if not core.welcome.native_mode:
-            holder = core.holder(Kind.VECTOR, Results(n), mode, on_lost == "truncate")
-            held = Held(session, holder, arguments.per_env("kwargs", kwargs, n), self)
-            return RemoteVectorEnv(held, merge_infos)
-        shares.check_arguments(core.welcome.native_mode, mode, kwargs, merge_infos)
-        with session:
-            widths = shares.widths(n, core.count_lasting_shards() or 1)
-        holder = core.holder(Kind.SHARE, Results(len(widths)), mode, on_lost == "truncate")
-        return shares.SharedVectorEnv(Held(session, holder, [kwargs] * len(widths), self, widths))
+        widths = [1] * n
+        if core.welcome.native_mode:
+            shares.check_arguments(core.welcome.native_mode, mode, kwargs, merge_infos)
+            with self._session:
+                widths = shares.widths(n, core.count_lasting_shards() or 1)
+        each = arguments.per_env("kwargs", kwargs, len(widths))
+        return self._vector(len(widths), mode, on_lost, merge_infos, self._opener(each, widths))
 
     def env(self, *, kwargs: dict[str, Any] | None = None) -> RemoteEnv:
         """One fresh env."""
-        session = self._session
-        session.core.check_not_vectorized()
-        holder = session.core.holder(Kind.VECTOR, Steps(session.driver.report_repr))
-        return RemoteEnv(Held(session, holder, [kwargs], self))
+        self._session.core.check_not_vectorized()
+        return self._env(self._opener([kwargs], [1]))
+
+    def restore(self, data: bytes) -> Any:
+        """The vector or the env that `save` gave these bytes for, going on from where it was."""
+        core, timeout = self._session.core, self._session.driver.timeout
+        with self._session:
+            checkpoint = core.read_checkpoint(data, checkpoints.Vector, checkpoints.Env)
+        self._session.driver.show_warnings()
+        opener = partial(core.restore, saved=dict(enumerate(checkpoint.slots)), timeout=timeout)
+        if isinstance(saved := checkpoint.holder, checkpoints.Vector):
+            mode, rows = AutoresetMode(saved.autoreset_mode), saved.rows
+            return self._vector(len(rows), mode, saved.on_lost, saved.merge_infos, opener, rows)
+        assert isinstance(saved, checkpoints.Env)
+        return self._env(opener, saved.needs_reset)
 
     @property
     def env_info(self) -> EnvInfo:
@@ -92,6 +105,34 @@ class Pool:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _opener(self, kwargs: Sequence[Any], widths: list[int]) -> Opener:
+        core, timeout = self._session.core, self._session.driver.timeout
+        encoded = dict(enumerate(map(core.encode_kwargs, kwargs)))
+        return partial(core.open, kwargs=encoded, timeout=timeout, widths=widths)
+
+    def _vector(
+        self,
+        count: int,
+        mode: AutoresetMode,
+        on_lost: str,
+        merge_infos: bool,
+        opener: Opener,
+        saved: Sequence[checkpoints.Row] = (),
+    ) -> RemoteVectorEnv:
+        core, results = self._session.core, Results(count)
+        kind = Kind.SHARE if core.welcome.native_mode else Kind.VECTOR
+        holder = core.holder(kind, results, mode, on_lost == "truncate")
+        results.restore(saved, holder)
+        held = Held(self._session, holder, partial(opener, holder), self)
+        if kind is Kind.SHARE:
+            return shares.SharedVectorEnv(held)
+        return RemoteVectorEnv(held, merge_infos)
+
+    def _env(self, opener: Opener, needs_reset: bool = True) -> RemoteEnv:
+        session = self._session
+        holder = session.core.holder(Kind.VECTOR, Steps(session.driver.report_repr))
+        return RemoteEnv(Held(session, holder, partial(opener, holder), self), needs_reset)
+
 
 def connect(
     target: str | Sequence[str],
@@ -100,13 +141,14 @@ def connect(
     min_shards: int = 1,
     timeout: float = 60,
     wait_timeout: float = 1800,
+    on_new_code: Literal["warn", "raise"] = "warn",
 ) -> Pool:
     """Connect to `k8s://NAMESPACE/NAME`, `dns://HOST:PORT`, or `http(s)://` URLs.
 
     `timeout` bounds connecting and finding a vector's slots, and `wait_timeout` a recovery's wait
     for a shard. The token comes from the argument, then ENVSHARD_TOKEN, then the set's Secret.
     """
-    return Pool(Driver(parse_target(target, token), min_shards, timeout, wait_timeout))
+    return Pool(Driver(parse_target(target, token), min_shards, timeout, wait_timeout, on_new_code))
 
 
 def local(
@@ -121,8 +163,11 @@ def local(
     wait_timeout: float = 1800,
     vectorized: bool = False,
     concurrency: int | None = None,
+    snapshots: Literal["never", "periodic", "step"] = "never",
+    reuse: bool = True,
+    on_new_code: Literal["warn", "raise"] = "warn",
 ) -> Pool:
     """Start shards as child processes, one for each CPU by default. They end with this process."""
-    settings = EnvSettings(replayable, vectorized, concurrency)
+    settings = EnvSettings(replayable, vectorized, concurrency, snapshots, reuse)
     source = LocalSource.of(env, shards, kwargs, slots, step_timeout, settings)
-    return Pool(Driver(source, len(source.ports), timeout, wait_timeout))
+    return Pool(Driver(source, len(source.ports), timeout, wait_timeout, on_new_code))

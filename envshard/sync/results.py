@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from envshard.core.state import Rows
-from envshard.errors import EpisodeLost
+from envshard.core.state import Holder, Rows
+from envshard.errors import EpisodeLost, UsageError
 from envshard.sync.store import Store
-from envshard.wire import columns, values
+from envshard.wire import checkpoints, columns, values
 from envshard.wire import messages as m
 
 _FIELDS = {"reward": "<f8", "terminated": "?", "truncated": "?"}
@@ -107,6 +107,37 @@ class Results:
             for notes in (self.errors, self.losses, self.finals):
                 for index in notes.keys() - self.owed:
                     del notes[index]
+
+    def save(self, holder: Holder) -> list[checkpoints.Row]:
+        for error in (*self.errors.values(), *self.losses.values()):
+            raise UsageError(f"take this with recv or reset before save: {error}")
+        everyone = [*range(len(self._scores))]
+        infos = columns.encoded(self.infos(everyone) or [values.EMPTY_DICT] * len(everyone))
+        observations, scores = columns.encoded(self.observations.get()), self._scores.tolist()
+        return [
+            checkpoints.Row(
+                "reset" if i in holder.stopped else "autoreset" if i in holder.ended else "step",
+                observations[i],
+                scores[i],
+                infos[i],
+                self.finals.get(i),
+                i in self.owed,
+            )
+            for i in everyone
+        ]
+
+    def restore(self, rows: Sequence[checkpoints.Row], holder: Holder) -> None:
+        for index, row in enumerate(rows):
+            self.observations.put([index], [index], [row.observation])
+            self._infos.put([index], [index], [row.info])
+            self._with_info.add(index)
+            self._scores[index] = row.score
+            if row.next != "step":
+                (holder.stopped if row.next == "reset" else holder.ended).add(index)
+            if row.owed:
+                self._owed_set().add(index)
+                self.ready.append(index)
+                self.finals |= {index: row.final} if row.final else {}
 
     def _owed_set(self) -> set[int]:
         if not isinstance(self.owed, set):

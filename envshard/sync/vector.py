@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Collection, Sequence, Set
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from envshard.steps import returned
 from envshard.sync import arguments, infos
 from envshard.sync.held import Held
 from envshard.sync.results import Results
-from envshard.wire import batches, columns, values
+from envshard.wire import batches, checkpoints, columns, values
 from envshard.wire import messages as m
 
 Batch = tuple[Any, Any, Any, Any, dict[str, Any]]
@@ -108,6 +109,18 @@ class RemoteVectorEnv(VectorEnv[Any, Any, Any]):
         rows = self._rows_of(slots)
         batch[4]["env_id"] = np.arange(len(rows)) if len(rows) == self.num_envs else np.array(rows)
         return batch
+
+    def save(self) -> bytes:
+        """A checkpoint, from which `Pool.restore` goes on exactly, in any process.
+
+        Steps that are in flight are waited for. `recv` gives their results, here and there.
+        """
+        mode: Any = self.autoreset_mode
+        on_lost: Any = "truncate" if self._holder.truncates else "raise"
+        rows = partial(self._results.save, self._holder)
+        return self._held.save(
+            lambda: checkpoints.Vector(mode.value, on_lost, self._merges_infos, rows())
+        )
 
     def discard(self) -> None:
         """Wait for whatever is in flight, and drop its results."""
@@ -210,7 +223,7 @@ class RemoteVectorEnv(VectorEnv[Any, Any, Any]):
     def _check_idle(self, slots: list[int]) -> None:
         self._held.check_open()
         if (owed := self._results.owed) and not owed.isdisjoint(slots):
-            busy = self._rows_of(sorted(owed.intersection(slots)))[:8]
+            busy = self._rows_of(sorted(owed & set(slots)))[:8]
             raise UsageError(f"envs {busy} have a result that was not taken; call recv or reset")
 
     def _start_steps(self, slots: list[int], actions: columns.Column) -> None:

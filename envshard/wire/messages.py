@@ -114,11 +114,25 @@ class Call(SlotRequest):
     arguments: bytes
 
 
-Entry = bytes | Reset | Call
+class LoadSnapshot(Item):
+    data: bytes
+
+
+Entry = bytes | Reset | Call | LoadSnapshot
 
 
 class Replay(SlotRequest):
     entries: list[Entry]
+
+
+class Save(SlotRequest):
+    """Asks for a snapshot, with which the slot is about to move."""
+
+
+Asked = Describe | Call | Replay | Save
+"""Requests that move no episode on."""
+
+SnapshotMode = Literal["never", "periodic", "step"]
 
 
 class Welcome(Item):
@@ -135,6 +149,8 @@ class Welcome(Item):
     release: str = "0.1.0"
     native_mode: Literal["NextStep", "SameStep"] | None = None  # If it is a native vector env.
     concurrency: Count = 1
+    snapshots: SnapshotMode = "never"
+    code: str | None = None
 
 
 class Load(Item):
@@ -197,6 +213,12 @@ class Results(Item):
         return list(map(Result, *astuple(self)))
 
 
+class Snapshot(msgspec.Struct, array_like=True, gc=False):
+    data: bytes = b""
+    count: Count = 0  # How many resets, steps and calls of its episode came before it.
+    problem: str | None = None  # Why there is none.
+
+
 class Event(msgspec.Struct, array_like=True, gc=False):
     """What only some rows of `Outcomes` have."""
 
@@ -205,6 +227,7 @@ class Event(msgspec.Struct, array_like=True, gc=False):
     start: bytes | None = None  # Set if an episode began, and then `checksum` is its reset's.
     checksum: int = 0
     final: tuple[bytes, bytes] | None = None  # The observation and info before a `then_reset`.
+    snapshot: Snapshot | None = None
 
 
 class Outcomes(Item):
@@ -247,6 +270,11 @@ def unpack_integers(data: bytes) -> Sequence[int]:
 class Returned(SlotReply):
     value: bytes
     changed: bool
+    snapshot: Snapshot | None = None
+
+
+class Saved(SlotReply):
+    snapshot: Snapshot
 
 
 class Replayed(SlotReply):
@@ -280,10 +308,14 @@ class Health(msgspec.Struct):
     deaths: list[Death]
     # Apart from the others, which a client of the first release would take as not its own doing.
     unexplained: list[Death] = []
+    release: str = "0.1.0"
+    code: str | None = None
 
 
-Request = Hello | Wait | Open | Close | Describe | Reset | Advance | Step | Steps | Call | Replay
-Answer = Described | Outcomes | Result | Results | Returned | Replayed | Failed
+Request = (
+    Hello | Wait | Open | Close | Describe | Reset | Advance | Step | Steps | Call | Replay | Save
+)
+Answer = Described | Outcomes | Result | Results | Returned | Saved | Replayed | Failed
 Reply = Welcome | Load | Opened | Refusal | Running | Answer
 
 

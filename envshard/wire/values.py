@@ -44,6 +44,17 @@ def encode(value: Any) -> bytes:
     return _pack(_lower(value, 0, None))
 
 
+def encode_sorted(value: Any) -> bytes:
+    """As `encode`, but the order of a dict's keys makes no difference."""
+
+    def in_order(node: Any) -> Any:
+        if isinstance(node, dict):
+            return {key: in_order(node[key]) for key in sorted(node, key=repr)}
+        return [*map(in_order, node)] if isinstance(node, list | tuple) else node
+
+    return encode(in_order(value))
+
+
 def encode_info(info: Any) -> bytes:
     """As `encode`, but what cannot travel is replaced by its repr."""
     try:  # Naming each value's place costs as much as all the rest.

@@ -14,10 +14,17 @@ def token_secret(shard_set: Object, token: str) -> Object:
     return secret | {"stringData": {"token": token}}
 
 
-def shards(shard_set: Object, secret: Object | None, defaults: Defaults) -> list[Object]:
+def snapshot_key_secret(shard_set: Object, key: str) -> Object:
+    name = names.snapshot_key_name(shard_set["metadata"]["name"])
+    return _child(shard_set, "v1", "Secret", name, names.SET_LABEL) | {"stringData": {"key": key}}
+
+
+def shards(
+    shard_set: Object, secret: Object | None, defaults: Defaults, key: Object | None = None
+) -> list[Object]:
     """The shards' Deployment, headless Service and PodDisruptionBudget, in that order."""
     name, label = shard_set["metadata"]["name"], names.SET_LABEL
-    template = pods.shard_template(shard_set, secret, defaults)
+    template = pods.shard_template(shard_set, secret, defaults, key)
     deployment = _deployment(shard_set, name, label, template)
     deployment["spec"]["replicas"] = shard_set["spec"]["shards"]
     service = _service(shard_set, name, label)

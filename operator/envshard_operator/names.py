@@ -21,6 +21,10 @@ def token_name(set_name: str) -> str:
     return f"{set_name}-token"
 
 
+def snapshot_key_name(set_name: str) -> str:
+    return f"{set_name}-snapshot-key"
+
+
 def gateway_name(set_name: str) -> str:
     return f"{set_name}-gateway"
 

@@ -17,6 +17,7 @@ PORT = 8000
 _USER = 10001
 _HOME = "/home/envshard"
 _EXIT_SECONDS = 10
+_SNAPSHOT_MODES = {"Periodic": "periodic", "EveryStep": "step"}
 # A library sizes its thread pool by the node's cores, whatever the pod's share of them is.
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 
@@ -29,7 +30,10 @@ class Defaults:
     pull_secrets: tuple[str, ...] = ()
 
 
-def shard_template(shard_set: Object, secret: Object | None, defaults: Defaults) -> Object:
+def shard_template(
+    shard_set: Object, secret: Object | None, defaults: Defaults, key: Object | None = None
+) -> Object:
+    """`secret` holds the token, and `key` what snapshots are signed with."""
     spec, env = shard_set["spec"], shard_set["spec"]["env"]
     selector = {names.SET_LABEL: shard_set["metadata"]["name"]}
     variables = _variables(
@@ -44,6 +48,13 @@ def shard_template(shard_set: Object, secret: Object | None, defaults: Defaults)
         ENVSHARD_NO_REPLAY=not env["replayable"],
         ENVSHARD_TERMINATION_LOG="/dev/termination-log",
     )
+    annotations = {}
+    if key is not None:
+        source = {"secretKeyRef": {"name": key["metadata"]["name"], "key": "key"}}
+        variables.append({"name": "ENVSHARD_SNAPSHOT_KEY", "valueFrom": source})
+        # All shards must have the same key, so another one rolls them.
+        salted = [key["metadata"]["uid"], key["data"]["key"]]
+        annotations[f"{names.GROUP}/snapshot-key"] = _digest(salted)
     pod_name = {"name": "ENVSHARD_NAME", "valueFrom": {"fieldRef": {"fieldPath": "metadata.name"}}}
     container = {
         "name": "envpod",
@@ -62,7 +73,10 @@ def shard_template(shard_set: Object, secret: Object | None, defaults: Defaults)
         "terminationGracePeriodSeconds": spec["drainSeconds"] + _EXIT_SECONDS,
         "topologySpreadConstraints": [spread],
     }
-    template = merge(_common(shard_set, secret, defaults), {"spec": own})
+    template = merge(
+        _common(shard_set, secret, defaults),
+        {"metadata": {"annotations": annotations}, "spec": own},
+    )
     return _finish(template, spec["podTemplate"], selector)
 
 
@@ -72,7 +86,9 @@ def _later_settings(spec: Object) -> list[str]:
     flags = ["--vectorized"] if env.get("vectorized") else []
     if "concurrency" in env:
         flags.append(f"--concurrency={env['concurrency']}")
-    return flags
+    if mode := _SNAPSHOT_MODES.get(env.get("snapshots")):
+        flags.append(f"--snapshots={mode}")
+    return flags if env.get("reuse", True) else [*flags, "--no-reuse"]
 
 
 def gateway_template(shard_set: Object, secret: Object | None, defaults: Defaults) -> Object:

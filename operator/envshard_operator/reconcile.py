@@ -47,7 +47,8 @@ class Reconciler:
 
     async def _converge(self, shard_set: Object) -> Findings:
         secret = await self._token(shard_set)
-        wanted = manifests.shards(shard_set, secret, self._defaults)
+        key = await self._snapshot_key(shard_set)
+        wanted = manifests.shards(shard_set, secret, self._defaults, key)
         shards = await self._run(shard_set, wanted)
 
         wanted = manifests.gateway(shard_set, secret, self._defaults)
@@ -61,13 +62,29 @@ class Reconciler:
         if shard_set["spec"]["auth"]["mode"] == "None":
             return None
         fresh = manifests.token_secret(shard_set, secrets.token_urlsafe(32))
-        secret = await self._read_own(shard_set, fresh)
+        return await self._own_secret(shard_set, fresh, "TokenMissing")
+
+    async def _snapshot_key(self, shard_set: Object) -> Object | None:
+        if shard_set["spec"]["env"].get("snapshots", "Never") == "Never":
+            return None
+        if not (name := shard_set["spec"].get("snapshotKeySecret")):
+            fresh = manifests.snapshot_key_secret(shard_set, secrets.token_urlsafe(32))
+            return await self._own_secret(shard_set, fresh, "SnapshotKeyMissing")
+        secret = await self._api.get("Secret", _key(shard_set).namespace, name)
+        if not (secret and secret.get("data", {}).get("key")):
+            message = f'spec.snapshotKeySecret names {name}, but no such Secret has a "key"'
+            raise Blocked("SnapshotKeyMissing", message)
+        return secret
+
+    async def _own_secret(self, shard_set: Object, fresh: Object, reason: str) -> Object:
+        """The Secret as it is, which is `fresh` if there was none."""
+        (field,), secret = fresh["stringData"], await self._read_own(shard_set, fresh)
         if secret is None:
             with _refusals(fresh):
                 secret = await self._api.create(fresh)
-        if not secret.get("data", {}).get("token"):
+        if not secret.get("data", {}).get(field):
             fix = "add one, or delete the Secret to have it made anew"
-            raise Blocked("TokenMissing", f'{_title(secret)} has no "token"; {fix}')
+            raise Blocked(reason, f'{_title(secret)} has no "{field}"; {fix}')
         return secret
 
     async def _run(self, shard_set: Object, wanted: list[Object]) -> Workload:

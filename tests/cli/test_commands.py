@@ -51,30 +51,50 @@ def test_run_draws_opaque_actions_from_the_given_ones():
         ("envshard status k8s://cartpole", "k8s://NAMESPACE/NAME"),
         ("envpod serve CartPole-v1 --kwargs [1]", "JSON object"),
         ("envpod serve CartPole-v1 --host 0.0.0.0", "ENVSHARD_TOKEN or --no-auth"),
+        ("envpod serve CartPole-v1 --snapshots step", "needs a secret in ENVSHARD_SNAPSHOT_KEY"),
+        ("envpod serve CartPole-v1 --concurrency 0", "1 or more"),
         ("envpod serve no_such_module:make --port 0", "No module named 'no_such_module'"),
     ],
 )
 def test_an_expected_failure_is_one_line(command, cause):
-    ran = call(*command.split(), env={**ENVIRON, "ENVSHARD_LOG_LEVEL": "error"})
+    environ = {**ENVIRON, "ENVSHARD_LOG_LEVEL": "error", "ENVSHARD_SNAPSHOT_KEY": ""}
+    ran = call(*command.split(), env=environ)
     assert ran.returncode == 1
     assert cause in ran.stderr and ran.stderr.count("\n") == 1
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("env", "problem"),
+    ("arguments", "problem", "settings"),
     [
-        ("CartPole-v1", None),
-        ("tests.support.envs:normalized_rewards", "state across resets"),
-        ("tests.support.envs:OwnGenerator", "other than np_random"),
+        ("CartPole-v1", None, {}),
+        ("envs:normalized_rewards", "state across", {"snapshots": "Periodic", "reuse": False}),
+        ("envs:OwnGenerator", "other than np_random", {"snapshots": "Periodic"}),
+        ("stateful:Duel --action a", "seed does not set", {"snapshots": "EveryStep"}),
+        ("envs:Entropy --action a", "seed does not set", {"replayable": False}),
+        ('stateful:waiter --action-json {"a":0}', None, {"concurrency": 64}),
+        ("stateful:vectors", None, {"vectorized": True}),
     ],
 )
-def test_check_says_whether_an_env_replays(env, problem):
-    found = report("check", env)
+def test_check_says_whether_an_env_replays_and_which_settings_it_needs(
+    arguments, problem, settings
+):
+    env, *rest = ("tests.support." * (":" in arguments) + arguments).split()
+    found = report("check", env, *rest)
     assert found["problem"] is None if problem is None else problem in found["problem"]
     manifest = yaml.safe_load(found["manifest"])
-    assert manifest["spec"]["env"] == {"id": env, "kwargs": {}, "replayable": problem is None}
-    assert found["step_ms"] > 0
+    assert manifest["spec"]["env"] == {"id": env, "kwargs": {}, "replayable": True, **settings}
+    assert found["step_ms"] > 0 and found["replayable"] == (problem is None)
+    if "replayable" in settings:
+        assert "Entropy.lock cannot be pickled" in found["snapshot_problem"]
+    else:
+        assert found["snapshot_problem"] is None and found["snapshot_kib"] > 0
+
+
+@pytest.mark.slow
+def test_check_notices_a_snapshot_that_leaves_state_out():
+    ran = call("envshard", "check", "tests.support.stateful:Forgetful", "--action", "a")
+    assert "# Snapshots do not work: a restored env went on otherwise" in ran.stdout
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])

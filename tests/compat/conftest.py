@@ -10,7 +10,7 @@ from tests.support.shards import ENVIRON, first_release
 @pytest.fixture(scope="session")
 def first(tmp_path_factory):
     python, folder = first_release(tmp_path_factory.mktemp("first"))
-    said = subprocess.check_output([python.with_name("envshard"), "--version"], text=True)
+    said = subprocess.check_output([python.with_name("envshard"), "--version"], env={}, text=True)
     assert said == "0.1.0\n"
     return python, folder
 

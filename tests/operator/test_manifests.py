@@ -168,3 +168,18 @@ def test_the_set_is_left_as_it_was():
     before = copy.deepcopy(parent)
     manifests.shards(parent, SECRET, DEFAULTS)
     assert parent == before
+
+
+def test_later_settings_are_flags_so_that_an_old_image_refuses_them():
+    env = {"id": "a", "concurrency": 8, "snapshots": "EveryStep", "reuse": False}
+    key = {"metadata": {"name": "mine", "uid": "u"}, "data": {"key": "a2V5"}}
+    pod = shard_template(shard_set(env=env), SECRET, DEFAULTS, key)
+    flags = pod["spec"]["containers"][0]["command"][2:]
+    assert flags == ["--concurrency=8", "--snapshots=step", "--no-reuse"]
+    source = variables(pod)["ENVSHARD_SNAPSHOT_KEY"]
+    assert source == {"secretKeyRef": {"name": "mine", "key": "key"}}
+
+
+def test_later_settings_at_their_defaults_change_no_pod():
+    defaults = {"vectorized": False, "snapshots": "Never", "reuse": True}
+    assert template(env={"id": "a", **defaults}) == template(env={"id": "a"})

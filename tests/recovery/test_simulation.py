@@ -100,7 +100,7 @@ def hurt(world):
     rng, cores = world.rng, [driver.core for driver in world.drivers]
     node, fault = rng.choice(list(world.nodes.values())), rng.randrange(7)
     if fault < 2:
-        homes = [h for c in cores for k in c.fleet.links.values() for h in c.slots.homes_on(k)]
+        homes = [h for c in cores for k in c.fleet.links.values() for h in c.slots.homes.on(k)]
         suspicions = [home.slot.suspicion for home in homes if home.slot.suspicion]
         # A request that is in flight at enough deaths is taken for their cause, rightly or not.
         if not any(each.strikes or each.unexplained > 5 for each in suspicions):
@@ -158,8 +158,13 @@ def simulate(seed, fault_rate, bombs=(), **settings):
             hurt(world)
 
     with ExitStack() as patches:
-        for module in ("envpod.worker.hosts.serial", "envpod.worker.slot"):
+        for module in (
+            "envpod.worker.hosts.serial",
+            "envpod.worker.slot",
+            "envpod.worker.saving_slot",
+        ):
             patches.enter_context(patch(f"{module}.monotonic", ticks.__next__))
+        patches.enter_context(patch("envpod.worker.saving_slot._ENV_TIME_FOR_A_SNAPSHOT", 3))
         patches.enter_context(patch("envshard.core.log._MAX_BYTES", 3000))
         patches.enter_context(patch("envshard.core.log._BYTES", 3000))
         patches.enter_context(patch("envshard.sync.session.Session._keep_house", lambda _: None))
@@ -173,6 +178,13 @@ def simulate(seed, fault_rate, bombs=(), **settings):
 @given(st.integers(0, 2**32), st.sampled_from([0.02, 0.1, 0.3]))
 def test_every_result_equals_a_plain_envs_whatever_goes_wrong(seed, fault_rate):
     _, stats = simulate(seed, fault_rate)
+    assert [each.lost for each in stats] == [0, 0, 0]
+
+
+@seeded(30)
+@given(st.integers(0, 2**32), st.sampled_from(["periodic", "step"]))
+def test_every_result_equals_a_plain_envs_with_snapshots_too(seed, mode):
+    _, stats = simulate(seed, 0.1, snapshots=mode, snapshot_key="key")
     assert [each.lost for each in stats] == [0, 0, 0]
 
 
@@ -207,7 +219,7 @@ def test_groups_of_two_trainers_take_turns_on_shards_that_are_too_small_for_all(
 
 def test_the_simulated_faults_do_reach_every_kind_of_recovery():
     FAULTS.clear()
-    stats = [each for seed in range(5) for each in simulate(seed, 0.1)[1]]
+    stats = [each for seed in range(12) for each in simulate(seed, 0.1)[1]]
     for name in ("replayed", "moved", "reconnects", "recreated_workers"):
         assert any(getattr(each, name) for each in stats), name
     assert min(FAULTS[kind] for kind in ("during a retry", "otherwise")) >= 10

@@ -6,6 +6,7 @@ import numpy as np
 from gymnasium.spaces import Space
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
+from envshard.wire.spaces import Opaque
 from tests.support.envs import any_env
 
 
@@ -35,9 +36,9 @@ def assert_same(got, want):
 class Twins:
     """A remote vector and a local one, which must agree at every call."""
 
-    def __init__(self, pool, n, kwargs=None, mode=AutoresetMode.NEXT_STEP, seed=0):
+    def __init__(self, pool, n, kwargs=None, mode=AutoresetMode.NEXT_STEP, seed=0, make=any_env):
         self.remote = pool.vector(n, kwargs=kwargs, autoreset_mode=mode)
-        makers = [lambda: any_env(**copy.deepcopy(kwargs or {}))] * n
+        makers = [lambda: make(**copy.deepcopy(kwargs or {}))] * n
         self.local = SyncVectorEnv(makers, autoreset_mode=mode)
         self.local.action_space.seed(seed)
         self.episodes = np.zeros(n, int)
@@ -52,12 +53,16 @@ class Twins:
 
     def step(self, count=1, actions=None):
         for _ in range(count):
-            batch = self.local.action_space.sample() if actions is None else actions
+            batch = self._sample() if actions is None else actions
             _, _, terminated, truncated, _ = self.both("step", batch)
             ended = terminated | truncated
             self.episodes += ended
             if self._manual and ended.any():
                 self.both("reset", options={"reset_mask": ended})
+
+    def _sample(self):
+        is_opaque = isinstance(self.local.single_action_space, Opaque)
+        return [0] * self.local.num_envs if is_opaque else self.local.action_space.sample()
 
     def play(self, episodes, actions=None):
         """Until every env has ended this many more."""

@@ -17,6 +17,7 @@ ROOT = Path(__file__).parents[2]
 ENVIRON = {
     **{name: value for name, value in os.environ.items() if not name.startswith("ENVSHARD_")},
     "PYTHONPATH": str(ROOT),
+    "ENVSHARD_SNAPSHOT_KEY": "the tests' key",
     "OPENBLAS_NUM_THREADS": "1",
 }
 

@@ -98,6 +98,24 @@ spec:
                       type: integer
                       minimum: 1
                       maximum: 65536
+                    snapshots:
+                      description: >-
+                        When envs are pickled, so that state which a replay cannot rebuild outlives
+                        a pod. If unset, Never. Needs an image of 0.2.0 or later.
+                      type: string
+                      enum: [Never, Periodic, EveryStep]
+                    reuse:
+                      description: >-
+                        Whether an instance may serve several asyncio or JSON episodes. If unset,
+                        true. Needs an image of 0.2.0 or later.
+                      type: boolean
+                snapshotKeySecret:
+                  description: >-
+                    A Secret whose "key" signs snapshots, for checkpoints that must outlive the
+                    set. If unset, the operator makes NAME-snapshot-key.
+                  type: string
+                  maxLength: 253
+                  pattern: '^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$'
                 image:
                   description: >-
                     An image that holds envshard and the env. If empty, the chart's shardImage,

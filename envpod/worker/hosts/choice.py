@@ -41,7 +41,8 @@ def start(
             unwanted = signal.made
     host = LoopHost(settings, vitals, settings.concurrency or settings.slots)
     if unwanted is not None:
-        host.make(instance := Instance(b"", lambda: unwanted))
+        instance = Instance(b"", lambda: unwanted)
+        host.run(instance, instance.make())
         host.discard(instance)
         host.close()
     return build(maker, host)

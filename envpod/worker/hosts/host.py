@@ -17,8 +17,8 @@ class Host(Protocol):
     def is_full(self) -> bool:
         """No call can start until another has ended."""
 
-    def make(self, instance: Instance) -> None:
-        """Make an instance that belongs to no slot, and wait for it."""
+    def run(self, instance: Instance, work: Coroutine[Any, Any, Any]) -> None:
+        """Before serving: run something on an instance that has no slot, and wait for it."""
 
     def take_turn(self, jobs: deque[Job]) -> None:
         """Run or start some of one client's calls, and drop the jobs that have none left."""

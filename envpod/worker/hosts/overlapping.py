@@ -50,10 +50,10 @@ class OverlappingHost:
         self._is_clearing &= bool(self._running)
         return self._is_clearing or len(self._running) >= self.concurrency
 
-    def make(self, instance: Instance) -> None:
+    def run(self, instance: Instance, work: Coroutine[Any, Any, Any]) -> None:
         async def attempt() -> BaseException | None:
             try:
-                await instance.make()
+                await work
             except BaseException as error:
                 return error
             return None

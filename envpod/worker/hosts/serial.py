@@ -1,8 +1,9 @@
 """Runs one env call at a time, on the main thread. The supervisor times it, through the vitals."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from time import monotonic
+from typing import Any
 
 from envpod.vitals import (
     ACTIVITY,
@@ -34,9 +35,9 @@ class SerialHost:
         vitals[CONCURRENCY] = 1
         self._unwanted: deque[Instance] = deque()
 
-    def make(self, instance: Instance) -> None:
+    def run(self, instance: Instance, work: Coroutine[Any, Any, Any]) -> None:
         instance.pulse, global_random.current = self._vitals, instance.streams
-        run_blocking(instance.make())
+        run_blocking(work)
 
     def take_turn(self, jobs: deque[Job]) -> None:
         run_blocking(self._take_turn(jobs))

@@ -1,0 +1,95 @@
+"""A slot that sends snapshots with its results, and can be rebuilt from one."""
+
+from time import monotonic
+from typing import Any
+
+from envpod import vitals as v
+from envpod.settings import Settings
+from envpod.worker.instance import ENV_ERRORS, Instance
+from envpod.worker.slot import Counts, Row, Slot
+from envpod.worker.snapshots import SnapshotError, Snapshots, State
+from envshard.wire import messages as m
+from envshard.wire import values
+
+_ENV_TIME_FOR_A_SNAPSHOT = 50  # Times what the last one took, so that they cost 2%.
+_MAX_ENTRIES_BETWEEN = 25_000  # Two such stretches must fit a client's journal.
+
+
+class SavingSlot(Slot):
+    def __init__(
+        self,
+        opened: m.Open,
+        instance: Instance,
+        counts: Counts,
+        settings: Settings,
+        snapshots: Snapshots,
+    ) -> None:
+        super().__init__(opened, instance, counts, settings.replayable)
+        self._snapshots, self._saves_always = snapshots, settings.snapshots == "step"
+        self._seconds_left = 0.0  # Of the env's own time, until the next snapshot.
+        self._entries_left = 0
+        self._problem: str | None = None
+
+    async def step(self, action: Any, is_encoded: bool, then_reset: bool) -> Row | m.Failed:
+        began = monotonic()
+        return self._with_snapshot(await super().step(action, is_encoded, then_reset), began)
+
+    async def reset(self, reset: m.Reset) -> Row | m.Failed:
+        began = monotonic()
+        return self._with_snapshot(await super().reset(reset), began)
+
+    async def run(self, request: m.Asked) -> m.SlotReply:
+        began, self.is_handed_over = monotonic(), False
+        if isinstance(request, m.Save):
+            snapshot = self._take()
+            self.is_handed_over = not (self._replayable or snapshot.problem)
+            return m.Saved(self.number, self.seq, snapshot)
+        if isinstance(request, m.Replay) and m.LoadSnapshot in map(type, request.entries[:1]):
+            return await self._load(request.entries[0])
+        reply = await super().run(request)
+        if isinstance(reply, m.Returned) and reply.changed and self._is_due(began):
+            reply.snapshot = self._take()
+        return reply
+
+    def _with_snapshot(self, row: Row | m.Failed, began: float) -> Row | m.Failed:
+        self.is_handed_over = False
+        if isinstance(row, m.Failed) or not self._is_due(began):
+            return row
+        event = row[6] or m.Event(0, False)
+        event.snapshot = self._take()
+        return (*row[:6], event)
+
+    def _is_due(self, began: float) -> bool:
+        self._seconds_left -= monotonic() - began
+        self._entries_left -= 1
+        return self._saves_always or self._seconds_left <= 0 or self._entries_left <= 0
+
+    def _take(self) -> m.Snapshot:
+        instance = self.instance
+        instance.pulse[v.BEAT] = began = monotonic()
+        state = State(instance.streams.save(), self._checksum, self._count)
+        try:
+            assert instance.env is not None, "the slot has no env to save"
+            data = self._snapshots.take(instance.env, instance.kwargs, state, not self._problem)
+        except ENV_ERRORS as error:
+            data, self._problem = b"", self._problem or values.printable(str(error))[:2000]
+        else:
+            self._problem = None
+        seconds = monotonic() - began
+        self._seconds_left = _ENV_TIME_FOR_A_SNAPSHOT * seconds
+        self._entries_left = _MAX_ENTRIES_BETWEEN
+        self._counts.snapshots.append((seconds, len(data)))
+        return m.Snapshot(data, self._count, self._problem)
+
+    async def _load(self, entry: Any) -> m.SlotReply:
+        try:
+            state = await self.instance.replace(
+                lambda: self._snapshots.load(entry.data, self.instance.kwargs)
+            )
+            self.instance.streams.restore(state.streams)
+        except SnapshotError as error:
+            return self.failed("request", str(error))
+        except ENV_ERRORS as error:
+            return self._failure(error)
+        self._checksum, self._count = state.checksum, state.count
+        return m.Replayed(self.number, self.seq, 1, self._checksum)

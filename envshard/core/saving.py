@@ -1,0 +1,84 @@
+"""Slots' journals into a checkpoint, and out of one."""
+
+from collections.abc import Sequence
+
+from envshard.core import outcomes
+from envshard.core.journal import Journal, Mark, Run
+from envshard.core.state import Slot
+from envshard.errors import EpisodeLost
+from envshard.wire import checkpoints as stored
+from envshard.wire import messages as m
+from envshard.wire import values
+
+_CALLS = {
+    stored.Vector: "a vector; restore it with a blocking pool (envshard.connect or local)",
+    stored.Env: "a single env; restore it with a blocking pool (envshard.connect or local)",
+    stored.Episode: "an episode; restore it with an asyncio pool (envshard.aio)",
+}
+
+
+def save(
+    slots: Sequence[Slot],
+    holder: stored.Vector | stored.Env | stored.Episode,
+    welcome: m.Welcome,
+    code: str | None,
+) -> bytes:
+    """None of the slots may have a request."""
+    env = welcome.env, welcome.kwargs, welcome.spaces, bool(welcome.native_mode)
+    return stored.encode(stored.Checkpoint(*env, code, [*map(_store_slot, slots)], holder))
+
+
+def check_fits(checkpoint: stored.Checkpoint, welcome: m.Welcome, kinds: tuple[type, ...]) -> None:
+    if not isinstance(checkpoint.holder, kinds):
+        raise ValueError(f"the checkpoint is of {_CALLS[type(checkpoint.holder)]}")
+    theirs, ours = values.decode(checkpoint.kwargs), values.decode(welcome.kwargs)
+    if checkpoint.env != welcome.env:
+        difference = f"it is of {checkpoint.env!r}, and the shards serve {welcome.env!r}"
+    elif values.encode_sorted(theirs) != values.encode_sorted(ours):
+        difference = f"its kwargs are {theirs}, and the shards' are {ours}"
+    elif checkpoint.spaces != welcome.spaces:
+        difference = f"the shards serve {welcome.env!r} with other spaces"
+    elif checkpoint.vectorized != bool(welcome.native_mode):
+        difference = f"it was saved with vectorized={checkpoint.vectorized}"
+    else:
+        return
+    raise ValueError(f"the checkpoint is of another env: {difference}")
+
+
+def fill(journal: Journal, saved: stored.Slot, since: int) -> Journal:
+    """The journal takes no step from the log's rounds before `since`."""
+    journal.prologue = _load_run(saved.prologue, since)
+    journal.runs = [_load_run(run, since) for run in saved.runs]
+    for run in journal.runs[:-1]:
+        run.until = since
+    marks = (Mark(mark.snapshot, journal.runs[mark.run], mark.count) for mark in saved.marks)
+    journal.marks = tuple(marks)
+    return journal
+
+
+def _store_slot(slot: Slot) -> stored.Slot:
+    journal = slot.journal
+    if slot.loss:
+        raise slot.loss
+    if journal.gap:
+        raise EpisodeLost(f"{slot} cannot be saved: {journal.gap}", **outcomes.evidence(slot))
+    marks = [stored.Mark(k.snapshot, journal.position_of(k), k.count) for k in journal.marks]
+    prologue, *runs = map(_store_run, (journal.prologue or Run(), *journal.runs))
+    return stored.Slot(slot.kwargs, slot.width, prologue, runs, marks)
+
+
+def _store_run(run: Run) -> stored.Run:
+    entries = [
+        entry if isinstance(entry, m.Reset | m.Call) else stored.Actions(entry)
+        for entry in run.entries
+        if not isinstance(entry, m.LoadSnapshot)
+    ]
+    return stored.Run(entries, run.checksum, run.finished, run.omitted)
+
+
+def _load_run(saved: stored.Run, since: int) -> Run:
+    run = Run([], saved.checksum, saved.omitted, 0, since, omitted=saved.omitted)
+    run.finished = saved.finished
+    for entry in saved.entries:
+        run.add(entry.column if isinstance(entry, stored.Actions) else entry)
+    return run

@@ -1,0 +1,58 @@
+"""One run, one version of the env: which shards a pool may use while their code is changing."""
+
+from collections.abc import Iterable
+
+from envshard.core.link import Link
+from envshard.errors import Unavailable
+
+
+def is_same_code(one: str | None, other: str | None) -> bool:
+    """A shard of the first release announces no code, and matches any."""
+    return one is None or other is None or one == other
+
+
+class Versions:
+    def __init__(self, accepts_new_code: bool) -> None:
+        self.code: str | None = None
+        self.has_snapshots = False  # Then a shard that cannot load them is a last resort.
+        self.refusal: Unavailable | None = None  # Why no shard is left, if it is their code.
+        self._accepts_new_code = accepts_new_code
+
+    def choose(self, links: Iterable[Link]) -> list[Link]:
+        """The shards on which slots may be opened now."""
+        staying = [k for k in links if k.welcome and k.may_come_up and not k.draining]
+        self.code = self.code or next((link.code for link in staying if link.code), None)
+        own = [link for link in staying if is_same_code(link.code, self.code)]
+        self.refusal = None
+        if staying and not own:
+            newest = staying[-1].code
+            if self._accepts_new_code:
+                own = [link for link in staying if link.code == newest]
+            else:
+                self.refusal = Unavailable(_change(self.code, newest, "this pool began", _REFUSAL))
+        if self.has_snapshots:
+            own = [link for link in own if link.snapshots != "never"] or own
+        return [link for link in own if link.usable]
+
+    def adopt(self, link: Link) -> str | None:
+        """A slot has been opened there. Returns a warning if that is the first on new code."""
+        if is_same_code(link.code, self.code):
+            return None
+        before, self.code = self.code, link.code
+        return _change(before, link.code, "this pool began", _WARNING)
+
+    def check_checkpoint(self, code: str | None) -> str | None:
+        """Returns a warning, or raises Unavailable, if it was saved under other code."""
+        if is_same_code(code, self.code):
+            return None
+        if not self._accepts_new_code:
+            raise Unavailable(_change(code, self.code, "the checkpoint was saved", _REFUSAL))
+        return _change(code, self.code, "the checkpoint was saved", _WARNING)
+
+
+_WARNING = 'results from here on come from the new code (on_new_code="raise" would stop instead)'
+_REFUSAL = 'pass on_new_code="warn" to go on with the new code'
+
+
+def _change(old: str | None, new: str | None, event: str, consequence: str) -> str:
+    return f"the env's code was {old} when {event}, and the shards now have {new}; {consequence}"

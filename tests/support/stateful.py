@@ -1,0 +1,120 @@
+"""Envs that replay alone cannot rebuild, and some that snapshots cannot either."""
+
+import asyncio
+import os
+import random
+import threading
+import time
+import uuid
+from pathlib import Path
+
+import gymnasium
+
+from tests.support.envs import Puppet, any_env
+
+
+def note(path, line):
+    with open(path, "a") as file:
+        print(line, file=file)
+
+
+class Duel:
+    """Its opponent is sampled, and its prompt holds a uuid. Each observation is the whole game."""
+
+    def __init__(self, calls=os.devnull, length=None):
+        self.calls, self.length = calls, length
+
+    def reset(self, seed=None):
+        self.moves = [uuid.uuid4().hex]
+        note(self.calls, "reset")
+        return tuple(self.moves), {}
+
+    def step(self, action):
+        note(self.calls, action)
+        self.moves += action, self.think()
+        return tuple(self.moves), random.random(), len(self.moves) // 2 == self.length, False, {}
+
+    def think(self):
+        return os.urandom(4).hex()
+
+    def close(self):
+        note(self.calls, f"closed-{getattr(self, 'moves', [''])[0]}")
+
+
+class AsyncDuel(Duel):
+    async def step(self, action):
+        await asyncio.sleep(0)
+        return super().step(action)
+
+
+class Swelling(Puppet):
+    """Can be told to hold what cannot be pickled, or what is too large."""
+
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs)
+        self.lock, self.kept = None, {}
+
+    def grab(self):
+        self.kept["guard"] = threading.Lock()
+
+    def hoard(self):
+        self.kept["noise"] = os.urandom(33 * 2**20)
+
+    def drop(self):
+        self.kept.clear()
+
+    def variables(self):
+        return dict(os.environ)
+
+
+class Counter(Swelling):
+    """Its observation counts its episodes and calls, which outlive a reset."""
+
+    pokes = 0
+
+    def reset(self, *, seed=None, options=None):
+        return super().reset(seed=seed)[0] + self.resets, {}
+
+    def poke(self):
+        self.pokes += 1
+
+    def step(self, action):
+        observation, *rest = super().step(action)
+        return observation + 1000 * self.pokes + self.resets, *rest
+
+
+class Tripwire(Swelling):
+    """Leaves a mark when it is unpickled."""
+
+    def __setstate__(self, state):
+        self.__dict__ = state
+        if state["level"]:
+            Path(state["journal"]).with_name("unpickled").touch()
+
+
+class Forgetful(Swelling):
+    def __getstate__(self):
+        return {**vars(self), "steps": 0}
+
+
+class Waiter(Swelling):
+    def step(self, action):
+        time.sleep(0.03)
+        return super().step(action)
+
+
+def sparse_rewards():
+    env = gymnasium.make("FrozenLake-v1", desc=["SFF", "FFG"], max_episode_steps=12)
+    return gymnasium.wrappers.NormalizeReward(env)
+
+
+def stateful(id="Counter", **kwargs):
+    return globals()[id](**kwargs) if id in globals() else any_env(id, **kwargs)
+
+
+def waiter():
+    return Waiter(length=2)
+
+
+def vectors(num_envs):
+    return gymnasium.make_vec("CartPole-v1", num_envs)
