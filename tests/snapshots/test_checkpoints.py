@@ -182,12 +182,11 @@ def test_a_snapshot_is_not_unpickled_unless_this_key_signed_it_for_this_env(tmp_
 def test_a_checkpoint_of_release_0_2_opens(snapshots):
     """Each file is a vector of three, after `reset(seed=0)`, `set_attr` and 5 steps of 1."""
     env, kwargs = STATEFUL, {"id": "Counter", "length": 10}
-    with envshard.local(env, shards=1, snapshots=snapshots) as pool:
-        with Twins(pool, 3, kwargs, make=stateful) as twins:
-            twins.both("set_attr", "level", 2)
-            twins.step(5, [1, 1, 1])
-            path = STORED / f"checkpoint-1-{snapshots}.bin"
-            if not path.exists():
-                path.write_bytes(twins.remote.save())
-            twins.remote = pool.restore(path.read_bytes())
-            twins.play(episodes=2, actions=[1, 1, 1])
+    with (
+        envshard.local(env, shards=1, snapshots=snapshots) as pool,
+        Twins(pool, 3, kwargs, make=stateful) as twins,
+    ):
+        twins.both("set_attr", "level", 2)
+        twins.step(5, [1, 1, 1])
+        twins.remote = pool.restore((STORED / f"checkpoint-1-{snapshots}.bin").read_bytes())
+        twins.play(episodes=2, actions=[1, 1, 1])

@@ -158,7 +158,7 @@ def test_a_periodic_snapshot_is_checked_by_the_steps_after_it():
 
 @pytest.mark.parametrize("mode", ["periodic", "step"])
 def test_an_env_that_is_not_replayable_is_handed_over_and_never_copied(shards, tmp_path, mode):
-    flags, calls = (DUEL, *OPEN, "--no-replay", "--snapshots", mode), tmp_path / "calls"
+    flags, calls = (DUEL, *OPEN, "--no-replay", "--no-reuse", "--snapshots", mode), tmp_path / "calls"
     first, port = shards.start(*flags), free_port()
 
     async def main():
@@ -191,6 +191,7 @@ def test_without_replay_a_death_loses_only_the_episodes_whose_step_was_in_flight
         envs.send([gate.action], env_id=[1])
         gate.wait_for(1)
         kill_worker(local_shard(pool))
+        wait_until(lambda: pool.stats.replayed)
         envs.send([0], env_id=[0])
         with pytest.warns(RuntimeWarning, match="env 1 is lost"):
             observations, _, _, truncated, _ = envs.recv()
