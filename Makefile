@@ -3,12 +3,13 @@ BIN := .venv/bin
 HELM ?= helm
 FIRST_RELEASE := 2d3fcaa
 PIP = -m pip install --quiet --constraint constraints.txt
-PYTEST := -m pytest -q -n 3 $(addprefix --ignore tests/,cluster compat trainers peers)
+PYTEST := -m pytest -q -n 3 $(addprefix --ignore tests/,cluster compat libraries llm trainers peers)
 
 # The tests start hundreds of processes, and each would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-cluster test-compat test-trainers test-peers test-oldest lint soak fuzz \
+.PHONY: demo test test-slow test-cluster test-compat test-libraries test-trainers test-peers \
+	test-oldest lint soak fuzz \
 	bench bench-cluster constraints
 
 demo: .venv/.base
@@ -42,6 +43,9 @@ test-compat: .venv/.dev .venv-first/.installed
 
 test-trainers: .venv-trainers/.ready
 	.venv-trainers/bin/pytest -q tests/trainers
+
+test-libraries: .venv-libraries/.ready
+	.venv-libraries/bin/pytest -q tests/libraries
 
 test-peers: .venv-peers/.ready
 	.venv-peers/bin/pytest -q tests/peers

@@ -1,7 +1,7 @@
 """Reinforcement-learning environments as a service: reset and step remote shards in parallel."""
 
 from envshard import aio
-from envshard.core.pool import EnvInfo, ShardInfo
+from envshard.core.info import EnvInfo, ShardInfo
 from envshard.core.slots import Stats
 from envshard.errors import (
     AuthError,
@@ -9,6 +9,7 @@ from envshard.errors import (
     EnvError,
     EnvShardError,
     EpisodeLost,
+    InvalidAction,
     ProtocolError,
     Unavailable,
 )
@@ -23,6 +24,7 @@ __all__ = [
     "EnvInfo",
     "EnvShardError",
     "EpisodeLost",
+    "InvalidAction",
     "Pool",
     "ProtocolError",
     "RemoteEnv",

@@ -65,6 +65,10 @@ class RemoteAttributeError(EnvError, AttributeError):
     """The remote env has no such attribute."""
 
 
+class InvalidAction(EnvShardError, ValueError):
+    """The env refused an action before it moved, so its episode goes on."""
+
+
 class UsageError(EnvShardError, RuntimeError):
     """A call came at the wrong time, such as a step after `close`. No env has moved."""
 

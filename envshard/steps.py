@@ -7,7 +7,18 @@ from envshard.errors import ProtocolError
 from envshard.wire import columns, values
 from envshard.wire import messages as m
 
-Step = tuple[Any, float, bool, bool, dict[str, Any]]
+Step = tuple[Any, Any, bool, bool, dict[str, Any]]
+
+
+class AgentFlags(dict[Any, Any]):
+    """`terminated` or `truncated` for each agent. It is true once that has ended the episode."""
+
+    def __init__(self, flags: Any = (), ends_episode: bool = False) -> None:
+        super().__init__(flags)
+        self._ends_episode = ends_episode
+
+    def __bool__(self) -> bool:
+        return self._ends_episode
 
 
 class Steps(dict[int, Any]):
@@ -15,12 +26,23 @@ class Steps(dict[int, Any]):
 
     def __init__(self, on_repr: values.OnRepr) -> None:
         self._on_repr = on_repr
+        self.new_spaces: bytes | None = None  # From the last reset that changed them.
 
     def put(self, rows: Rows, outcomes: m.Outcomes) -> None:
         count, given = len(rows.indices), outcomes.infos
         infos = [{} for _ in range(count)] if given is None else self._decode(given, rows)
         observations = self._decode(outcomes.observations, rows)
-        scores = m.SCORE.iter_unpack(outcomes.scores)
+        scores = [*m.SCORE.iter_unpack(outcomes.scores)]
+        for event in outcomes.events:
+            self.new_spaces = event.spaces or self.new_spaces
+            if event.score:
+                own = Rows([rows.slots[event.at]])
+                reward, *by_agent = self._decode([event.score], own)[0] or [None]
+                flags = scores[event.at][1:]
+                scores[event.at] = (
+                    reward,
+                    *(map(AgentFlags, by_agent, flags) if by_agent else flags),
+                )
         for index, observation, score, info in zip(rows.indices, observations, scores, infos):  # noqa: B905
             self.setdefault(index, (observation, *score, info))
 

@@ -10,14 +10,14 @@ from typing import Any, cast
 
 from envpod.api import values as json_values
 from envshard import CapacityError, EnvError, EnvInfo, EpisodeLost, Unavailable, aio
-from envshard.wire import values
+from envshard.wire import CONTAINS, values
 
 _CONNECT_SECONDS = 10.0
 _ENDED_BYTES = 2**26
 _ENDED_OVERHEAD = 2**12
 _KEPT_KEYS = 1024
 
-Step = tuple[Any, float, bool, bool, dict[str, Any]]
+Step = tuple[Any, Any, bool, bool, dict[str, Any]]
 
 
 class UnknownEpisode(LookupError):
@@ -109,6 +109,12 @@ class Episodes:
             raise outcome.with_traceback(None)
         return cast(Step, outcome)
 
+    async def call(self, name: Hashable, attribute: str) -> Any:
+        entry = self.find(name)
+        async with entry.turn:
+            self._touch(name, entry)
+            return await entry.episode.call(attribute)
+
     async def end(self, name: Hashable) -> bool:
         """Returns whether the episode was under way."""
         if ended := self._ended.pop(name, None):
@@ -144,7 +150,7 @@ class Episodes:
             raise entry.last[2].with_traceback(None)
         if self._live.get(name) is not entry:
             raise UnknownEpisode("the episode is over")
-        checked = json_values.parse(self._served.action_space, action, "action")
+        checked = await self._check(entry, action)
         outcome: Step | Exception
         try:
             outcome = await entry.episode.step(checked)
@@ -158,6 +164,15 @@ class Episodes:
         self._touch(name, entry)
         if entry.episode.done and self._live.get(name) is entry:
             await self._retire(name, entry)
+
+    async def _check(self, entry: Entry, action: Any) -> Any:
+        space = self._served.action_space
+        if not self._served.details.get("decides_actions"):
+            return json_values.parse(space, action, "action")
+        parsed = json_values.parse(json_values.with_any_text(space), action, "action")
+        if not await entry.episode.call(CONTAINS, parsed):
+            raise json_values.InvalidField("action", "the env's action space does not contain it")
+        return parsed
 
     async def _retire(self, name: Hashable, entry: Entry) -> None:
         self._ended[name] = self._live.pop(name)

@@ -5,11 +5,12 @@ import uuid
 from contextlib import suppress
 from typing import Any
 
-from fastapi import APIRouter, Response, WebSocket, WebSocketDisconnect
+from fastapi import APIRouter, HTTPException, Request, Response, WebSocket, WebSocketDisconnect
 from gymnasium import spaces
 
 from envpod.api import guard
 from envpod.api.episodes import Episodes, UnknownEpisode
+from envpod.api.sessions import PARSE_ERROR, SERVER_ERROR, Sessions, rpc_failure
 from envpod.api.values import InvalidField, dumps, respond
 from envshard import CapacityError, EnvError, EnvShardError
 from envshard.wire.spaces import describe
@@ -23,10 +24,14 @@ _CODES: dict[type[Exception], str] = {
     EnvShardError: "SESSION_ERROR",
 }
 
+_OF_SESSIONS = "reset", "step", "state", "mcp"
+
 
 class Conversation:
-    def __init__(self, episodes: Episodes) -> None:
-        self._episodes = episodes
+    def __init__(self, episodes: Episodes, session: str | None = None) -> None:
+        """`session` is one that was created over /mcp, and outlives this connection."""
+        self._episodes, self._sessions = episodes, Sessions(episodes)
+        self._session, self._owns_session = session, session is None
         self._state: dict[str, Any] = {"episode_id": None, "step_count": 0}
 
     async def answer(self, text: bytes) -> dict[str, Any] | None:
@@ -44,7 +49,10 @@ class Conversation:
                 raise InvalidField(
                     "message", "expected an object with `type` and an object as `data`"
                 )
-            match message.get("type"):
+            if (kind := message.get("type")) in _OF_SESSIONS and await self._serves_openenv():
+                self._session = self._session or await self._sessions.create()
+                return await self._sessions.send(self._session, kind, data)
+            match kind:
                 case "reset":
                     return await self._reset(data)
                 case "step":
@@ -58,6 +66,22 @@ class Conversation:
             return _error(
                 next(c for kind, c in _CODES.items() if isinstance(error, kind)), str(error)
             )
+
+    async def answer_rpc(self, text: bytes) -> dict[str, Any]:
+        """For /mcp, on a WebSocket."""
+        try:
+            self._session = self._session or await self._sessions.create()
+        except EnvShardError as error:
+            return rpc_failure(SERVER_ERROR, str(error))
+        return await _answer_rpc(self._sessions, text, self._session)
+
+    async def end(self) -> None:
+        await self._episodes.end(self)
+        if self._session and self._owns_session:
+            await self._sessions.end(self._session)
+
+    async def _serves_openenv(self) -> bool:
+        return (await self._episodes.served()).library == "openenv"
 
     async def _reset(self, data: dict[str, Any]) -> dict[str, Any]:
         seed, episode_id = data.pop("seed", None), data.pop("episode_id", None)
@@ -80,7 +104,7 @@ class Conversation:
             data.pop("metadata", None)
         observation, reward, terminated, truncated, info = await self._episodes.step(self, action)
         self._state["step_count"] += 1
-        return await self._observed(observation, reward, terminated or truncated, info)
+        return await self._observed(observation, reward, bool(terminated or truncated), info)
 
     async def _observed(
         self, observation: Any, reward: float | None, done: bool, info: dict[str, Any]
@@ -89,6 +113,14 @@ class Conversation:
             observation = {"value": observation}
         data = {"observation": observation, "reward": reward, "done": done}
         return {"type": "observation", "data": data | ({"metadata": info} if info else {})}
+
+
+async def _answer_rpc(sessions: Sessions, text: bytes, session: str | None) -> dict[str, Any]:
+    try:
+        request = None if guard.is_too_deep(text) else json.loads(text)
+    except ValueError:
+        return rpc_failure(PARSE_ERROR, "Parse error")
+    return await sessions.answer_rpc(request, session)
 
 
 def _error(code: str, message: str) -> dict[str, Any]:
@@ -104,27 +136,39 @@ def _schema(space: spaces.Space[Any], lone_field: str) -> dict[str, Any]:
 def routes(episodes: Episodes) -> APIRouter:
     router = APIRouter(tags=["OpenEnv"])
 
+    async def openenv_routes() -> Any:
+        if own := (await episodes.served()).details.get("openenv"):
+            return own
+        raise HTTPException(404, "this route is only for an OpenEnv Environment")
+
     @router.websocket("/ws")
+    @router.websocket("/mcp")
     async def converse(socket: WebSocket) -> None:
-        conversation = Conversation(episodes)
+        conversation = Conversation(episodes, socket.query_params.get("session_id"))
+        answer = conversation.answer
+        if socket.url.path.endswith("/mcp"):
+            await openenv_routes()
+            answer = conversation.answer_rpc
         await socket.accept()
         try:
             with suppress(WebSocketDisconnect):
                 while (received := await socket.receive())["type"] == "websocket.receive":
-                    reply = await conversation.answer(
+                    reply = await answer(
                         received.get("bytes") or (received.get("text") or "").encode()
                     )
                     if reply:
                         await socket.send_text(dumps(reply))
-                    if not reply or reply["data"].get("code") == "CAPACITY_REACHED":
+                    if not reply or reply.get("data", {}).get("code") == "CAPACITY_REACHED":
                         await socket.close()
                         return
         finally:
-            await episodes.end(conversation)
+            await conversation.end()
 
     @router.get("/schema")
     async def schema() -> Response:
         served = await episodes.served()
+        if own := served.details.get("openenv"):
+            return respond(own["schema"])
         state = {"episode_id": {"type": ["string", "null"]}, "step_count": {"type": "integer"}}
         return respond(
             {
@@ -134,9 +178,21 @@ def routes(episodes: Episodes) -> APIRouter:
             }
         )
 
+    @router.get("/state")
+    async def fresh_state() -> Response:
+        return respond((await openenv_routes())["state"])
+
+    @router.post("/mcp")
+    async def mcp(request: Request) -> Response:
+        await openenv_routes()
+        return respond(await _answer_rpc(Sessions(episodes), await request.body(), None))
+
     @router.get("/metadata")
     async def metadata() -> Response:
-        name = (await episodes.served()).id
+        served = await episodes.served()
+        if own := served.details.get("openenv"):
+            return respond(own["metadata"])
+        name = served.id
         return respond({"name": name, "description": f"{name}, served by EnvShard"})
 
     return router

@@ -71,8 +71,10 @@ def routes(episodes: Episodes) -> APIRouter:
         observation, reward, terminated, truncated, info = await episodes.step(
             move.name, move.action
         )
-        done = terminated or truncated
-        jobs.use(move.job_id).record_step(move.instance_id, reward, done)
+        done = bool(terminated or truncated)
+        jobs.use(move.job_id).record_step(
+            move.instance_id, reward if isinstance(reward, float) else 0.0, done
+        )
         info = {key: value for key, value in info.items() if key not in _RESERVED_INFO}
         return respond({"observation": observation, "reward": reward, "done": done, "info": info})
 

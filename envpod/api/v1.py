@@ -32,10 +32,11 @@ class Started(BaseModel):
 
 class Stepped(BaseModel):
     observation: Any
-    reward: float | str
-    terminated: bool
-    truncated: bool
+    reward: Any
+    terminated: bool | dict[str, bool]
+    truncated: bool | dict[str, bool]
     info: dict[str, Any]
+    done: bool | None = Field(None, description="Only if the flags are by agent.")
 
 
 class Problem(BaseModel):
@@ -74,6 +75,7 @@ def routes(episodes: Episodes) -> APIRouter:
                 "client_kwargs": served.client_kwargs,
                 "observation_space": spaces.describe(served.observation_space),
                 "action_space": spaces.describe(served.action_space),
+                "tools": served.tools,
             }
         )
 
@@ -88,7 +90,10 @@ def routes(episodes: Episodes) -> APIRouter:
         id: str, body: Action, idempotency_key: Annotated[str | None, Header(max_length=255)] = None
     ) -> Response:
         step = await episodes.step(id, body.action, idempotency_key or None)
-        return respond(dict(zip(Stepped.model_fields, step, strict=True)))
+        reply = dict(zip(Stepped.model_fields, step, strict=False))
+        if isinstance(reply["terminated"], dict):
+            reply["done"] = bool(step[2] or step[3])
+        return respond(reply)
 
     @router.delete("/episodes/{id}", status_code=204)
     async def end_episode(id: str) -> None:

@@ -1,6 +1,7 @@
 """Values as JSON, and JSON as checked members of a space. docs/json-api.md gives the forms."""
 
 import base64
+import datetime
 import json
 import math
 from functools import singledispatch
@@ -11,6 +12,7 @@ from fastapi import Response
 from gymnasium import spaces
 
 from envshard.wire.batches import stack
+from envshard.wire.spaces import Opaque
 
 _SPELT = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 
@@ -47,7 +49,19 @@ def _plain(value: Any) -> Any:
             return [_plain(item) for item in value]
         case bytes() | bytearray():
             return base64.b64encode(value).decode()
+        case datetime.date() | datetime.time():
+            return value.isoformat()
     return str(value)
+
+
+def with_any_text(space: Any) -> Any:
+    if isinstance(space, spaces.Dict):
+        return spaces.Dict([(key, with_any_text(part)) for key, part in space.items()])
+    if isinstance(space, spaces.Tuple | spaces.OneOf):
+        return type(space)([*map(with_any_text, space.spaces)])
+    if isinstance(space, spaces.Sequence) and not space.stack:
+        return spaces.Sequence(with_any_text(space.feature_space))
+    return Opaque() if isinstance(space, spaces.Text) else space
 
 
 @singledispatch

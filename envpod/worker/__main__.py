@@ -2,7 +2,6 @@
 
 import faulthandler
 import os
-import pickle
 import socket
 import sys
 from typing import Any
@@ -19,6 +18,7 @@ from envpod.worker.server import Server
 from envpod.worker.shard import Shard
 from envpod.worker.slot import explain
 from envshard import fingerprint
+from envshard.discovery import trainer_state
 from envshard.net.stream import close_in_forks
 from envshard.wire import values
 
@@ -30,6 +30,7 @@ def main(incarnation: str, control_fd: str, vitals_fd: str) -> None:
     control.set_inheritable(False)
     vitals = v.attach(int(vitals_fd))
     global_random.install()
+    del sys.argv[1:]  # An env may parse them.
     try:
         maker, settings = _load(settings)
         shard = choice.start(
@@ -52,7 +53,7 @@ def _load(settings: Settings) -> tuple[Maker, Settings]:
     """The settings gain what only this process can know."""
     env, kwargs, shown = settings.env, settings.kwargs, settings.kwargs
     if (fd := settings.factory_fd) is not None:
-        env, kwargs = pickle.loads(os.pread(fd, os.fstat(fd).st_size, 0))
+        env, kwargs = trainer_state.adopt(os.pread(fd, os.fstat(fd).st_size, 0))
         shown = {name: _as_it_travels(value) for name, value in kwargs.items()}
         if settings.snapshots != "never":
             pickling.note_sent_classes()

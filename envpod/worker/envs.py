@@ -1,34 +1,34 @@
-"""Makes whatever a factory returns behave as a `gymnasium.Env`."""
+"""Makes whatever a factory returns behave as a `gymnasium.Env`, and describes it to clients."""
 
+import copy
 import inspect
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import gymnasium
+from gymnasium.envs.registration import EnvSpec
 
-from envshard.wire import spaces, values
+from envpod.worker.libraries import gem, openenv, opentinker, pettingzoo, textarena, tools
+from envpod.worker.libraries.base import Env, Plain, Unservable, is_from
+from envshard.wire import foreign, spaces, values
 
-Env = gymnasium.Env[Any, Any]
 Factory = Callable[..., Any]
 
+HINTS = "action_class", "observation_class", "num_players"
+"""Kwargs that say how to serve an env, and that its constructor need not take."""
 
-class Unservable(TypeError):
-    """What the factory makes does not fit the shard's settings, or any that it could have."""
-
-    @classmethod
-    def vector_env(cls, sign: str) -> "Unservable":
-        return cls(
-            f"{sign}, so it is a native vector env; "
-            "set `vectorized` (--vectorized, spec.env.vectorized)"
-        )
-
-
-def is_envpool(made: Any) -> bool:
-    return any(kind.__module__.startswith("envpool.") for kind in type(made).__mro__)
+_ACCEPTED = (
+    "EnvShard serves a gymnasium.Env or any object with its reset(seed=, options=) and "
+    "step(action); an env of OpenEnv, OpenTinker, PettingZoo, TextArena, GEM or skyrl-gym; or a "
+    "class with a reset and documented tool methods, as TRL takes"
+)
 
 
 def is_async(env: Any) -> bool:
     """For an instance or a class."""
+    if isinstance(env, Plain):
+        return env.is_async
     core = env.unwrapped if isinstance(env, gymnasium.Wrapper) else env
     found = [inspect.iscoroutinefunction(getattr(core, name, None)) for name in ("reset", "step")]
     if any(found) and core is not env:
@@ -38,74 +38,65 @@ def is_async(env: Any) -> bool:
     return any(found)
 
 
-def adapt(made: Any) -> Env:
-    if isinstance(made, gymnasium.vector.VectorEnv) or is_envpool(made):
-        raise Unservable.vector_env(f"it makes a {type(made).__name__}")
+def adapt(made: Any, num_players: int = 1, **classes: Any) -> Env:
+    name = type(made).__name__
+    if isinstance(made, gymnasium.vector.VectorEnv) or is_from(made, "envpool"):
+        raise Unservable.vector_env(f"it makes a {name}")
     if isinstance(made, gymnasium.Env):
         return made
-    if not (hasattr(made, "reset") and hasattr(made, "step")):
-        raise TypeError(f"the factory made a {type(made).__name__}, which has no reset and step")
-    return Game(made) if hasattr(made, "get_initial_user_message") else Plain(made)
+    if is_from(made, "openenv", "Environment"):
+        return openenv.OpenEnv(made, **classes)
+    if is_from(made, "pettingzoo"):
+        is_parallel = is_from(made, "pettingzoo", "ParallelEnv")
+        return (pettingzoo.Parallel if is_parallel else pettingzoo.InTurns)(made)
+    if is_from(made, "textarena", "Env"):
+        return textarena.TextArena(partial(copy.deepcopy, made), num_players)
+    if is_from(made, "gem", "Env"):
+        return gem.Gem(made)
+    if hasattr(made, "get_initial_user_message") and hasattr(made, "step"):
+        return opentinker.Game(made)
+    if tools.is_tool_class(made):
+        return tools.Tools(made)
+    if problem := _find_misfit(made):
+        raise Unservable(f"the factory made a {name}, {problem}. {_ACCEPTED}")
+    return Plain(made)
 
 
-class Plain(Env):
-    """An object with Gymnasium's `reset` and `step`, and perhaps nothing else."""
-
-    def __init__(self, inner: Any) -> None:
-        self.inner = inner
-        for name in ("observation_space", "action_space", "render_mode", "metadata"):
-            if hasattr(inner, name):
-                setattr(self, name, getattr(inner, name))
-
-    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
-        given = {} if options is None else {"options": options}
-        # One that draws from the global generators alone has no use for a seed.
-        parameters = inspect.signature(self.inner.reset).parameters.values()
-        if any(each.name == "seed" or each.kind is each.VAR_KEYWORD for each in parameters):
-            given["seed"] = seed
-        return self.inner.reset(**given)
-
-    def step(self, action: Any) -> Any:
-        return self.inner.step(action)
-
-    def close(self) -> Any:
-        return self.inner.close() if hasattr(self.inner, "close") else None
-
-    def has_wrapper_attr(self, name: str) -> bool:
-        return hasattr(self.inner, name)
-
-    def get_wrapper_attr(self, name: str) -> Any:
-        return getattr(self.inner, name)
-
-    def set_wrapper_attr(self, name: str, value: Any, *, force: bool = True) -> bool:
-        if force or hasattr(self.inner, name):
-            setattr(self.inner, name, value)
-            return True
-        return False
+def _find_misfit(made: Any) -> str | None:
+    if missing := [name for name in ("reset", "step") if not callable(getattr(made, name, None))]:
+        return f"which has no {' and '.join(missing)}"
+    if hasattr(made, "observation_spec") and hasattr(made, "action_spec"):
+        return "which has dm_env's interface (shimmy converts it)"
+    try:
+        inspect.signature(made.step).bind("action")
+    except TypeError:
+        return f"whose step{inspect.signature(made.step)} does not take one action"
+    except ValueError:  # A built-in method has no signature.
+        return None
+    signature = inspect.signature(made.reset)
+    for name, each in signature.parameters.items():
+        is_variadic = each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
+        if each.default is each.empty and not is_variadic and name not in ("seed", "options"):
+            return f"whose reset{signature} needs {name!r}"
+    return None
 
 
-class Game(Plain):
-    """An OpenTinker game."""
-
-    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
-        game = self.inner
-        text = game.reset(**{**(options or {}), **({} if seed is None else {"seed": seed})})
-        info = {
-            "system_prompt": game.get_system_prompt(),
-            "initial_user_message": game.get_initial_user_message(),
-        }
-        if hasattr(game, "get_state") and (state := game.get_state()):
-            info["game_state"] = state
-        return text, info
-
-    def step(self, action: Any) -> Any:
-        result = self.inner.step(action)
-        return result.observation, result.reward, result.done, False, result.info or {}
+def spaces_of(env: Env | None) -> list[Any]:
+    return [getattr(env, name, None) for name in ("observation_space", "action_space")]
 
 
-def encode_spaces(env: Env) -> bytes:
-    found = [getattr(env, name, None) for name in ("observation_space", "action_space")]
-    return values.encode([spaces.describe(space) for space in found])
+def encode_spaces(env: Env | None) -> bytes:
+    """As the first release says them, since a client compares shards of both by these bytes."""
+    return values.encode([spaces.describe_roughly(space) for space in spaces_of(env)])
+
+
+def describe_spaces(env: Env | None) -> list[spaces.Description]:
+    return [spaces.describe(foreign.from_gym(space)) for space in spaces_of(env)]
+
+
+def encode_more(env: Env) -> bytes:
+    spec = foreign.spec_fields(env.spec) if isinstance(env.spec, EnvSpec) else None
+    return values.encode_info({"spaces": describe_spaces(env), "spec": spec})
 
 
 def encode_details(env: Env) -> bytes:

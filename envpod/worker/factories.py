@@ -8,58 +8,63 @@ from functools import partial
 from typing import Any
 
 import gymnasium
-from gymnasium.envs.registration import EnvSpec
 
 from envpod.worker import native
-from envpod.worker.envs import Factory, Unservable, is_async
+from envpod.worker.envs import HINTS, Factory, adapt, is_async
+from envpod.worker.libraries import gem, reasoning_gym, skyrl, textarena
+from envpod.worker.libraries.base import Unservable, accepts, is_from
 from envshard import fingerprint
+
+_LIBRARIES = {
+    "gem": gem.make,
+    "reasoning_gym": reasoning_gym.make,
+    "skyrl_gym": skyrl.make,
+    "textarena": textarena.make,
+}
 
 
 class Maker:
     """Makes instances from the shard's kwargs, and those that a client adds."""
 
-    def __init__(
-        self, env: str | EnvSpec | Factory, kwargs: dict[str, Any], vectorized: bool
-    ) -> None:
-        """`env` is an id, `module:id`, `module:callable`, or what `envshard.local` passed on."""
-        found = _resolve(env)
-        self.module = _module_of(found)  # Where the env's code is.
-        if isinstance(found, str):
-            found = partial(native.registered if vectorized else gymnasium.make, found)
+    def __init__(self, env: str | Factory, kwargs: dict[str, Any], vectorized: bool) -> None:
+        """`env` is a name, or the callable that `envshard.local` was given."""
+        found, self.module = _resolve(env, vectorized)  # The module is where the env's code is.
         self.is_async = inspect.iscoroutinefunction(found) or is_async(found)  # As far as is known.
         self._kwargs, signature = kwargs, None
         with suppress(ValueError, TypeError):  # Some built-in callables have none.
             signature = inspect.signature(found)
         self._make: Factory = native.Shares(found, signature) if vectorized else found
+        self._withheld = [name for name in HINTS if signature and not accepts(found, name)]
         size = None if vectorized or not signature else signature.parameters.get("num_envs")
         if size and size.default is size.empty and "num_envs" not in kwargs:
             raise Unservable.vector_env("it needs `num_envs`")
 
     def __call__(self, **given: Any) -> Any:
-        return self._make(**copy.deepcopy(self._kwargs) | given)
+        kwargs = copy.deepcopy(self._kwargs) | given
+        made = self._make(**{k: value for k, value in kwargs.items() if k not in self._withheld})
+        hints = {name: kwargs[name] for name in HINTS if name in kwargs}
+        return made if inspect.isawaitable(made) else adapt(made, **hints)
 
 
-def _module_of(found: str | Factory) -> str:
-    if isinstance(found, str):
-        spec = gymnasium.registry.get(found)
-        entry = (spec.entry_point or spec.vector_entry_point) if spec else None
-        if not callable(entry):
-            return importlib.import_module((entry or "gymnasium").partition(":")[0]).__name__
-        found = entry
-    return fingerprint.module_of(found)
-
-
-def _resolve(env: str | EnvSpec | Factory) -> str | Factory:
-    if isinstance(env, EnvSpec):
-        gymnasium.registry[env.id] = env
-        return env.id
+def _resolve(env: str | Factory, vectorized: bool) -> tuple[Factory, str]:
     if not isinstance(env, str):
-        return env
-    module_name, _, name = env.rpartition(":")
+        is_skyrl = isinstance(env, type) and is_from(env, "skyrl_gym")
+        return partial(skyrl.SkyRL, env) if is_skyrl else env, fingerprint.module_of(env)
+    library, _, name = env.partition(":")
+    module_name, _, name = (library, "", name) if library in _LIBRARIES else env.rpartition(":")
     if module_name:
         found: object = importlib.import_module(module_name)
         for part in name.split("."):
             found = getattr(found, part, None)
         if callable(found):
-            return found
-    return name
+            return _resolve(found, vectorized)
+    if module_name in _LIBRARIES:
+        return partial(_LIBRARIES[module_name], name), module_name
+    spec = gymnasium.registry.get(name)
+    entry = (spec.entry_point or spec.vector_entry_point) if spec else None
+    module = (
+        fingerprint.module_of(entry) if callable(entry) else (entry or "gymnasium").split(":")[0]
+    )
+    if not callable(entry):
+        importlib.import_module(module)
+    return partial(native.registered if vectorized else gymnasium.make, name), module

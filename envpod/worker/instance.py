@@ -9,8 +9,9 @@ from time import monotonic
 from typing import Any, TypeVar
 
 from envpod import vitals as v
-from envpod.worker.envs import Env, adapt
+from envpod.worker.envs import adapt
 from envpod.worker.global_random import Streams
+from envpod.worker.libraries.base import Env
 from envpod.worker.start import StartingState
 
 log = logging.getLogger("envpod")
@@ -22,12 +23,13 @@ ENV_ERRORS = (Exception, SystemExit, CancelledError)
 
 
 class Instance:
-    __slots__ = ("_construct", "env", "kwargs", "pulse", "start", "streams")
+    __slots__ = ("_construct", "env", "kwargs", "on_closed", "pulse", "start", "streams")
 
     def __init__(self, kwargs: bytes, construct: Callable[[], Any]) -> None:
         self.kwargs, self._construct = kwargs, construct
         self.env: Env | None = None  # Made at the first call, wherever the host runs those.
         self.streams = Streams()
+        self.on_closed: Callable[[], None] = lambda: None  # The host calls it, on the main thread.
         self.pulse: Any = [0.0, v.CALLING]  # Its own `BEAT` and `ACTIVITY`, for whoever times it.
 
     def twin(self) -> "Instance":

@@ -20,7 +20,6 @@ _reply, _number = attrgetter("reply"), attrgetter("number")
 
 class Caller(Protocol):
     mark: float
-    is_old: bool
 
     def send(self, replies: list[m.Item]) -> None: ...
 
@@ -66,7 +65,7 @@ class Job:
 
     def time_out(self, slot: Slot, message: str) -> None:
         """Answer for a call that has been abandoned, along with its instance."""
-        slot.reply = slot.failed("raised" if self.client.is_old else "timeout", message)
+        slot.reply = slot.failed("timeout", message)
         slot.instance, slot.in_call = slot.instance.twin(), False
 
     def announce_call(self, slot: Slot) -> None:

@@ -10,7 +10,8 @@ import gymnasium
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
-from envpod.worker.envs import Env, Factory, Unservable, is_envpool
+from envpod.worker.envs import Factory
+from envpod.worker.libraries.base import Env, Unservable, is_from
 
 _FIX = "drop `vectorized` (--vectorized, spec.env.vectorized)"
 
@@ -38,11 +39,13 @@ class Shares:
     def __call__(self, **kwargs: Any) -> "Share":
         make = partial(self._factory, **kwargs)
         made = make(seed=0) if self._needs_seed else make()
-        if not (isinstance(made, VectorEnv) or is_envpool(made)):
+        if not (isinstance(made, VectorEnv) or is_from(made, "envpool")):
             raise Unservable(f"it makes a {type(made).__name__}, which is no vector env; {_FIX}")
-        if (found := len(made) if is_envpool(made) else made.num_envs) != kwargs["num_envs"]:
+        if (found := len(made) if is_from(made, "envpool") else made.num_envs) != kwargs[
+            "num_envs"
+        ]:
             raise Unservable(f"it makes {found} envs when given num_envs={kwargs['num_envs']}")
-        if not is_envpool(made):
+        if not is_from(made, "envpool"):
             return Share(made)
         if not self._takes_seed:
             raise Unservable("EnvPool is seeded when it is made, so the factory must take `seed`")

@@ -1,22 +1,25 @@
 """What a shard serves, as its first instance shows it."""
 
+import re
 from typing import Any
 
 from envpod.settings import Settings
 from envpod.worker import envs
 from envpod.worker.hosts.host import Host
 from envpod.worker.instance import Instance
+from envpod.worker.libraries.base import Plain, Unservable
 from envpod.worker.native import Share
 from envpod.worker.snapshots import Snapshots, State
-from envshard.wire import RELEASE, VERSION, values
+from envshard.wire import RELEASE, VERSION, spaces, values
 from envshard.wire import messages as m
 
 
 class Served:
     def __init__(self, settings: Settings) -> None:
-        self._settings, self._spaces = settings, b""
+        self._settings = settings
+        self._spaces, self._about = envs.encode_spaces(None), values.EMPTY_DICT
         self.native_mode: Any = None
-        self.can_reuse = settings.reuse
+        self.may_overlap = True
         self.snapshots: Snapshots | None = None
         if settings.snapshots != "never":
             kwargs = values.encode_sorted(settings.kwargs)
@@ -24,8 +27,22 @@ class Served:
 
     async def learn_from(self, first: Instance) -> None:
         """Raises if the env cannot be made, or does not fit the settings."""
-        env = await first.make()
-        self._spaces = envs.encode_spaces(env)
+        try:
+            env = await first.make()
+        except TypeError as error:
+            if self._is_for_clients_to_give(error):
+                return  # So nothing is known of it until a client makes one.
+            raise
+        about = {"library": env.library, **await env.about()} if isinstance(env, Plain) else {}
+        about["spaces"] = envs.describe_spaces(env)
+        about["decides_actions"] = spaces.has_own_text_rule(envs.spaces_of(env)[1])
+        self._spaces, self._about = envs.encode_spaces(env), values.encode_info(about)
+        self.may_overlap = getattr(env, "may_overlap", True)
+        if not self.may_overlap and (self._settings.concurrency or 1) > 1:
+            raise Unservable(
+                "its SUPPORTS_CONCURRENT_SESSIONS or REQUIRES_SINGLE_THREAD_EXECUTOR says that its "
+                "calls must not overlap; drop `concurrency`"
+            )
         self.native_mode = env.mode.value if isinstance(env, Share) else None
         if self.snapshots:
             snapshot = self.snapshots.take(env, first.kwargs, State(b"", 0, 0))
@@ -50,4 +67,13 @@ class Served:
             host.concurrency,
             settings.snapshots,
             settings.code,
+            self._about,
         )
+
+    def _is_for_clients_to_give(self, error: TypeError) -> bool:
+        missing = re.search(
+            r"missing \d+ required [-\w]+ arguments?: ((?:'\w+'[, and]*)+)", str(error)
+        )
+        allowed = self._settings.client_kwargs
+        names = re.findall(r"'(\w+)'", missing[1]) if missing else []
+        return bool(names) and all("*" in allowed or name in allowed for name in names)

@@ -8,6 +8,7 @@ Invariants:
 
 from collections import deque
 from collections.abc import Callable, Sequence
+from functools import partial
 from time import monotonic
 from typing import Any, Protocol
 
@@ -57,7 +58,7 @@ class Client:
 
     def send(self, replies: list[m.Item]) -> None:
         if self.peer and replies:
-            self.peer.send(replies)
+            self.peer.send([*map(legacy.other_reply, replies)] if self.is_old else replies)
 
 
 class Shard:
@@ -84,7 +85,10 @@ class Shard:
         self._served = Served(settings)
         first = self._instances.take(values.EMPTY_DICT, reuse=False)
         host.run(first, self._served.learn_from(first))
-        (host.discard if self._served.native_mode else self._instances.keep)(first)
+        host.discard(first)  # Some emulators allow only one instance, which must be a client's.
+        host.close()
+        if not self._served.may_overlap:
+            host.concurrency = 1
 
     def receive(self, peer: Peer, requests: list[m.Request]) -> None:
         """Raises ProtocolError if the connection should end."""
@@ -237,6 +241,11 @@ class Shard:
                 client.load = None  # Its idea of the load was wrong.
             replies.append(m.Opened(request.slot, granted))
         elif isinstance(request, m.Close):
+            slot = client.slots.get(request.slot)
+            if request.confirm and slot and not slot.reusable:
+                slot.instance.on_closed = partial(client.send, [m.Closed(request.slot)])
+            elif request.confirm:
+                replies.append(m.Closed(request.slot))
             self._close(client, request.slot)
         elif isinstance(request, m.Wait):
             self._line.stand(client.name, request, self._clock())
@@ -260,7 +269,8 @@ class Shard:
             if slot.is_handed_over:
                 slot.instance.env = None  # Closing it would end what its copy now owns.
             is_whole = slot.instance.env is not None and not (abandoned or slot.in_call)
-            keep = slot.reusable and is_whole and self._served.can_reuse
+            keep = slot.reusable and is_whole and self._settings.reuse
+            keep = keep and getattr(slot.instance.env, "can_reuse", True)
             (self._instances.keep if keep else self._instances.discard)(slot.instance)
             self._count(client, -slot.width)
 

@@ -1,7 +1,9 @@
 """A client's instance, and how each request moves it."""
 
+import math
 import traceback
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from inspect import isawaitable
 from time import monotonic
@@ -14,8 +16,9 @@ from xxhash import xxh3_64_intdigest as checksum
 from envpod import vitals as v
 from envpod.worker import envs
 from envpod.worker.instance import ENV_ERRORS, Instance
+from envpod.worker.libraries.base import Env, InvalidAction
 from envshard.errors import ProtocolError
-from envshard.wire import MAX_MESSAGE_BYTES, columns, layouts, values
+from envshard.wire import CONTAINS, MAX_MESSAGE_BYTES, columns, is_served, layouts, values
 from envshard.wire import messages as m
 from envshard.wire.layouts import EMPTY_DICT, NO_LAYOUT, Layout
 
@@ -70,6 +73,8 @@ class Slot:
         self.reply: m.SlotReply | Row | None = _UNASKED
         self.instance = instance
         self.reusable = opened.reuse
+        self._follows_spaces, self._encoded_spaces = not opened.reuse, b""
+        self._spaces: Sequence[Any] = None, None
         self.closed = False
         self.is_handed_over = False  # Another shard has its env now, with whatever that owns.
         self.in_call = False  # Set by a host whose calls overlap.
@@ -88,7 +93,10 @@ class Slot:
             observation, reward, terminated, truncated, info = returned
             self._counts.steps += 1
             self._count += 1
-            score = _score(float(reward), terminated, truncated)
+            try:
+                score = _score(float(reward), terminated, truncated)
+            except (TypeError, ValueError, RuntimeError):  # The last is from a tensor.
+                return await self._odd_row(env, returned, then_reset)
             if not (terminated or truncated):
                 return self._row(observation, score, info, None)
             row = self._row(observation, score, info, m.Event(0, True))
@@ -113,8 +121,9 @@ class Slot:
             if isinstance(request, m.Replay):
                 return await self._replay(env, request)
             if isinstance(request, m.Describe):
-                details = envs.encode_details(env)
-                return m.Described(self.number, self.seq, envs.encode_spaces(env), details)
+                self._changed_spaces(env)
+                parts = envs.encode_spaces(env), envs.encode_details(env), envs.encode_more(env)
+                return m.Described(self.number, self.seq, *parts)
             value, changed = await self._call(env, request)
             try:
                 encoded = values.encode(value)
@@ -130,13 +139,13 @@ class Slot:
         self._counts.errors += 1
         return m.Failed(self.number, self.seq, kind, message, trace)
 
-    async def _reset(self, env: envs.Env, reset: m.Reset) -> Row:
+    async def _reset(self, env: Env, reset: m.Reset) -> Row:
         instance, seed, options = self.instance, None, None
         if reset.start:
             instance.start.restore(reset.start)
         if reset.seed != values.NONE:
             instance.streams.seed(seed := values.decode(reset.seed))
-            if reset.drawn and isinstance(env, envs.Game):
+            if reset.drawn and not getattr(env, "takes_drawn_seeds", True):
                 seed = None
         if reset.options != values.NONE:
             options = values.decode(reset.options)
@@ -152,16 +161,38 @@ class Slot:
         self._checksum, self._count, event = 0, 1, m.Event(0, False, start)
         row = self._row(returned[0], _NO_SCORE, returned[1], event)
         event.checksum = self._checksum
+        if self._follows_spaces:
+            event.spaces = self._changed_spaces(env)
         return row
 
-    async def _restart(self, env: envs.Env, last: Row) -> Row:
+    async def _odd_row(self, env: Env, returned: Any, then_reset: bool) -> Row:
+        """For a reward that is no number, which travels beside the score."""
+        observation, reward, terminated, truncated, info = returned
+        score = _score(math.nan, terminated, truncated)
+        by_agent = (dict(terminated), dict(truncated)) if isinstance(terminated, dict) else ()
+        odd, ended = values.encode((reward, *by_agent)), bool(terminated or truncated)
+        _check_fits(odd)
+        self._checksum = checksum(odd, self._checksum) if self._replayable else 0
+        row = self._row(observation, score, info, m.Event(0, ended, score=odd))
+        return await self._restart(env, row) if then_reset and ended else row
+
+    def _changed_spaces(self, env: Env) -> bytes | None:
+        """Spaces that are still the same objects are taken to be unchanged."""
+        now = envs.spaces_of(env)
+        if now[0] is self._spaces[0] and now[1] is self._spaces[1]:
+            return None
+        self._spaces, before = now, self._encoded_spaces
+        self._encoded_spaces = values.encode(envs.describe_spaces(env))
+        return None if before == self._encoded_spaces else self._encoded_spaces
+
+    async def _restart(self, env: Env, last: Row) -> Row:
         """The last step's score and checksum, with the next episode's observation and info."""
         self.instance.pulse[v.BEAT] = monotonic()
         final = columns.encoded_record(*last[:2]), columns.encoded_record(*last[3:5])
         layout, observation, _, info_layout, info, _, event = await self._reset(env, m.PLAIN_RESET)
         _check_fits(observation, info, *final)
         assert event is not None
-        event.ended, event.final = True, final
+        event.ended, event.final, event.score = True, final, last[6].score if last[6] else None
         return layout, observation, last[2], info_layout, info, last[5], event
 
     def _row(self, observation: Any, score: bytes, info: Any, event: m.Event | None) -> Row:
@@ -197,27 +228,30 @@ class Slot:
             self._info_layout, record = layouts.pack(info)
         return self._info_layout, values.encode_info(info) if record is None else record
 
-    async def _call(self, env: envs.Env, call: m.Call) -> tuple[Any, bool]:
+    async def _call(self, env: Env, call: m.Call) -> tuple[Any, bool]:
         """The result, and whether the env may have changed."""
         args, kwargs = values.decode(call.arguments)
+        if call.name == CONTAINS:
+            return bool(env.action_space.contains(*args)), False
         names = [call.name]
         if call.name in ("get_wrapper_attr", "set_wrapper_attr", "has_wrapper_attr"):
             names.append(args[0] if args else kwargs.get("name"))
             found = getattr(env, call.name)
             self.reusable &= call.name in _READS  # The next episode must not inherit a setting.
         for name in names:
-            if str(name).startswith("_"):
+            if not is_served(str(name)):
                 raise AttributeError(f"{name!r} is private: names that start with _ are not served")
         if len(names) == 1:
             found = env.get_wrapper_attr(call.name)
         if not callable(found):
             return found, False
         result = found(*args, **kwargs)
-        result, changed = await result if isawaitable(result) else result, call.name not in _READS
+        result = await result if isawaitable(result) else result
+        changed = not (call.name in _READS or call.read_only)
         self._count += changed
         return result, changed
 
-    async def _replay(self, env: envs.Env, request: m.Replay) -> m.SlotReply:
+    async def _replay(self, env: Env, request: m.Replay) -> m.SlotReply:
         """Runs entries for one turn, so that a long replay does not hold up the other slots."""
         count, began = 0, monotonic()
         for entry in request.entries:
@@ -236,6 +270,8 @@ class Slot:
         return m.Replayed(self.number, self.seq, count, self._checksum)
 
     def _failure(self, error: BaseException, in_call: bool = False) -> m.Failed:
+        if isinstance(error, InvalidAction):
+            return m.Failed(self.number, self.seq, "action", values.printable(str(error))[:4000])
         if isinstance(error, ProtocolError):
             return self.failed("request", values.printable(str(error)))
         missing = in_call and isinstance(error, AttributeError)

@@ -7,7 +7,7 @@ import zlib
 import msgspec
 
 from envpod.worker import pickling
-from envpod.worker.envs import Env
+from envpod.worker.libraries.base import Env
 
 MAX_BYTES = 32 * 2**20
 

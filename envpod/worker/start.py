@@ -7,8 +7,8 @@ import msgspec
 import numpy as np
 from gymnasium.spaces import Space
 
-from envpod.worker.envs import Env, Plain
 from envpod.worker.global_random import Streams
+from envpod.worker.libraries.base import Env, Plain
 from envshard.wire import spaces, values
 
 
@@ -25,7 +25,7 @@ _decode = msgspec.msgpack.Decoder(_Start).decode
 class StartingState:
     def __init__(self, env: Env, streams: Streams) -> None:
         self._streams = streams
-        self._core: Any = env.inner if isinstance(env, Plain) else env.unwrapped
+        self._core: Any = env.core if isinstance(env, Plain) else env.unwrapped
         found = {
             id(part): part
             for layer in (env, self._core)

@@ -12,7 +12,7 @@ from envshard.aio.opening import Closes, Opening
 from envshard.aio.session import Session
 from envshard.core import outcomes, requests
 from envshard.core.state import Slot
-from envshard.errors import EnvError, UsageError
+from envshard.errors import EnvError, InvalidAction, UsageError
 from envshard.steps import Step, returned
 from envshard.wire import checkpoints, values
 from envshard.wire import messages as m
@@ -99,8 +99,8 @@ class Episode(Closes):
         """Runs whether or not the caller still waits, so the episode is always up to date."""
         if type(outcome) is tuple:
             self.observation, _, terminated, truncated, self.info = outcome
-            self.done = terminated or truncated
-        elif isinstance(outcome, Exception):
+            self.done = bool(terminated or truncated)
+        elif isinstance(outcome, Exception) and not isinstance(outcome, InvalidAction):
             self._failure, self.done = outcome, True
         if self.done:
             self._free()

@@ -10,7 +10,7 @@ from envshard.aio.episode import Episode, Group, begin_group, closed_on_error, s
 from envshard.aio.opening import Closes, Opening
 from envshard.aio.session import Session
 from envshard.core import requests
-from envshard.core.pool import EnvInfo, ShardInfo
+from envshard.core.info import EnvInfo, ShardInfo
 from envshard.core.slots import Stats
 from envshard.discovery.local import EnvName, LocalSource
 from envshard.discovery.targets import parse_target
@@ -67,6 +67,11 @@ class Pool(Closes):
     @property
     def env_info(self) -> EnvInfo:
         return self._session.core.env_info()
+
+    @property
+    def tools(self) -> list[dict[str, Any]]:
+        """The env's tools, as OpenAI's function schemas."""
+        return self.env_info.tools
 
     @property
     def shards(self) -> list[ShardInfo]:

@@ -155,7 +155,9 @@ class Fleet:
         return "; ".join(found[:4]) or "no other shard is listed"
 
     def _is_owed_a_reply(self, link: Link) -> bool:
-        return link.state is State.GREETING or any(True for _ in self._slots.homes.unanswered(link))
+        if link.state is State.GREETING or link.closing:
+            return True
+        return any(True for _ in self._slots.homes.unanswered(link))
 
     def _objection(self, link: Link, welcome: m.Welcome) -> str | None:
         for other in self.links.values():

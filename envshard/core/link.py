@@ -56,6 +56,7 @@ class Link:
         self.held = 0  # The sum of those widths.
         self.residents: set[int] = set()  # Of `numbers`, those of vectors.
         self.leaving: set[int] = set()  # Of those, the ones being moved to even the load.
+        self.closing: set[int] = set()  # Closed slots whose envs may still be closing.
         self.incarnation: str | None = None  # The worker that holds `numbers`.
         self.old_shard: OldShard | None = None  # Translates, if that worker needs it.
         self.expected: str | None = None  # The worker that is being dialled.
@@ -110,7 +111,13 @@ class Link:
         self.residents.discard(number)
         self.leaving.discard(number)
         if self.state in (State.GREETING, State.UP):  # Otherwise the next hello says it.
-            self.outbox.append(m.Close(number))
+            self.outbox.append(m.Close(number, number in self.closing))
+
+    def expect_closing(self, number: int) -> bool:
+        """Returns whether the shard will say when it has closed that env."""
+        if self.state is State.UP and not self.old_shard:
+            self.closing.add(number)
+        return number in self.closing
 
     def greet(self, now: float, unanswered: Iterable[m.Item]) -> None:
         self.state, self.heard_at = State.GREETING, now
@@ -134,7 +141,7 @@ class Link:
         else:
             self.retry_later(now)
         self.state, self.trouble, self.has_load = State.DOWN, trouble, False
-        self.outbox = []
+        self.outbox, self.closing = [], set()
 
     def retry_later(self, now: float) -> None:
         self.probe_at = now + min(1.0, max(0.01, (now - self.down_at) / 20))

@@ -6,7 +6,7 @@ from typing import Any
 from gymnasium.vector import AutoresetMode
 
 from envshard.core.state import Holder, Kind, Request, Rows, Slot
-from envshard.errors import EnvError, ProtocolError, RemoteAttributeError
+from envshard.errors import EnvError, InvalidAction, ProtocolError, RemoteAttributeError
 from envshard.wire import columns, values
 from envshard.wire import messages as m
 
@@ -69,7 +69,7 @@ def answer(slot: Slot, outcome: m.SlotReply | Exception) -> None:
         request.answers[slot.index] = outcome
         return
     assert isinstance(outcome, Exception)
-    if slot.holder.autoreset:
+    if slot.holder.autoreset and not isinstance(outcome, InvalidAction):
         slot.holder.stopped.add(slot.index)
     slot.holder.inbox.fail(slot.index, outcome)
 
@@ -93,6 +93,8 @@ def error_for(slot: Slot, failed: m.Failed) -> Exception:
     where = f"{slot} on {slot.shard_name}"
     if failed.kind == "request":
         return ProtocolError(f"{where}: {failed.message}")
+    if failed.kind == "action":
+        return InvalidAction(f"{where} refused the action: {failed.message}")
     kind = RemoteAttributeError if failed.kind == "attribute" else EnvError
     message = f"{where}{':' if failed.kind == 'value' else ' raised'} {failed.message}"
     return kind(message, remote_traceback=failed.traceback, **evidence(slot))

@@ -7,14 +7,14 @@ import logging
 import random
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
-from gymnasium.spaces import Space
 from gymnasium.vector import AutoresetMode
 
 from envshard.core import outcomes, routing, saving
 from envshard.core.fleet import Fleet
+from envshard.core.info import EnvInfo, ShardInfo, describe_env
 from envshard.core.journal import Journal, Keep
 from envshard.core.link import Link, State
 from envshard.core.log import Log
@@ -31,7 +31,7 @@ from envshard.errors import (
     ResetNeeded,
     Unavailable,
 )
-from envshard.wire import checkpoints, spaces, values
+from envshard.wire import checkpoints, values
 from envshard.wire import messages as m
 from envshard.wire.columns import Column
 
@@ -40,32 +40,6 @@ log = logging.getLogger("envshard")
 _TICK_SECONDS = 0.25
 _LONG_WAIT_SECONDS = 30.0
 _KEEP = {Kind.VECTOR: Keep.LAST, Kind.SHARE: Keep.SINCE_SEEDED, Kind.EPISODE: Keep.NONE}
-
-
-@dataclass(frozen=True)
-class ShardInfo:
-    """One shard, as a pool last heard of it. `used` counts every client's slots."""
-
-    name: str
-    url: str
-    slots: int
-    used: int
-    draining: bool
-
-
-@dataclass(frozen=True)
-class EnvInfo:
-    """The env that a pool's shards serve, as made with their own `kwargs`."""
-
-    id: str
-    kwargs: dict[str, Any]
-    client_kwargs: list[str]
-    observation_space: Space[Any]
-    action_space: Space[Any]
-    native_autoreset_mode: AutoresetMode | None  # None unless it is a native vector env.
-    concurrency: int  # How many env calls a shard runs at once.
-    snapshots: str
-    code: str | None  # A fingerprint, or None from shards of the first release.
 
 
 class Core:
@@ -216,21 +190,7 @@ class Core:
         return replace(self.slots.stats)
 
     def env_info(self) -> EnvInfo:
-        welcome = self.welcome
-        observation_space, action_space = map(spaces.build, values.decode(welcome.spaces))
-        mode = None if welcome.native_mode is None else AutoresetMode(welcome.native_mode)
-        kwargs, allowed = values.decode(welcome.kwargs), list(welcome.client_kwargs)
-        return EnvInfo(
-            welcome.env,
-            kwargs,
-            allowed,
-            observation_space,
-            action_space,
-            mode,
-            welcome.concurrency,
-            welcome.snapshots,
-            self._versions.code,
-        )
+        return describe_env(self.welcome, self._versions.code)
 
     def check_not_vectorized(self) -> None:
         if self.welcome.native_mode:
@@ -305,6 +265,8 @@ class Core:
             self.slots.on_opened(link, reply)
         elif isinstance(reply, m.SlotReply):
             self.slots.on_reply(link, reply)
+        elif isinstance(reply, m.Closed):
+            link.closing.discard(reply.slot)
         elif isinstance(reply, m.Welcome):
             if link.state is State.GREETING:
                 self.fleet.welcomed(link, reply)

@@ -1,11 +1,15 @@
 """Callers' arguments as requests, checked before any env is touched."""
 
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
 
+from envshard.wire import CONTAINS, values
 from envshard.wire import messages as m
-from envshard.wire import values
+
+READ_ONLY = "action_masks", "compute_reward", "compute_terminated", "compute_truncated"
+"""Methods that change nothing, and that trainers call so often that they would fill a journal."""
 
 
 def reset(seed: Any, options: Any, drawn: bool = False) -> m.Reset:
@@ -20,10 +24,23 @@ def reset(seed: Any, options: Any, drawn: bool = False) -> m.Reset:
     return m.Reset(0, 0, False, values.encode(seed), m.encode_checked("options", options), drawn)
 
 
-def call(name: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> m.Call:
+def call(
+    name: Any, args: tuple[Any, ...], kwargs: dict[str, Any], read_only: Collection[str] = READ_ONLY
+) -> m.Call:
     if not isinstance(name, str):
         raise TypeError(f"an attribute's name must be text, not {name!r}")
-    return m.Call(0, 0, False, values.printable(name), m.encode_checked("a call", (args, kwargs)))
+    arguments = m.encode_checked("a call", (args, kwargs))
+    return m.Call(
+        0, 0, False, values.printable(name), arguments, name in read_only or name == CONTAINS
+    )
+
+
+def check_names(read_only: Any) -> list[str]:
+    if read_only is None:
+        return list(READ_ONLY)
+    if isinstance(read_only, str) or not all(isinstance(name, str) for name in read_only):
+        raise TypeError(f"read_only must be a list of methods' names, not {read_only!r}")
+    return list(read_only)
 
 
 def check_count(name: str, count: Any) -> int:

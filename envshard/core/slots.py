@@ -101,6 +101,13 @@ class Slots:
                     request.item.then_reset = False  # The next episode belongs on another shard.
                 self.homes.send(request, state)
 
+    def release_and_confirm(self, slots: Sequence[Slot]) -> list[Home]:
+        """Returns the homes that stay in their link's `closing` until their env is closed."""
+        idle = [s.state for s in slots if isinstance(s.state, Home) and not s.request]
+        homes = [home for home in idle if home.link.expect_closing(home.number)]
+        self.release(slots)
+        return homes
+
     def release(self, slots: Iterable[Slot]) -> None:
         broken: dict[Claim, list[Slot]] = {}
         for slot in slots:
@@ -249,7 +256,7 @@ class Slots:
 
     def _on_answer(self, slot: Slot, request: Request, reply: m.SlotReply) -> None:
         changed = isinstance(reply, m.Returned | m.Failed) and reply.changed
-        if isinstance(request.item, m.Call) and changed:
+        if isinstance(request.item, m.Call) and changed and not request.item.read_only:
             slot.journal.add_call(request.item)
             if isinstance(reply, m.Returned) and reply.snapshot:
                 self._add_snapshot(slot, reply.snapshot)

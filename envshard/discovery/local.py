@@ -13,12 +13,9 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import IO, Any
 
-import cloudpickle
-import gymnasium
-
 from envshard import fingerprint
 from envshard.core.link import Endpoint
-from envshard.discovery import snapshot_key
+from envshard.discovery import snapshot_key, trainer_state
 from envshard.discovery.source import Fail, Publish, Source, http_url
 from envshard.env_settings import EnvSettings
 from envshard.errors import EnvError
@@ -83,8 +80,6 @@ class LocalSource(Source):
         if not isinstance(kwargs, dict | None):
             raise TypeError(f"kwargs must be a dict, not {kwargs!r}")
         name = env if isinstance(env, str) else getattr(env, "__name__", type(env).__name__)
-        # An id may be registered in this process only, and kwargs may be more than JSON.
-        source = gymnasium.registry.get(env, env) if isinstance(env, str) else env
         variables = {
             "ENVSHARD_ENV": name,
             "ENVSHARD_CLIENT_KWARGS": "*",
@@ -95,7 +90,7 @@ class LocalSource(Source):
         }
         if callable(env) and fingerprint.module_of(env) == "__main__":  # No shard can import it.
             variables["ENVSHARD_CODE"] = fingerprint.of_package("__main__") or "interactive"
-        factory = cloudpickle.dumps((source, kwargs or {}))
+        factory = trainer_state.capture(env, kwargs or {})
         return cls(name, variables, secrets.token_urlsafe(32), [0] * shards, factory=factory)
 
     def start(self, publish: Publish, fail: Fail) -> None:

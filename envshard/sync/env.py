@@ -7,10 +7,10 @@ from typing import Any
 import gymnasium
 
 from envshard.core import requests
-from envshard.errors import EpisodeLost, ResetNeeded
+from envshard.errors import EpisodeLost, InvalidAction, ResetNeeded
 from envshard.steps import Step, Steps, check, returned
 from envshard.sync.held import Held
-from envshard.wire import checkpoints
+from envshard.wire import checkpoints, foreign, is_served, spaces, values
 from envshard.wire import messages as m
 
 _ONLY = [0]
@@ -24,6 +24,7 @@ class RemoteEnv(gymnasium.Env[Any, Any]):
         self._steps: Steps = held.holder.inbox
         self.observation_space, self.action_space = held.observation_space, held.action_space
         self.metadata, self.render_mode = held.details["metadata"], held.details["render_mode"]
+        self.spec = foreign.build_spec(spec) if (spec := held.details.get("spec")) else None
         self._needs_reset = needs_reset
 
     def reset(
@@ -36,6 +37,9 @@ class RemoteEnv(gymnasium.Env[Any, Any]):
             warnings.warn(f"{outcome}; going on with a fresh env", RuntimeWarning, stacklevel=2)
             lost = {"envshard_lost": True}
         observation, *_, info = self._unpack(outcome)
+        if changed := self._steps.new_spaces:
+            self.observation_space, self.action_space = map(spaces.build, values.decode(changed))
+            self._steps.new_spaces = None
         return observation, info | lost
 
     def step(self, action: Any) -> Step:
@@ -52,17 +56,23 @@ class RemoteEnv(gymnasium.Env[Any, Any]):
         """A checkpoint, from which `Pool.restore` goes on exactly, in any process."""
         return self._held.save(lambda: checkpoints.Env(self._needs_reset))
 
+    def call(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
+        """The remote env's attribute `name`, or what calling it returns."""
+        (outcome,) = self._held.call(_ONLY, lambda _: requests.call(name, args, kwargs))
+        check(self._held.holder.slots[0].loss)  # Or the answer would come from a fresh env.
+        return returned(outcome)
+
     def render(self) -> Any:
-        return self._call("render")
+        return self.call("render")
 
     def has_wrapper_attr(self, name: str) -> bool:
-        return hasattr(self, name) or (name[:1] != "_" and self._call("has_wrapper_attr", name))
+        return hasattr(self, name) or (is_served(name) and self.call("has_wrapper_attr", name))
 
     def get_wrapper_attr(self, name: str) -> Any:
-        return getattr(self, name) if hasattr(self, name) else self._call("get_wrapper_attr", name)
+        return getattr(self, name) if hasattr(self, name) else self.call("get_wrapper_attr", name)
 
     def set_wrapper_attr(self, name: str, value: Any, *, force: bool = True) -> bool:
-        return bool(self._call("set_wrapper_attr", name, value, force=force))
+        return bool(self.call("set_wrapper_attr", name, value, force=force))
 
     def close(self) -> None:
         self._held.close()
@@ -77,13 +87,10 @@ class RemoteEnv(gymnasium.Env[Any, Any]):
             held.session.wait(self._steps.__len__)
             return self._steps.pop(0)
 
-    def _call(self, name: str, *args: Any, **kwargs: Any) -> Any:
-        (outcome,) = self._held.call(_ONLY, lambda _: requests.call(name, args, kwargs))
-        check(self._held.holder.slots[0].loss)  # Or the answer would come from a fresh env.
-        return returned(outcome)
-
     def _unpack(self, outcome: Any) -> Step:
         self._held.session.driver.show_warnings()
+        self._needs_reset = isinstance(outcome, Exception) and not isinstance(
+            outcome, InvalidAction
+        )
         step: Step = check(outcome)
-        self._needs_reset = False
         return step

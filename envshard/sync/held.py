@@ -22,8 +22,9 @@ class Held:
         self.session, self.holder = session, holder
         self.interrupted = False  # Whether a request may have been left in flight.
         core, answers = session.core, Answers()
-        self._release: Callable[[], None] = lambda: core.slots.release([*holder.slots.values()])
-        self._finalizer = weakref.finalize(self, session.driver.post, self._release)
+        self._finalizer = weakref.finalize(
+            self, session.driver.post, lambda: core.slots.release([*holder.slots.values()])
+        )
         try:
             with session:
                 for slot in open_slots():
@@ -34,14 +35,15 @@ class Held:
                 if each.spaces != described[0].spaces:
                     raise ValueError(f"env {index} has other spaces than env 0; check its kwargs")
         except BaseException:
-            self.close()
+            self.close(wait=False)
             raise
+        self.details: dict[str, Any] = values.decode(described[0].details)
+        self.details |= values.decode(described[0].more)
         self.observation_space: Space[Any]
         self.action_space: Space[Any]
         self.observation_space, self.action_space = map(
-            spaces.build, values.decode(described[0].spaces)
+            spaces.build, self.details.get("spaces") or values.decode(described[0].spaces)
         )
-        self.details: dict[str, Any] = values.decode(described[0].details)
 
     def check_open(self) -> None:
         if not self.holder.slots:
@@ -83,11 +85,14 @@ class Held:
         self.session.driver.show_warnings()
         return data
 
-    def close(self) -> None:
-        driver = self.session.driver
-        if self._finalizer.detach() and driver.is_ours and not driver.closed:
-            with self.session:
-                self._release()
+    def close(self, wait: bool = True) -> None:
+        """Returns once the envs that were in no call have been closed."""
+        session, slots = self.session, [*self.holder.slots.values()]
+        if self._finalizer.detach() and session.driver.is_ours and not session.driver.closed:
+            with session:
+                homes = session.core.slots.release_and_confirm(slots)
+                if homes and wait:
+                    session.wait(lambda: not any(h.number in h.link.closing for h in homes))
         self.holder.slots.clear()
 
 

@@ -8,7 +8,7 @@ from typing import Any, Literal, Self
 from gymnasium.vector import AutoresetMode
 
 from envshard.core import requests
-from envshard.core.pool import EnvInfo, ShardInfo
+from envshard.core.info import EnvInfo, ShardInfo
 from envshard.core.slots import Stats
 from envshard.core.state import Holder, Kind, Slot
 from envshard.discovery.local import EnvName, LocalSource
@@ -48,6 +48,7 @@ class Pool:
         autoreset_mode: AutoresetMode | str = AutoresetMode.NEXT_STEP,
         on_lost: Literal["truncate", "raise"] = "truncate",
         merge_infos: bool = True,
+        read_only: Sequence[str] | None = None,
     ) -> RemoteVectorEnv:
         """Exactly `n` fresh envs, spread evenly over the shards."""
         core = self._session.core
@@ -60,7 +61,9 @@ class Pool:
             with self._session:
                 widths = shares.widths(n, core.count_lasting_shards() or 1)
         each = arguments.per_env("kwargs", kwargs, len(widths))
-        return self._vector(len(widths), mode, on_lost, merge_infos, self._opener(each, widths))
+        return self._vector(
+            len(widths), mode, on_lost, merge_infos, read_only, self._opener(each, widths)
+        )
 
     def env(self, *, kwargs: dict[str, Any] | None = None) -> RemoteEnv:
         """One fresh env."""
@@ -76,13 +79,20 @@ class Pool:
         opener = partial(core.restore, saved=dict(enumerate(checkpoint.slots)), timeout=timeout)
         if isinstance(saved := checkpoint.holder, checkpoints.Vector):
             mode, rows = AutoresetMode(saved.autoreset_mode), saved.rows
-            return self._vector(len(rows), mode, saved.on_lost, saved.merge_infos, opener, rows)
+            return self._vector(
+                len(rows), mode, saved.on_lost, saved.merge_infos, saved.read_only, opener, rows
+            )
         assert isinstance(saved, checkpoints.Env)
         return self._env(opener, saved.needs_reset)
 
     @property
     def env_info(self) -> EnvInfo:
         return self._session.core.env_info()
+
+    @property
+    def tools(self) -> list[dict[str, Any]]:
+        """The env's tools, as OpenAI's function schemas."""
+        return self.env_info.tools
 
     @property
     def shards(self) -> list[ShardInfo]:
@@ -116,17 +126,19 @@ class Pool:
         mode: AutoresetMode,
         on_lost: str,
         merge_infos: bool,
+        read_only: Sequence[str] | None,
         opener: Opener,
         saved: Sequence[checkpoints.Row] = (),
     ) -> RemoteVectorEnv:
         core, results = self._session.core, Results(count)
+        names = requests.check_names(read_only)
         kind = Kind.SHARE if core.welcome.native_mode else Kind.VECTOR
         holder = core.holder(kind, results, mode, on_lost == "truncate")
         results.restore(saved, holder)
         held = Held(self._session, holder, partial(opener, holder), self)
         if kind is Kind.SHARE:
-            return shares.SharedVectorEnv(held)
-        return RemoteVectorEnv(held, merge_infos)
+            return shares.SharedVectorEnv(held, names)
+        return RemoteVectorEnv(held, merge_infos, names)
 
     def _env(self, opener: Opener, needs_reset: bool = True) -> RemoteEnv:
         session = self._session

@@ -1,12 +1,13 @@
 """A vector's inbox: the latest result of each slot, and which of them the caller has not taken."""
 
+import reprlib
 from collections.abc import Sequence, Set
 from typing import Any
 
 import numpy as np
 
 from envshard.core.state import Holder, Rows
-from envshard.errors import EpisodeLost, UsageError
+from envshard.errors import EnvError, EpisodeLost, UsageError
 from envshard.sync.store import Store
 from envshard.wire import checkpoints, columns, values
 from envshard.wire import messages as m
@@ -40,6 +41,13 @@ class Results:
         for event in outcomes.events:
             if event.final:
                 self.finals[rows.indices[event.at]] = event.final
+            if event.score:
+                reward = reprlib.repr(values.decode(event.score)[0])
+                self.errors[rows.indices[event.at]] = EnvError(
+                    f"{rows.slots[event.at]} gave the reward {reward}, and a vector can batch only "
+                    "numbers; use pool.env() or episodes, which take any reward",
+                    env_id=rows.indices[event.at],
+                )
         self.ready += rows.indices
 
     def put_ending(self, rows: Rows, outcomes: m.Outcomes) -> None:

@@ -39,9 +39,9 @@ def check_arguments(native_mode: str, mode: AutoresetMode, kwargs: Any, merge_in
 
 
 class SharedVectorEnv(RemoteVectorEnv):
-    def __init__(self, held: Held) -> None:
+    def __init__(self, held: Held, read_only: list[str]) -> None:
         self._bounds = [0, *accumulate(slot.width for slot in held.holder.slots.values())]
-        super().__init__(held, merge_infos=True)
+        super().__init__(held, True, read_only)
 
     def _slots_for(self, env_id: Any) -> list[int]:
         if env_id is None:

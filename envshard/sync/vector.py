@@ -25,7 +25,7 @@ Batch = tuple[Any, Any, Any, Any, dict[str, Any]]
 class RemoteVectorEnv(VectorEnv[Any, Any, Any]):
     """A `gymnasium.vector.VectorEnv` whose envs run on shards. Made by `Pool.vector`."""
 
-    def __init__(self, held: Held, merge_infos: bool) -> None:
+    def __init__(self, held: Held, merge_infos: bool, read_only: list[str]) -> None:
         self._held, self._holder, self._session = held, held.holder, held.session
         self._results: Results = held.holder.inbox
         self._all = list(held.holder.slots)
@@ -40,7 +40,7 @@ class RemoteVectorEnv(VectorEnv[Any, Any, Any]):
         self.action_space = batch_space(held.action_space, self.num_envs)
         self._splitter = batches.Splitter(self.action_space)
         self._joiner = batches.Joiner(held.observation_space)
-        self._merges_infos = merge_infos
+        self._merges_infos, self._read_only = merge_infos, read_only
 
     def reset(
         self,
@@ -119,7 +119,9 @@ class RemoteVectorEnv(VectorEnv[Any, Any, Any]):
         on_lost: Any = "truncate" if self._holder.truncates else "raise"
         rows = partial(self._results.save, self._holder)
         return self._held.save(
-            lambda: checkpoints.Vector(mode.value, on_lost, self._merges_infos, rows())
+            lambda: checkpoints.Vector(
+                mode.value, on_lost, self._merges_infos, rows(), self._read_only
+            )
         )
 
     def discard(self) -> None:
@@ -128,7 +130,7 @@ class RemoteVectorEnv(VectorEnv[Any, Any, Any]):
 
     def call_on(self, env_id: Any, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """`call` on some envs only."""
-        slots, call = self._slots_for(env_id), requests.call(name, args, kwargs)
+        slots, call = self._slots_for(env_id), requests.call(name, args, kwargs, self._read_only)
         return self._call(slots, lambda _: replace(call))
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:

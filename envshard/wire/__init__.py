@@ -7,6 +7,9 @@ VERSION = 1
 STREAM_PATH = "/v1/stream"
 TOKEN_HEADER = "X-Envshard-Token"
 
+OPENENV_SESSION = {"envshard_openenv_session": True}  # The options of a reset that begins one.
+CONTAINS = "envshard.contains"  # The name of a call that asks the action space about a value.
+
 MAX_MESSAGE_BYTES = 256 * 2**20
 MAX_DEPTH = 64
 
@@ -14,3 +17,8 @@ MAX_DEPTH = 64
 def check_size(size: int, what: str, error: type[Exception] = ProtocolError) -> None:
     if size > MAX_MESSAGE_BYTES:
         raise error(f"{what} of {size} bytes is over the message limit of 256 MiB")
+
+
+def is_served(attribute: str) -> bool:
+    """Private names are not, but for the one that Gymnasium's own wrappers ask for."""
+    return not attribute.startswith("_") or attribute == "_max_episode_steps"

@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.vector.utils import batch_space, concatenate, create_empty_array, iterate
 
-from envshard.wire import columns, layouts
+from envshard.wire import columns, foreign, layouts
 from envshard.wire.columns import Column
 from envshard.wire.messages import check_fits, encode_checked
 
@@ -24,6 +24,8 @@ class Splitter:
 
     def split(self, batch: Any) -> Column:
         """Raises ValueError or TypeError if `batch` does not have the space's structure."""
+        if self._is_array and type(batch) is not np.ndarray and foreign.is_array_like(batch):
+            batch = foreign.to_array(batch)
         if self._is_array and type(batch) is np.ndarray:
             if layout := _row_layout(batch.dtype, batch.shape):
                 return columns.pack(layout, len(batch), batch.tobytes())
@@ -86,7 +88,7 @@ def cut(space: Any, batch: Any, first: int, stop: int) -> Any:
         return {key: cut(part, batch[key], first, stop) for key, part in space.items()}
     if isinstance(space, spaces.Tuple):
         return tuple(cut(*pair, first, stop) for pair in zip(space, batch, strict=True))
-    return (np.asarray(batch) if isinstance(space, ARRAY_SPACES) else batch)[first:stop]
+    return (foreign.to_array(batch) if isinstance(space, ARRAY_SPACES) else batch)[first:stop]
 
 
 def paste(space: Any, parts: Sequence[Any]) -> Any:

@@ -61,6 +61,7 @@ class Vector(msgspec.Struct, tag="vector"):
     on_lost: Literal["truncate", "raise"]
     merge_infos: bool
     rows: list[Row]
+    read_only: list[str] | None = None
 
 
 class Env(msgspec.Struct, tag="env"):

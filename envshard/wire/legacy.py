@@ -17,6 +17,8 @@ from envshard.wire import messages as m
 
 Stepping = m.Step | m.Steps | m.Reset
 
+_NEEDS_CLIENT = "needs a client of release 0.2.0 or later"
+
 
 def to_advances(item: Stepping) -> Iterator[m.Advance]:
     """What an old client asks. An `advance` has one sequence number, so it may take several."""
@@ -46,7 +48,9 @@ def to_advances(item: Stepping) -> Iterator[m.Advance]:
 
 def as_one_item(outcomes: m.Outcomes) -> list[m.Item]:
     """What an old client is told after `steps`."""
-    fields: Any = zip(*map(astuple, as_items(outcomes)), strict=True)
+    if m.Failed in map(type, items := as_items(outcomes)):
+        return items
+    fields: Any = zip(*map(astuple, items), strict=True)
     return [m.Results(*fields)]
 
 
@@ -72,7 +76,30 @@ def as_items(outcomes: m.Outcomes) -> list[m.Item]:
             )
             result.observation, result.info = event.final
         (result.restart or result).start = event.start
-    return [*results]
+    odd = {event.at for event in outcomes.events if event.score}
+    return [_for_old_client(result, at in odd) for at, result in enumerate(results)]
+
+
+def other_reply(reply: m.Item) -> m.Item:
+    """What an old client is told in place of any reply but outcomes."""
+    if isinstance(reply, m.Failed) and reply.kind in ("timeout", "action"):
+        return replace(reply, kind="raised")
+    if isinstance(reply, m.Described):
+        return replace(reply, details=values.downgrade(reply.details), more=values.EMPTY_DICT)
+    if isinstance(reply, m.Returned) and values.has_later_tags(reply.value):
+        return m.Failed(
+            reply.slot, reply.seq, "value", f"its value {_NEEDS_CLIENT}", "", reply.changed
+        )
+    return reply
+
+
+def _for_old_client(result: m.Result, has_odd_reward: bool) -> m.Item:
+    for each in filter(None, (result, result.restart)):
+        each.info = values.downgrade(each.info)
+        if has_odd_reward or values.has_later_tags(each.observation):
+            what = "a reward that is no number" if has_odd_reward else "its observation"
+            return m.Failed(result.slot, result.seq, "value", f"{what} {_NEEDS_CLIENT}")
+    return result
 
 
 class OldShard:
@@ -104,6 +131,8 @@ class OldShard:
                 for seq, alike in groupby(results, self._ours):
                     translated.append(_to_outcomes(seq, list(alike)))
             elif isinstance(reply, m.SlotReply):
+                if isinstance(reply, m.Failed) and "'typed'" in reply.message:
+                    reply.message = "a shard of release 0.1.0 takes no date, Decimal, UUID or path"
                 translated.append(replace(reply, seq=self._ours(reply)))
             else:
                 translated.append(reply)

@@ -52,6 +52,7 @@ class Open(Item):
 
 class Close(Item):
     slot: Count
+    confirm: bool = False  # Asks for `Closed`, once the env's own `close` has returned.
 
 
 class SlotRequest(Item):
@@ -112,6 +113,7 @@ class Steps(Item):
 class Call(SlotRequest):
     name: str
     arguments: bytes
+    read_only: bool = False
 
 
 class LoadSnapshot(Item):
@@ -151,6 +153,7 @@ class Welcome(Item):
     concurrency: Count = 1
     snapshots: SnapshotMode = "never"
     code: str | None = None
+    about: bytes = values.EMPTY_DICT
 
 
 class Load(Item):
@@ -162,6 +165,10 @@ class Load(Item):
 class Opened(Item):
     slot: Count
     granted: bool
+
+
+class Closed(Item):
+    slot: Count
 
 
 class Refusal(Item):
@@ -180,6 +187,7 @@ class Running(SlotReply):
 class Described(SlotReply):
     spaces: bytes
     details: bytes
+    more: bytes = values.EMPTY_DICT  # Details that the first release did not give.
 
 
 class Result(SlotReply):
@@ -228,6 +236,8 @@ class Event(msgspec.Struct, array_like=True, gc=False):
     checksum: int = 0
     final: tuple[bytes, bytes] | None = None  # The observation and info before a `then_reset`.
     snapshot: Snapshot | None = None
+    score: bytes | None = None  # A reward that is no number, and the flags if they are by agent.
+    spaces: bytes | None = None  # If a reset has changed them.
 
 
 class Outcomes(Item):
@@ -283,7 +293,7 @@ class Replayed(SlotReply):
 
 
 class Failed(SlotReply):
-    kind: Literal["raised", "attribute", "value", "request", "timeout"]
+    kind: Literal["raised", "attribute", "value", "request", "timeout", "action"]
     message: str
     traceback: str = ""
     changed: bool = False
@@ -316,7 +326,7 @@ Request = (
     Hello | Wait | Open | Close | Describe | Reset | Advance | Step | Steps | Call | Replay | Save
 )
 Answer = Described | Outcomes | Result | Results | Returned | Saved | Replayed | Failed
-Reply = Welcome | Load | Opened | Refusal | Running | Answer
+Reply = Welcome | Load | Opened | Closed | Refusal | Running | Answer
 
 
 class Spliced(Item):

@@ -63,7 +63,11 @@ def describe(space: Any) -> Description:
 
 @describe.register(spaces.Box)
 def _box(space: Any) -> Description:
-    return {"type": "Box", "low": space.low, "high": space.high}
+    description = {"type": "Box", "low": space.low, "high": space.high}
+    bounded = [space.bounded_below, space.bounded_above]
+    if space.dtype.kind != "f" and not np.all(bounded):  # Integers cannot hold an infinity.
+        description["bounded"] = bounded
+    return description
 
 
 @describe.register(spaces.Discrete)
@@ -112,10 +116,36 @@ def _graph(space: Any) -> Description:
     return {"type": "Graph", "nodes": describe(space.node_space), "edges": edges}
 
 
+def describe_roughly(space: Any) -> Description:
+    """Without what the first release did not say."""
+
+    def strip(node: Any) -> Any:
+        if isinstance(node, list):
+            return [*map(strip, node)]
+        if not isinstance(node, dict):
+            return node
+        is_box = node.get("type") == "Box"
+        return {key: strip(part) for key, part in node.items() if not (is_box and key == "bounded")}
+
+    stripped: Description = strip(describe(space))
+    return stripped
+
+
+def has_own_text_rule(space: Any) -> bool:
+    """Whether a part of it is a `Text` that decides by itself what it contains."""
+    if isinstance(space, spaces.Text):
+        return type(space).contains is not spaces.Text.contains
+    return any(map(has_own_text_rule, subspaces(space)))
+
+
 def build(description: Description) -> Space[Any]:
     match description:
         case {"type": "Box", "low": np.ndarray() as low, "high": np.ndarray() as high}:
-            return spaces.Box(low, high, low.shape, low.dtype.type)
+            box = spaces.Box(low, high, low.shape, low.dtype.type)
+            if "bounded" in description:
+                below, above = np.asarray(description["bounded"], bool).reshape(2, *low.shape)
+                box.bounded_below, box.bounded_above = np.asarray(below), np.asarray(above)
+            return box
         case {"type": "Discrete", "n": int(n), "start": int(start), "dtype": str(dtype)}:
             # Discrete had no dtype before Gymnasium 1.2.2.
             rest: dict[str, Any] = {} if dtype == "int64" else {"dtype": dtype}

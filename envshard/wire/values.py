@@ -14,7 +14,7 @@ import numpy as np
 from gymnasium.spaces import GraphInstance, Space
 
 from envshard.errors import ProtocolError
-from envshard.wire import MAX_DEPTH, spaces
+from envshard.wire import MAX_DEPTH, foreign, spaces
 
 EMPTY_DICT, NONE = b"\x80", b"\xc0"
 
@@ -23,6 +23,7 @@ _unpack = msgspec.msgpack.Decoder().decode
 
 _PLAIN = frozenset({type(None), bool, float, bytes})
 _OWN_FORM = _PLAIN | {str, int}  # Unpacked, they need no lifting.
+_TYPED_TAG = _pack("typed")
 _FLOAT64 = np.float64
 _COLLECTIONS: dict[str, Any] = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset}
 _DTYPE = re.compile(r"[<>|][biufcSUMm]\d{1,9}(\[\w{1,8}\])?")
@@ -60,7 +61,40 @@ def encode_info(info: Any) -> bytes:
     try:  # Naming each value's place costs as much as all the rest.
         return _pack(_lower(info, 0, None))
     except CannotTravel:
-        return _pack(_lower(info, 0, "info"))
+        return _pack(_lower(_without_cycles(info), 0, "info"))
+
+
+def has_later_tags(data: bytes) -> bool:
+    """Whether a peer of the first release would fail to decode it."""
+    return _TYPED_TAG in data and downgrade(data) != data
+
+
+def downgrade(data: bytes) -> bytes:
+    """An info for a peer of the first release, to which typed values come as their repr."""
+
+    def walk(node: Any) -> Any:
+        if isinstance(node, dict):
+            return {key: walk(part) for key, part in node.items()}
+        if not isinstance(node, list):
+            return node
+        if node[:1] == ["dict"]:
+            return ["dict", *([walk(key), walk(part)] for key, part in node[1:])]
+        if node[:1] == ["typed"]:
+            return ["repr", f"a {node[1]}", printable(repr(_lift(node, 0, None)))]
+        return [*map(walk, node)]
+
+    return _pack(walk(_unpack(data))) if _TYPED_TAG in data else data
+
+
+class _Repr(str):
+    """The repr of a value that refers back to itself."""
+
+
+def _without_cycles(info: Any) -> Any:
+    if not isinstance(info, dict):
+        return info if (text := foreign.repr_if_cyclic(info)) is None else _Repr(text)
+    texts = {key: foreign.repr_if_cyclic(part) for key, part in info.items()}
+    return {key: info[key] if text is None else _Repr(text) for key, text in texts.items()}
 
 
 def decode(data: bytes, on_repr: OnRepr | None = None) -> Any:
@@ -130,8 +164,8 @@ def _lower_compound(value: Any, depth: int, key: str | None) -> Any:
         raise CannotTravel(f"an array of dtype {value.dtype} cannot travel")
     if type(value) is dict:
         return _lower_mapping(value, depth, key)
-    if isinstance(value, Space):
-        return ["space", _lower(spaces.describe(value), depth, None)]
+    if isinstance(value, Space) or type(value).__module__.startswith("gym.spaces."):
+        return ["space", _lower(spaces.describe(foreign.from_gym(value)), depth, None)]
     if isinstance(value, list | tuple):
         sequence = "list" if isinstance(value, list) else "tuple"
         tag = "graph" if isinstance(value, GraphInstance) else sequence
@@ -148,12 +182,22 @@ def _lower_compound(value: Any, depth: int, key: str | None) -> Any:
     if isinstance(value, np.random.Generator):
         return ["generator", _lower(value.bit_generator.state, depth, None)]
     # A subclass of a plain type, such as an IntEnum, arrives as that type.
+    if type(value) is _Repr:
+        return ["repr", printable(key or ""), printable(value)]
     if isinstance(value, str):
         return _lower_text(str.__str__(value))
     base: Any
     for base in (int, float, bytes):
         if isinstance(value, base):
             return _lower(base(value), depth, key)
+    if typed := foreign.to_typed(value):
+        return ["typed", typed[0], _lower(typed[1], depth, None)]
+    try:
+        plain = foreign.plain(value)
+    except Exception as error:  # Its own conversion may raise anything.
+        raise CannotTravel(f"a {type(value).__qualname__} cannot travel: {error}") from error
+    if plain is not foreign.NOT_FOREIGN and not isinstance(value, np.generic):
+        return _lower(plain, depth, key)
     raise CannotTravel(f"a value of type {type(value).__qualname__} cannot travel")
 
 
@@ -219,6 +263,8 @@ def _lift_compound(tag: str, fields: list[Any], depth: int, on_repr: OnRepr | No
             return bytearray(buffer)
         case "space", [description]:
             return spaces.build(description)
+        case "typed", [str(kind), content]:
+            return foreign.from_typed(kind, content)
         case "generator", [state]:
             return generator_from(state)
     raise ValueError(f"unknown tag or wrong fields: {str(tag)[:40]!r}")

@@ -13,7 +13,9 @@ from envshard import aio
 from tests.support.compare import Twins, assert_same
 from tests.support.shards import kill_worker
 
-NESTED = spaces.Dict(z=spaces.Box(0, 1, (2, 3)), a=spaces.Tuple([spaces.Discrete(4), spaces.Discrete(9)]))
+NESTED = spaces.Dict(
+    z=spaces.Box(0, 1, (2, 3)), a=spaces.Tuple([spaces.Discrete(4), spaces.Discrete(9)])
+)
 KINDS = [
     {"id": "CartPole-v1"},
     {"id": "Pendulum-v1", "max_episode_steps": 9},

@@ -158,7 +158,10 @@ def test_a_periodic_snapshot_is_checked_by_the_steps_after_it():
 
 @pytest.mark.parametrize("mode", ["periodic", "step"])
 def test_an_env_that_is_not_replayable_is_handed_over_and_never_copied(shards, tmp_path, mode):
-    flags, calls = (DUEL, *OPEN, "--no-replay", "--no-reuse", "--snapshots", mode), tmp_path / "calls"
+    flags, calls = (
+        (DUEL, *OPEN, "--no-replay", "--no-reuse", "--snapshots", mode),
+        tmp_path / "calls",
+    )
     first, port = shards.start(*flags), free_port()
 
     async def main():

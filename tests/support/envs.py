@@ -271,3 +271,29 @@ class OwnGenerator(gymnasium.Env):
 
     def step(self, action):
         return self.own.integers(2**31), 0.0, self.own.random() < 0.2, False, {}
+
+
+class Notebook:
+    """A class in TRL's style."""
+
+    def reset(self, word="tea", **_) -> str:
+        if not isinstance(word, str):
+            raise TypeError("the word must be text")
+        self.word, self.notes = word, []
+        return f"Write {word}."
+
+    def write(self, text: str, times: int = 1) -> str:
+        """Add a note.
+
+        Args:
+            text: What to write,
+                word for word.
+            times: How often.
+        """
+        if not text:
+            raise ValueError("nothing to write")
+        self.notes += [text] * times
+        return f"{len(self.notes)} notes, die {random.randrange(6)}"
+
+    def get_reward(self):
+        return float(self.notes.count(self.word))

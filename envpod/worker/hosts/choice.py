@@ -15,11 +15,12 @@ from envpod.worker.hosts.loop import LoopHost
 from envpod.worker.hosts.serial import SerialHost
 from envpod.worker.hosts.threads import ThreadHost
 from envpod.worker.instance import Instance
+from envpod.worker.libraries.base import Unservable
 
 T = TypeVar("T")
 
 
-class _NeedsLoop(envs.Unservable):
+class _NeedsLoop(Unservable):
     def __init__(self, made: Any) -> None:
         super().__init__("this instance is async, and the first that the shard made was not")
         self.made = made

@@ -41,6 +41,8 @@ class OverlappingHost:
         self._finished: deque[tuple[Call, Any]] = deque()
         self._unwanted: deque[Instance] = deque()
         self._is_clearing = False  # A call is waiting to run alone, or is running so.
+        self._alive: set[Instance] = set()  # Made, and not yet closed.
+        self._is_crowded = False
         self._patience = min(0.25, settings.step_timeout / 4)
         self._tidied_at = self._timed_at = monotonic()
         self._occupied = 0
@@ -48,7 +50,8 @@ class OverlappingHost:
     @property
     def is_full(self) -> bool:
         self._is_clearing &= bool(self._running)
-        return self._is_clearing or len(self._running) >= self.concurrency
+        self._is_crowded &= len(self._alive) >= self._settings.slots and bool(self._running)
+        return self._is_clearing or self._is_crowded or len(self._running) >= self.concurrency
 
     def run(self, instance: Instance, work: Coroutine[Any, Any, Any]) -> None:
         async def attempt() -> BaseException | None:
@@ -75,6 +78,11 @@ class OverlappingHost:
                 self._is_clearing = True
                 return
             slot, at = job.slots[job.next], job.next
+            if slot.instance not in self._alive and not slot.closed:
+                if len(self._alive) >= self._settings.slots and self._running:
+                    self._is_crowded = True  # One that has lost its slot is still being closed.
+                    return
+                self._alive.add(slot.instance)
             job.next += 1
             if job.next == len(job.slots):
                 jobs.popleft()
@@ -98,10 +106,12 @@ class OverlappingHost:
             self._timed_at = now
             self._time_out(now, answered)
         _send(answered)
+        self._is_clearing &= bool(self._running)
         self._close_unwanted()
         vitals[v.OCCUPIED_SECONDS] += (now - self._tidied_at) * self._occupied
         self._tidied_at, self._occupied = now, len(self._running)
         vitals[v.BEAT], vitals[v.RUNNING] = now, len(self._running)
+        vitals[v.CONCURRENCY] = self.concurrency
         if self._running:
             vitals[v.OLDEST_CALL] = next(iter(self._running.values())).began
         else:
@@ -134,7 +144,7 @@ class OverlappingHost:
         self._start(call)
 
     def _close_unwanted(self) -> None:
-        while self._unwanted and not self.is_full:
+        while self._unwanted and len(self._running) < self.concurrency and not self._is_clearing:
             instance = self._unwanted.popleft()
             self._run(Call(instance, instance.close(), monotonic()))
 
@@ -148,6 +158,8 @@ class OverlappingHost:
                 del self._running[call.instance]
             if call.slot is None:
                 self._on_closed(call.instance)
+                self._alive.discard(call.instance)
+                call.instance.on_closed()
                 continue
             self._vitals[v.CALLS] += 1
             self._vitals[v.CALL_SECONDS] += now - call.began
@@ -171,6 +183,8 @@ class OverlappingHost:
                 continue
             self._abandoned.add(self._running.pop(call.instance))
             call.then_close = True
+            self._alive.discard(call.instance)
+            call.instance.on_closed()  # Nobody should wait for it any longer.
             if call.job and call.slot:
                 which = "start" if activity == v.MAKING else "step"
                 call.job.time_out(

@@ -110,3 +110,4 @@ class SerialHost:
         vitals[BEAT], vitals[CLIENT], vitals[ACTIVITY] = monotonic(), 0.0, CALLING
         global_random.current = instance.streams
         run_blocking(instance.close())
+        instance.on_closed()

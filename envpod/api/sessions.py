@@ -1,0 +1,81 @@
+"""OpenEnv's sessions, for an env that is OpenEnv's own. Its adapter in the worker replies."""
+
+import secrets
+from typing import Any
+
+from envpod.api.episodes import Episodes, UnknownEpisode
+from envshard import EnvShardError
+from envshard.wire import OPENENV_SESSION
+
+PARSE_ERROR, _BAD_REQUEST, _BAD_PARAMETERS, SERVER_ERROR = -32700, -32600, -32602, -32000
+
+Message = dict[str, Any]
+
+
+class Sessions:
+    def __init__(self, episodes: Episodes) -> None:
+        self._episodes = episodes
+
+    async def create(self) -> str:
+        session = secrets.token_hex(16)
+        await self._episodes.start(_name(session), None, OPENENV_SESSION)
+        return session
+
+    async def end(self, session: str) -> bool:
+        return await self._episodes.end(_name(session))
+
+    async def send(self, session: str, kind: str, data: Message) -> Message:
+        """A message of the WebSocket."""
+        if kind == "state":  # It may hold a random id, which a replay would not repeat.
+            return {"type": kind, "data": await self._episodes.call(_name(session), "state")}
+        if kind == "mcp":
+            return {"type": kind, "data": await self.answer_rpc(data, session)}
+        reply: Message = (await self._episodes.step(_name(session), {"type": kind, "data": data}))[
+            0
+        ]
+        return reply
+
+    async def answer_rpc(self, request: Any, session: str | None = None) -> Message:
+        """A JSON-RPC request, which came on this session's WebSocket or else by itself."""
+        match request:
+            case {"jsonrpc": "2.0", "method": str(method)} if isinstance(
+                params := request.get("params", {}), dict
+            ):
+                pass
+            case _:
+                problem = "Invalid request: it needs jsonrpc 2.0, a method, and an object as params"
+                return rpc_failure(_BAD_REQUEST, problem)
+        try:
+            reply = await self._dispatch(method, params, session)
+        except UnknownEpisode:
+            reply = rpc_failure(_BAD_PARAMETERS, f"Unknown session_id: {params.get('session_id')}")
+        except EnvShardError as error:
+            reply = rpc_failure(SERVER_ERROR, str(error))
+        return reply | {"jsonrpc": "2.0", "id": request.get("id")}
+
+    async def _dispatch(self, method: str, params: Message, session: str | None) -> Message:
+        named = str(params["session_id"]) if params.get("session_id") else None
+        if method == "openenv/session/create":
+            return {"result": {"session_id": session or await self.create()}}
+        if method == "openenv/session/close":
+            if named is None:
+                return rpc_failure(_BAD_PARAMETERS, "Invalid params - 'session_id' is required")
+            if not await self.end(named):
+                raise UnknownEpisode
+            return {"result": {"session_id": named, "closed": True}}
+        own = session or named or await self.create()
+        try:
+            action = {"type": "mcp", "data": {"method": method, "params": params}}
+            reply: Message = (await self._episodes.step(_name(own), action))[0]
+            return reply
+        finally:
+            if not (session or named):
+                await self.end(own)
+
+
+def rpc_failure(code: int, message: str) -> Message:
+    return {"jsonrpc": "2.0", "id": None, "error": {"code": code, "message": message, "data": None}}
+
+
+def _name(session: str) -> tuple[str, str, str]:
+    return "openenv", "session", session  # Three parts, so that no other protocol's name equals it.

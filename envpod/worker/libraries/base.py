@@ -1,0 +1,129 @@
+"""What the worker needs of an env, for one that is no `gymnasium.Env`."""
+
+import inspect
+from typing import Any, ClassVar
+
+import gymnasium
+
+Env = gymnasium.Env[Any, Any]
+
+
+class Unservable(TypeError):
+    """What the factory makes does not fit the shard's settings, or any that it could have."""
+
+    @classmethod
+    def vector_env(cls, sign: str) -> "Unservable":
+        return cls(
+            f"{sign}, so it is a native vector env; "
+            "set `vectorized` (--vectorized, spec.env.vectorized)"
+        )
+
+
+class InvalidAction(ValueError):
+    """The env has not moved, and its episode goes on."""
+
+
+def is_from(thing: Any, package: str, name: str | None = None) -> bool:
+    """Whether an instance or a class derives from that package's class, without importing it."""
+    bases = (thing if isinstance(thing, type) else type(thing)).__mro__
+    return any(
+        str(base.__module__).partition(".")[0] == package and name in (None, base.__name__)
+        for base in bases
+    )
+
+
+def accepts(function: Any, name: str) -> bool:
+    parameters = inspect.signature(function).parameters.values()
+    return any(each.name == name or each.kind is each.VAR_KEYWORD for each in parameters)
+
+
+async def resolved(value: Any) -> Any:
+    return await value if inspect.isawaitable(value) else value
+
+
+class Plain(Env):
+    """An object with Gymnasium's `reset` and `step`, and perhaps nothing else.
+
+    A subclass may define them with `async def`. That alone does not make the env `is_async`.
+    """
+
+    library: ClassVar[str | None] = None
+    can_reuse: ClassVar[bool] = True
+    takes_drawn_seeds: ClassVar[bool] = True  # Or it is given only a seed that the caller chose.
+    may_overlap = True  # Whether calls of several instances may run at once.
+
+    def __init__(self, inner: Any) -> None:
+        self.inner = inner
+        for name in ("render_mode", "metadata"):
+            if hasattr(inner, name):
+                setattr(self, name, getattr(inner, name))
+
+    @property
+    def observation_space(self) -> Any:  # type: ignore[override]
+        return getattr(self.inner, "observation_space", None)
+
+    @property
+    def action_space(self) -> Any:  # type: ignore[override]
+        return getattr(self.inner, "action_space", None)
+
+    @property
+    def core(self) -> Any:
+        """Where its `np_random` is, if it has one."""
+        return self.inner
+
+    @property
+    def is_async(self) -> bool:
+        methods = (getattr(self.inner, name, None) for name in ("reset", "step"))
+        return any(map(inspect.iscoroutinefunction, methods))
+
+    async def about(self) -> dict[str, Any]:
+        """What clients are told of it, beside its spaces. It has not been reset."""
+        return {}
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+        given = {} if options is None else {"options": options}
+        # One that draws from the global generators alone has no use for a seed.
+        if accepts(self.inner.reset, "seed"):
+            given["seed"] = seed
+        return self.inner.reset(**given)
+
+    def step(self, action: Any) -> Any:
+        return self.inner.step(action)
+
+    def close(self) -> Any:
+        return self.inner.close() if hasattr(self.inner, "close") else None
+
+    def has_wrapper_attr(self, name: str) -> bool:
+        return hasattr(self.inner, name)
+
+    def get_wrapper_attr(self, name: str) -> Any:
+        return getattr(self.inner, name)
+
+    def set_wrapper_attr(self, name: str, value: Any, *, force: bool = True) -> bool:
+        if force or hasattr(self.inner, name):
+            setattr(self.inner, name, value)
+            return True
+        return False
+
+
+class Spaceless(Plain):
+    """For libraries whose attributes of these names are absent, or mean something else."""
+
+    observation_space = action_space = None
+
+
+def tool_call(action: Any) -> tuple[str, dict[str, Any]] | None:
+    if not (
+        isinstance(action, dict) and "tool" in action and action.keys() <= {"tool", "arguments"}
+    ):
+        return None
+    name, arguments = action["tool"], action.get("arguments") or {}
+    if not (isinstance(name, str) and isinstance(arguments, dict)):
+        raise InvalidAction("in a tool call, `tool` is a name and `arguments` is a dict")
+    return name, arguments
+
+
+def tool_schema(name: str, description: str, parameters: dict[str, Any]) -> dict[str, Any]:
+    """In the form of OpenAI's functions."""
+    function = {"name": name, "description": description, "parameters": parameters}
+    return {"type": "function", "function": function}

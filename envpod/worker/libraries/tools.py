@@ -1,0 +1,97 @@
+"""A class in TRL's style: `reset(**row)`, and public methods that are tools."""
+
+import inspect
+import re
+import typing
+from collections.abc import Callable
+from typing import Any
+
+from envpod.worker.libraries.base import (
+    InvalidAction,
+    Spaceless,
+    Unservable,
+    accepts,
+    resolved,
+    tool_call,
+    tool_schema,
+)
+from envshard.wire import values
+
+_NO_TOOLS = frozenset({"reset", "get_reward", "close"})
+_SECTION = re.compile(r"^(Args|Returns|Raises):[ \t]*$", re.MULTILINE)
+_ARGUMENT = re.compile(r"^\s+(\w+)(?: \(.*?\))?:(.*?)(?=^\s+\w+(?: \(.*?\))?:|\Z)", re.M | re.S)
+_TEXT_OR_NONE = re.compile(r"(<class ')?(typing\.)?(Optional\[str\]|str|None|str \| None)('>)?")
+
+
+def is_tool_class(made: Any) -> bool:
+    """One with a tool called `step` shows it by a `reset` that returns text or nothing."""
+    if not callable(getattr(made, "reset", None)):
+        return False
+    if not hasattr(made, "step"):
+        return bool(_methods(made))
+    return bool(_TEXT_OR_NONE.fullmatch(str(inspect.signature(made.reset).return_annotation)))
+
+
+class Tools(Spaceless):
+    library = "tools"
+    takes_drawn_seeds = False
+
+    def __init__(self, inner: Any) -> None:
+        super().__init__(inner)
+        self._names = [*_methods(inner)]
+
+    @property
+    def is_async(self) -> bool:
+        methods = (getattr(self.inner, name, None) for name in (*self._names, *_NO_TOOLS))
+        return any(map(inspect.iscoroutinefunction, methods))
+
+    async def about(self) -> dict[str, Any]:
+        tools = [_schema(name, getattr(self.inner, name)) for name in self._names]
+        return {"tools": tools, "takes_rows": True, "has_reward": hasattr(self.inner, "get_reward")}
+
+    async def reset(self, *, seed: int | None = None, options: Any = None) -> Any:  # type: ignore[override]
+        given = {"seed": seed} if seed is not None and accepts(self.inner.reset, "seed") else {}
+        return await resolved(self.inner.reset(**given | (options or {}))), {}
+
+    async def step(self, action: Any) -> Any:  # type: ignore[override]
+        if (call := tool_call(action)) is None:
+            raise InvalidAction(
+                f'an action is {{"tool": NAME, "arguments": {{...}}}}, with a name of {self._names}'
+            )
+        name, arguments = call
+        try:
+            if name not in self._names:
+                raise LookupError(f"Tool {name} not found.")
+            result = await resolved(getattr(self.inner, name)(**arguments))
+        except Exception as error:  # The model is to read of it, as in TRL.
+            result = {"error": str(error)}
+        try:
+            values.encode(result)
+        except values.CannotTravel:
+            result = str(result)
+        return result, None, False, False, {}
+
+
+def _methods(made: Any) -> dict[str, Any]:
+    found = inspect.getmembers(type(made), inspect.isfunction)
+    return {n: f for n, f in found if n[0] != "_" and n not in _NO_TOOLS and inspect.getdoc(f)}
+
+
+def _schema(name: str, method: Callable[..., Any]) -> dict[str, Any]:
+    from pydantic import TypeAdapter
+
+    summary, *rest = _SECTION.split(inspect.getdoc(method) or "")
+    sections = dict(zip(rest[::2], rest[1::2], strict=True))
+    texts = {
+        key: " ".join(text.split()) for key, text in _ARGUMENT.findall(sections.get("Args", ""))
+    }
+    hints, properties, required = typing.get_type_hints(method), {}, []
+    for key, parameter in inspect.signature(method).parameters.items():
+        if key not in hints:
+            raise Unservable(f"the argument {key!r} of the tool {name} has no type hint")
+        properties[key] = TypeAdapter(hints[key]).json_schema() | {
+            "description": texts.get(key, "")
+        }
+        required += [key] * (parameter.default is parameter.empty)
+    parameters = {"type": "object", "properties": properties, "required": required}
+    return tool_schema(name, summary.strip(), parameters)

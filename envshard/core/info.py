@@ -1,0 +1,68 @@
+"""What a pool tells its user about its shards and their env."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from gymnasium.spaces import Space
+from gymnasium.vector import AutoresetMode
+
+from envshard.wire import messages as m
+from envshard.wire import spaces, values
+
+
+@dataclass(frozen=True)
+class ShardInfo:
+    """One shard, as a pool last heard of it. `used` counts every client's slots."""
+
+    name: str
+    url: str
+    slots: int
+    used: int
+    draining: bool
+
+
+@dataclass(frozen=True)
+class EnvInfo:
+    """The env that a pool's shards serve, as made with their own `kwargs`."""
+
+    id: str
+    kwargs: dict[str, Any]
+    client_kwargs: list[str]
+    observation_space: Space[Any]
+    action_space: Space[Any]
+    native_autoreset_mode: AutoresetMode | None  # None unless it is a native vector env.
+    concurrency: int  # How many env calls a shard runs at once.
+    snapshots: str
+    code: str | None  # A fingerprint, or None from shards of the first release.
+    library: str | None  # Whose env it is, unless it has Gymnasium's interface.
+    tools: list[dict[str, Any]]
+    takes_rows: bool  # Whether a reset's options are a whole row of a dataset.
+    agents: list[Any]  # Empty unless there are several.
+    agent_spaces: dict[Any, tuple[Space[Any], ...]]
+    is_parallel: bool  # Whether they all act at each step, and not in turns.
+    details: dict[str, Any]  # What only one library or protocol has. It may change.
+
+
+def describe_env(welcome: m.Welcome, code: str | None) -> EnvInfo:
+    about = values.decode(welcome.about)
+    described = about.pop("spaces", None) or values.decode(welcome.spaces)
+    observation_space, action_space = map(spaces.build, described)
+    by_agent = about.pop("agent_spaces", {})
+    return EnvInfo(
+        id=welcome.env,
+        kwargs=values.decode(welcome.kwargs),
+        client_kwargs=list(welcome.client_kwargs),
+        observation_space=observation_space,
+        action_space=action_space,
+        native_autoreset_mode=AutoresetMode(welcome.native_mode) if welcome.native_mode else None,
+        concurrency=welcome.concurrency,
+        snapshots=welcome.snapshots,
+        code=code,
+        library=about.pop("library", None),
+        tools=about.pop("tools", []),
+        takes_rows=about.pop("takes_rows", False),
+        agents=about.pop("agents", []),
+        agent_spaces={agent: tuple(map(spaces.build, own)) for agent, own in by_agent.items()},
+        is_parallel=about.pop("is_parallel", False),
+        details=about,
+    )
