@@ -41,8 +41,9 @@ test-cluster: .venv/.dev .venv-trainers/.ready
 test-compat: .venv/.dev .venv-first/.installed
 	$(BIN)/pytest -q tests/compat
 
-test-trainers: .venv-trainers/.ready
+test-trainers: .venv-trainers/.ready .venv-llm/.ready
 	.venv-trainers/bin/pytest -q tests/trainers
+	.venv-llm/bin/pytest -q --timeout 600 tests/llm
 
 test-libraries: .venv-libraries/.ready
 	.venv-libraries/bin/pytest -q tests/libraries

@@ -68,6 +68,10 @@ class RemoteAttributeError(EnvError, AttributeError):
 class InvalidAction(EnvShardError, ValueError):
     """The env refused an action before it moved, so its episode goes on."""
 
+    def __init__(self, message: str, reason: str | None = None) -> None:
+        super().__init__(message)
+        self.reason = reason or message  # Without where it happened, so that a model may read it.
+
 
 class UsageError(EnvShardError, RuntimeError):
     """A call came at the wrong time, such as a step after `close`. No env has moved."""

@@ -241,10 +241,10 @@ class Shard:
                 client.load = None  # Its idea of the load was wrong.
             replies.append(m.Opened(request.slot, granted))
         elif isinstance(request, m.Close):
-            slot = client.slots.get(request.slot)
-            if request.confirm and slot and not slot.reusable:
+            slot, confirm = client.slots.get(request.slot), isinstance(request, m.CloseAndConfirm)
+            if confirm and slot and not slot.reusable:
                 slot.instance.on_closed = partial(client.send, [m.Closed(request.slot)])
-            elif request.confirm:
+            elif confirm:
                 replies.append(m.Closed(request.slot))
             self._close(client, request.slot)
         elif isinstance(request, m.Wait):

@@ -111,7 +111,7 @@ class Link:
         self.residents.discard(number)
         self.leaving.discard(number)
         if self.state in (State.GREETING, State.UP):  # Otherwise the next hello says it.
-            self.outbox.append(m.Close(number, number in self.closing))
+            self.outbox.append((m.CloseAndConfirm if number in self.closing else m.Close)(number))
 
     def expect_closing(self, number: int) -> bool:
         """Returns whether the shard will say when it has closed that env."""

@@ -94,7 +94,7 @@ def error_for(slot: Slot, failed: m.Failed) -> Exception:
     if failed.kind == "request":
         return ProtocolError(f"{where}: {failed.message}")
     if failed.kind == "action":
-        return InvalidAction(f"{where} refused the action: {failed.message}")
+        return InvalidAction(f"{where} refused the action: {failed.message}", failed.message)
     kind = RemoteAttributeError if failed.kind == "attribute" else EnvError
     message = f"{where}{':' if failed.kind == 'value' else ' raised'} {failed.message}"
     return kind(message, remote_traceback=failed.traceback, **evidence(slot))

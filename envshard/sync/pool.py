@@ -65,10 +65,10 @@ class Pool:
             len(widths), mode, on_lost, merge_infos, read_only, self._opener(each, widths)
         )
 
-    def env(self, *, kwargs: dict[str, Any] | None = None) -> RemoteEnv:
-        """One fresh env."""
+    def env(self, *, kwargs: dict[str, Any] | None = None, reuse: bool = False) -> RemoteEnv:
+        """One fresh env. With `reuse` it is meant for one episode, and may be an earlier one's."""
         self._session.core.check_not_vectorized()
-        return self._env(self._opener([kwargs], [1]))
+        return self._env(self._opener([kwargs], [1]), kind=Kind.EPISODE if reuse else Kind.VECTOR)
 
     def restore(self, data: bytes) -> Any:
         """The vector or the env that `save` gave these bytes for, going on from where it was."""
@@ -140,9 +140,9 @@ class Pool:
             return shares.SharedVectorEnv(held, names)
         return RemoteVectorEnv(held, merge_infos, names)
 
-    def _env(self, opener: Opener, needs_reset: bool = True) -> RemoteEnv:
+    def _env(self, opener: Opener, needs_reset: bool = True, kind: Kind = Kind.VECTOR) -> RemoteEnv:
         session = self._session
-        holder = session.core.holder(Kind.VECTOR, Steps(session.driver.report_repr))
+        holder = session.core.holder(kind, Steps(session.driver.report_repr))
         return RemoteEnv(Held(session, holder, partial(opener, holder), self), needs_reset)
 
 

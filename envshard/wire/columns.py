@@ -52,6 +52,7 @@ def check(column: Column, count: int) -> None:
         fits = len(column) == count
     else:
         width = layouts.named(column.layout).width
+        column.data = column.data.cast("B")  # msgspec 0.19 gives it the whole message's `len`.
         fits = column.count == count and len(column.data) == count * width
     if not fits:
         raise ProtocolError("malformed message: the columns differ in length")

@@ -52,7 +52,10 @@ class Open(Item):
 
 class Close(Item):
     slot: Count
-    confirm: bool = False  # Asks for `Closed`, once the env's own `close` has returned.
+
+
+class CloseAndConfirm(Close):
+    """Asks for `Closed`, once the env's own `close` has returned."""
 
 
 class SlotRequest(Item):
@@ -322,9 +325,8 @@ class Health(msgspec.Struct):
     code: str | None = None
 
 
-Request = (
-    Hello | Wait | Open | Close | Describe | Reset | Advance | Step | Steps | Call | Replay | Save
-)
+Managing = Hello | Wait | Open | Close | CloseAndConfirm
+Request = Managing | Describe | Reset | Advance | Step | Steps | Call | Replay | Save
 Answer = Described | Outcomes | Result | Results | Returned | Saved | Replayed | Failed
 Reply = Welcome | Load | Opened | Closed | Refusal | Running | Answer
 

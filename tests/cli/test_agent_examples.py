@@ -15,7 +15,7 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture(scope="module")
 def target(module_shards):
-    return module_shards.start("examples.number_game:NumberGame").url
+    return module_shards.start("textarena:GuessTheNumber-v0").url
 
 
 def groups(example, *arguments):
@@ -24,12 +24,10 @@ def groups(example, *arguments):
     return [json.loads(found) for found in re.findall(r"rewards (\[.*?\])", output)]
 
 
-def test_each_trainers_shape_plays_every_sample(target):
-    grpo = groups("grpo.py", "--target", target)
-    for found in (grpo, groups("verl_style.py", target)):
-        assert [len(rewards) for rewards in found] == [8] * 4
-        assert any(len(set(rewards)) > 1 for rewards in found)
-    assert sorted(groups("trl_style.py", target)) == sorted(grpo)  # The same seeds and players.
+def test_grpo_plays_every_sample(target):
+    found = groups("grpo.py", "--target", target)
+    assert [len(rewards) for rewards in found] == [8] * 4
+    assert any(len(set(rewards)) > 1 for rewards in found)
 
 
 class Model(BaseHTTPRequestHandler):

@@ -9,10 +9,10 @@ from pettingzoo.test import parallel_api_test
 import envshard
 from envshard.adapters.pettingzoo import ShardParallelEnv
 
-SPREAD = "mpe2.simple_spread_v3:parallel_env"
+SPREAD = "mpe2.simple_spread_v4:parallel_env"
 
 
-@pytest.mark.parametrize("name", [SPREAD, "mpe2.simple_tag_v3:parallel_env"])
+@pytest.mark.parametrize("name", [SPREAD, "mpe2.simple_tag_v4:parallel_env"])
 def test_parallel_envs(compare, name):
     def direct(seed):
         env, rng = pkgutil.resolve_name(name)(max_cycles=6), random.Random(seed)

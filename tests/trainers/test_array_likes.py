@@ -26,8 +26,12 @@ FORMS = {
     "wider": lambda leaf: np.asarray(leaf, float if np.asarray(leaf).dtype.kind == "f" else None),
     "series": lambda leaf: pandas.Series(leaf) if np.ndim(leaf) == 1 else leaf,
     "deque": lambda leaf: deque(leaf) if np.ndim(leaf) else leaf,
-    "buffer": lambda leaf: array.array(leaf.dtype.char, leaf) if np.ndim(leaf) == 1 and leaf.dtype.char in "bBhilfd" else leaf,
-}  # fmt: skip
+    "buffer": lambda leaf: (
+        array.array(leaf.dtype.char, leaf)
+        if np.ndim(leaf) == 1 and leaf.dtype.char in "bBhilfd"
+        else leaf
+    ),
+}
 
 
 def reshape(space, value, form):

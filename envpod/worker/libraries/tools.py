@@ -46,8 +46,13 @@ class Tools(Spaceless):
         return any(map(inspect.iscoroutinefunction, methods))
 
     async def about(self) -> dict[str, Any]:
-        tools = [_schema(name, getattr(self.inner, name)) for name in self._names]
-        return {"tools": tools, "takes_rows": True, "has_reward": hasattr(self.inner, "get_reward")}
+        methods = {name: getattr(self.inner, name) for name in self._names}
+        return {
+            "tools": [_schema(name, method) for name, method in methods.items()],
+            "tool_returns": {name: _returns(method) for name, method in methods.items()},
+            "takes_rows": True,
+            "has_reward": hasattr(self.inner, "get_reward"),
+        }
 
     async def reset(self, *, seed: int | None = None, options: Any = None) -> Any:  # type: ignore[override]
         given = {"seed": seed} if seed is not None and accepts(self.inner.reset, "seed") else {}
@@ -78,10 +83,7 @@ def _methods(made: Any) -> dict[str, Any]:
 
 
 def _schema(name: str, method: Callable[..., Any]) -> dict[str, Any]:
-    from pydantic import TypeAdapter
-
-    summary, *rest = _SECTION.split(inspect.getdoc(method) or "")
-    sections = dict(zip(rest[::2], rest[1::2], strict=True))
+    summary, sections = _sections(method)
     texts = {
         key: " ".join(text.split()) for key, text in _ARGUMENT.findall(sections.get("Args", ""))
     }
@@ -89,9 +91,28 @@ def _schema(name: str, method: Callable[..., Any]) -> dict[str, Any]:
     for key, parameter in inspect.signature(method).parameters.items():
         if key not in hints:
             raise Unservable(f"the argument {key!r} of the tool {name} has no type hint")
-        properties[key] = TypeAdapter(hints[key]).json_schema() | {
-            "description": texts.get(key, "")
-        }
+        properties[key] = _json_schema(hints[key]) | {"description": texts.get(key, "")}
         required += [key] * (parameter.default is parameter.empty)
     parameters = {"type": "object", "properties": properties, "required": required}
     return tool_schema(name, summary.strip(), parameters)
+
+
+def _returns(method: Callable[..., Any]) -> dict[str, Any] | None:
+    """OpenAI's form has no place for this, but TRL shows it to the model."""
+    if (hint := typing.get_type_hints(method).get("return")) is None:
+        return None
+    return _json_schema(hint) | {"description": _sections(method)[1].get("Returns", "").strip()}
+
+
+def _sections(method: Callable[..., Any]) -> tuple[str, dict[str, str]]:
+    summary, *rest = _SECTION.split(inspect.getdoc(method) or "")
+    return summary, dict(zip(rest[::2], rest[1::2], strict=True))
+
+
+def _json_schema(hint: Any) -> dict[str, Any]:
+    from pydantic import PydanticUserError, TypeAdapter
+
+    try:
+        return TypeAdapter(hint).json_schema()
+    except PydanticUserError:  # A class of the env's own.
+        return {"type": "object"}

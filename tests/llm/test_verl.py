@@ -1,0 +1,105 @@
+import asyncio
+import re
+import subprocess
+import sys
+from itertools import compress
+
+import pytest
+from transformers import AutoTokenizer
+from verl.experimental.agent_loop.agent_loop import AgentLoopBase
+from verl_rollout import TOKENIZER, ScriptedServer, agent_loop
+
+import envshard
+from tests.support.shards import ENVIRON, ROOT, free_port, wait_until
+
+COUNTING = "tests.llm.games:Counting"
+ROW = {"raw_prompt": [{"role": "user", "content": "Play."}], "index": 3, "extra_info": {}}
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    return AutoTokenizer.from_pretrained(TOKENIZER)
+
+
+@pytest.fixture(scope="module")
+def shard(module_shards):
+    return module_shards.start(COUNTING)
+
+
+def count_on(transcript):
+    return str(int(re.findall(r"(\d+)\.<\|im_end\|>", transcript)[-1]) + 1)
+
+
+def play(tokenizer, url, rows, script=count_on, **settings):
+    async def main():
+        loops = [
+            agent_loop(ScriptedServer(tokenizer, script), target=url, **settings) for _ in rows
+        ]
+        assert isinstance(loops[0], AgentLoopBase)
+        return await asyncio.gather(
+            *(each.run({}, **r) for each, r in zip(loops, rows, strict=True))
+        )
+
+    return asyncio.run(main())
+
+
+def test_the_tokens_are_the_transcript_and_only_the_models_are_unmasked(tokenizer, shard):
+    (output,) = play(tokenizer, shard.url, [ROW | {"extra_info": {"options": {"first": 4}}}])
+    texts = "Play.\n\nCount on from 4.", "5", "Now 5.", "6", "Now 6.", "7"
+    messages = [{"role": ("user", "assistant")[n % 2], "content": t} for n, t in enumerate(texts)]
+    transcript = tokenizer.apply_chat_template(messages, tokenize=False).rstrip()
+    assert tokenizer.decode(output.prompt_ids + output.response_ids) == transcript
+    own = tokenizer.decode(list(compress(output.response_ids, output.response_mask)))
+    assert own == "5<|im_end|>6<|im_end|>7<|im_end|>"
+    assert output.response_logprobs == [-float(each) for each in output.response_mask]
+    assert (output.reward_score, output.num_turns) == (3, 6)
+    wait_until(lambda: not shard.metric("slots_used"))
+
+
+@pytest.mark.parametrize(("limit", "reward"), [(1, 0), (2, 1), (12, 1), (25, 2)])
+def test_the_response_length_holds_and_only_what_is_kept_acts(tokenizer, shard, limit, reward):
+    row = ROW | {"options": {"first": 4}}
+    (output,) = play(tokenizer, shard.url, [row], response_length=limit)
+    assert len(output.response_ids) == len(output.response_mask) <= limit
+    assert (output.reward_score, output.response_mask[-1]) == (reward, 1)
+
+
+def test_a_group_shares_its_start_and_another_row_has_another(tokenizer, shard):
+    group = [ROW | {"priority": member, "uid": "a"} for member in range(4)]
+    *members, other, seeded = play(
+        tokenizer, shard.url, [*group, ROW | {"index": 4}, ROW | {"seed": 77}], max_turns=1
+    )
+    assert len({tuple(each.prompt_ids) for each in members}) == 1
+    assert other.prompt_ids != members[0].prompt_ids
+    assert "from 77." in tokenizer.decode(seeded.prompt_ids) and seeded.reward_score == 1
+
+
+def test_a_lost_episode_is_played_again_a_bounded_number_of_times(tokenizer, shards):
+    shard, kills = shards.start(COUNTING, "--no-replay"), [1]
+
+    def deadly(transcript):
+        if "Now" in transcript and kills[0]:
+            kills[0] -= 1
+            shard.kill_worker()
+        return count_on(transcript)
+
+    (output,) = play(tokenizer, shard.url, [ROW], deadly)
+    assert output.reward_score == 3 and tokenizer.decode(output.response_ids).count("Now") == 2
+    kills[0] = 3
+    with pytest.raises(envshard.EpisodeLost):
+        play(tokenizer, shard.url, [ROW], deadly, attempts=2)
+    assert kills == [1]
+
+
+def test_a_failure_is_raised_and_never_scored(tokenizer, shard):
+    with pytest.raises(envshard.EnvError, match="the first number is negative"):
+        play(tokenizer, shard.url, [ROW | {"options": {"first": -1}}])
+    with pytest.raises(envshard.Unavailable, match="refused"):
+        play(tokenizer, f"http://127.0.0.1:{free_port()}", [ROW], timeout=0.5)
+
+
+def test_the_example_plays_a_group_with_tools():
+    command = sys.executable, ROOT / "examples/verl_rollout.py"
+    printed = subprocess.check_output(command, env=ENVIRON, text=True)
+    assert re.search(r"<tool_response>\n(Gold|Nothing)", printed)
+    assert re.search(r"rewards \[([01]\.0(, )?){8}\]", printed)
