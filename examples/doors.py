@@ -7,7 +7,8 @@ COLOURS = ["red", "green", "blue", "yellow"]
 
 class Doors:
     def reset(self, seed: int, **_: object) -> str:
-        self.prize, self.opened = random.Random(seed).choice(COLOURS), None
+        (self.prize,) = random.Random(seed).choices(COLOURS, weights=[7, 1, 1, 1])
+        self.opened: str | None = None
         return f"The prize is behind the {self.prize} door."
 
     def open_door(self, colour: str) -> str:

@@ -50,7 +50,7 @@ def main(target: str | None, model: Any, steps: int, kill_every: int) -> None:
         learning_rate=1e-3 if tokenizer else 1e-6,
         per_device_train_batch_size=32,
         num_generations=8,
-        max_completion_length=96,
+        max_completion_length=40,  # One tool call is all that the game takes.
         max_tool_calling_iterations=1,
         logging_steps=min(10, steps),
         save_strategy="no",
@@ -75,6 +75,6 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--target", help="shards that serve doors:Doors (default: start two here)")
     parser.add_argument("--model", help="from the hub or a folder (default: build a tiny one)")
-    parser.add_argument("--steps", type=int, default=100)
+    parser.add_argument("--steps", type=int, default=60)
     parser.add_argument("--kill-every", type=int, default=0, help="kill a local shard this often")
     main(**vars(parser.parse_args()))

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -154,7 +155,17 @@ def _worker() -> psutil.Process:
 def _cpu_seconds() -> float:
     """With the env's own child processes, for which a step may be waiting."""
     worker = _worker()
-    return sum(sum(each.cpu_times()[:4]) for each in (worker, *worker.children(recursive=True)))
+    own = worker, *worker.children(recursive=True)
+    queued = sum(map(_seconds_queued, (psutil.Process(), *own)))
+    return queued + sum(sum(each.cpu_times()[:4]) for each in own)
+
+
+def _seconds_queued(process: psutil.Process) -> float:
+    """Ready to run, but without a CPU. On a busy machine, that would pass for an env that waits."""
+    try:
+        return int(Path(f"/proc/{process.pid}/schedstat").read_text().split()[1]) / 1e9
+    except OSError:
+        return 0.0
 
 
 def _shard_mib() -> float:
