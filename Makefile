@@ -49,7 +49,7 @@ test-libraries: .venv-libraries/.ready
 	.venv-libraries/bin/pytest -q tests/libraries
 
 test-peers: .venv-peers/.ready
-	.venv-peers/bin/pytest -q tests/peers
+	.venv-peers/bin/pytest -q --timeout 600 tests/peers
 
 # The lowest version of each dependency that pyproject.toml allows.
 test-oldest:
