@@ -41,6 +41,8 @@ test-cluster: .venv/.dev .venv-trainers/.ready
 test-compat: .venv/.dev .venv-first/.installed
 	$(BIN)/pytest -q tests/compat
 
+# Torch's threads spin, which is many times slower on a busy machine.
+test-trainers: export OMP_NUM_THREADS := 1
 test-trainers: .venv-trainers/.ready .venv-llm/.ready
 	.venv-trainers/bin/pytest -q tests/trainers
 	.venv-llm/bin/pytest -q --timeout 600 tests/llm
