@@ -84,10 +84,11 @@ def _try_snapshots(
 def _settings(report: Report, problem: trials.Problem | None, info: envshard.EnvInfo) -> Report:
     """The fields of `spec.env` that should not have their default."""
     settings: Report = {}
-    is_idle = report["step_cpu_ms"] < _WAITING_CPU_SHARE * report["step_ms"]
+    own_ms = report["step_ms"] - report["step_queued_ms"]
+    is_idle = report["step_cpu_ms"] < _WAITING_CPU_SHARE * own_ms
     if info.native_autoreset_mode:
         settings["vectorized"] = True
-    elif info.concurrency == 1 and is_idle and report["step_ms"] > _WAITING_MS:
+    elif info.concurrency == 1 and is_idle and own_ms > _WAITING_MS:
         settings["concurrency"] = _SLOTS
     if problem and report["snapshot_problem"]:
         settings["replayable"] = False

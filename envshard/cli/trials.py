@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -39,12 +40,14 @@ def one_env(pool: envshard.Pool) -> Vector:
 
 
 def measure_costs(pool: envshard.Pool, envs: Vector, sample: Sample) -> dict[str, float]:
-    steps, seconds, cpu_seconds = 0, 0.0, 0.0
+    steps, seconds, cpu_seconds, queued_seconds = 0, 0.0, 0.0, 0.0
+    queued = partial(_queued_seconds, _worker().pid)
     for episode in range(_EPISODES):
         envs.reset(seed=None if episode else 0)
-        began, cpu_before = time.perf_counter(), _cpu_seconds()
+        cpu_before, queued_before, began = _cpu_seconds(), queued(), time.perf_counter()
         steps += len(_go_on(envs, sample)[0])
         seconds += time.perf_counter() - began
+        queued_seconds += queued() - queued_before
         cpu_seconds += _cpu_seconds() - cpu_before
     before, began = _shard_mib(), time.perf_counter()
     with closing(pool.vector(_INSTANCES, autoreset_mode=envs.metadata["autoreset_mode"])) as more:
@@ -54,6 +57,7 @@ def measure_costs(pool: envshard.Pool, envs: Vector, sample: Sample) -> dict[str
     return {
         "step_ms": 1000 * seconds / steps,
         "step_cpu_ms": 1000 * cpu_seconds / steps,
+        "step_queued_ms": 1000 * queued_seconds / steps,
         "instance_ms": 1000 * making / _INSTANCES,
         "instance_mib": grown / _INSTANCES,
         "shard_mib": before,
@@ -155,17 +159,13 @@ def _worker() -> psutil.Process:
 def _cpu_seconds() -> float:
     """With the env's own child processes, for which a step may be waiting."""
     worker = _worker()
-    own = worker, *worker.children(recursive=True)
-    queued = sum(map(_seconds_queued, (psutil.Process(), *own)))
-    return queued + sum(sum(each.cpu_times()[:4]) for each in own)
+    return sum(sum(each.cpu_times()[:4]) for each in (worker, *worker.children(recursive=True)))
 
 
-def _seconds_queued(process: psutil.Process) -> float:
+def _queued_seconds(worker: int) -> float:
     """Ready to run, but without a CPU. On a busy machine, that would pass for an env that waits."""
-    try:
-        return int(Path(f"/proc/{process.pid}/schedstat").read_text().split()[1]) / 1e9
-    except OSError:
-        return 0.0
+    paths = (Path(f"/proc/{pid}/schedstat") for pid in ("self", worker))
+    return sum(int(path.read_text().split()[1]) / 1e9 for path in paths if path.exists())
 
 
 def _shard_mib() -> float:
