@@ -11,7 +11,8 @@ from envpod.worker.snapshots import SnapshotError, Snapshots, State
 from envshard.wire import messages as m
 from envshard.wire import values
 
-_ENV_TIME_FOR_A_SNAPSHOT = 50  # Times what the last one took, so that they cost 2%.
+# Times what the last one took, so they cost 1%. A lockstep step waits for every shard's.
+_ENV_TIME_FOR_A_SNAPSHOT = 100
 _MAX_ENTRIES_BETWEEN = 25_000  # Two such stretches must fit a client's journal.
 
 
