@@ -1,4 +1,12 @@
 # One image for the operator, the shards, the gateway and the envshard command.
+
+# The data plane is compiled here, so that the image itself holds no compiler.
+FROM python:3.11-slim AS build
+RUN apt-get update -qq && apt-get install -y -qq --no-install-recommends gcc libc6-dev >/dev/null
+WORKDIR /usr/src/envshard
+COPY . .
+RUN pip wheel --quiet --no-deps --wheel-dir /wheel .
+
 FROM python:3.11-slim
 ENV PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1 PIP_ROOT_USER_ACTION=ignore PYTHONUNBUFFERED=1
 RUN useradd --uid 10001 --user-group --create-home envshard
@@ -10,8 +18,8 @@ RUN python -c "import tomllib; p = tomllib.load(open('pyproject.toml', 'rb'))['p
 print(*p['dependencies'], *p['optional-dependencies']['operator'], sep='\n')" >requirements.txt \
     && pip install -c constraints.txt -r requirements.txt
 
-COPY . .
-RUN pip install -c constraints.txt ".[operator]"
+COPY --from=build /wheel /wheel
+RUN pip install --no-deps /wheel/*.whl && envshard --version | grep -F '(compiled)'
 
 # A number, so that Kubernetes can tell that it is not root.
 USER 10001:10001

@@ -8,10 +8,14 @@ INSTALL = -m pip install --quiet --no-compile
 PIP = $(INSTALL) --constraint constraints.txt
 PYTEST := -m pytest -q -n 3 $(addprefix --ignore tests/,cluster compat libraries llm trainers peers)
 
+# What Cython reads. After an edit of one of these, the next target compiles it again.
+TYPED := $(basename $(shell find envshard envpod -name '*.pxd'))
+DATA_PLANE := $(wildcard $(foreach suffix,.py .pyx .pxd,$(addsuffix $(suffix),$(TYPED))))
+
 # The tests start hundreds of processes, and each would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-cluster test-compat test-libraries test-trainers test-peers \
+.PHONY: demo test test-uncompiled test-slow test-cluster test-compat test-libraries test-trainers test-peers \
 	test-oldest lint soak fuzz \
 	bench bench-cluster constraints
 
@@ -20,6 +24,9 @@ demo: .venv/.base
 
 test: .venv/.dev
 	$(BIN)/python $(PYTEST) -m 'not slow'
+
+test-uncompiled: .venv/.dev
+	ENVSHARD_NO_EXTENSIONS=1 $(BIN)/python $(PYTEST) -m 'not slow'
 
 test-slow: .venv/.dev
 	$(BIN)/python $(PYTEST) -m slow
@@ -36,7 +43,7 @@ soak: .venv/.dev .venv-first/.installed
 
 fuzz: .venv/.dev
 	$(BIN)/python $(PIP) atheris
-	$(BIN)/python -m tests.fuzz $(ONLY)
+	hack/fuzz $(ONLY)
 
 test-cluster: .venv/.dev .venv-trainers/.ready
 	hack/test-cluster
@@ -75,7 +82,7 @@ constraints:
 	(echo '# The versions that the tests and the image use. Made by `make constraints`.'; \
 		$(BIN)/python -m pip freeze --exclude-editable) >constraints.txt
 
-.venv/.base: pyproject.toml constraints.txt
+.venv/.base: pyproject.toml constraints.txt $(DATA_PLANE)
 	$(PYTHON) -m venv .venv
 	$(BIN)/python $(PIP) --editable .
 	touch $@
@@ -93,7 +100,7 @@ constraints:
 	touch $@
 
 # Trainers and peers bring hundreds of packages and pins of their own, so they are kept apart.
-.venv-%/.ready: pyproject.toml requirements/%.txt
+.venv-%/.ready: pyproject.toml $(DATA_PLANE) requirements/%.txt
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python $(INSTALL) --editable . --requirement requirements/$*.txt
 	touch $@

@@ -20,7 +20,6 @@ from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 import envshard
 from benchmarks import measure
 from benchmarks.measure import compare, interleave, python, race, row, running, stepper
-from envshard.core.journal import Journal
 from envshard.core.log import Log
 from tests.support.nginx import nginx
 from tests.support.shards import Shards
@@ -148,10 +147,6 @@ def native() -> None:
     compare("EnvPool's HalfCheetah in shards, 64 envs", rates, {"EnvPool in process": "0.8x"})
 
 
-def _nothing(*_: object) -> None:
-    pass
-
-
 def journaling() -> None:
     """Against shards that take no checksums or starting states, and a client with no journal."""
     with (
@@ -161,7 +156,7 @@ def journaling() -> None:
         step_bare = stepper(bare.vector(64))
 
         def without() -> float:
-            with patch.object(Log, "append", _nothing), patch.object(Journal, "begin", _nothing):
+            with patch.object(Log, "cut", Log.clear):
                 return step_bare()
 
         contenders = {"on": stepper(pool.vector(64)), "off": without}

@@ -1,5 +1,8 @@
 """Reinforcement-learning environments as a service: reset and step remote shards in parallel."""
 
+from envshard import compiled  # noqa: F401 (first, since it chooses how the rest is imported)
+
+# isort: split
 from envshard import aio
 from envshard.core.info import EnvInfo, ShardInfo, Stats
 from envshard.errors import (

@@ -6,7 +6,7 @@ threads, and comes back through `post`.
 
 import os
 import socket
-import time
+import sys
 import warnings
 from collections import deque
 from collections.abc import Callable
@@ -14,18 +14,31 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from envshard.core.link import Endpoint, Link, Order, State
+from envshard.core.blocks import Holder, take_messages
+from envshard.core.link import Endpoint, Link, Order
 from envshard.core.pool import Core
 from envshard.dialer import Dialer
 from envshard.discovery.source import Source
 from envshard.errors import ProtocolError, UsageError
-from envshard.net.poller import READ, WRITE, Ready, new_poller
-from envshard.net.stream import Stream, close_in_forks
+from envshard.net.calls import Waiter, await_readable, current_cpu, monotonic
+from envshard.net.poller import READ, WRITE, new_poller
+from envshard.net.stream import IS_UNIX, Stream, close_in_forks
 from envshard.options import PoolOptions
 from envshard.startup import Startup
 from envshard.wire import frames
 
 _GOODBYE_SECONDS = 1.0
+
+_pid = os.getpid()  # Kept here, since asking at each step is a system call.
+
+
+def _note_fork() -> None:
+    global _pid
+    _pid = os.getpid()
+
+
+if IS_UNIX:
+    os.register_at_fork(after_in_child=_note_fork)
 
 
 class Driver:
@@ -38,10 +51,14 @@ class Driver:
         self.timeout = options.timeout
         self.closed = False
         self.poller = new_poller()
+        self.waiter = Waiter(self.poller)
+        self.flights, self._warnings = core.flights, core.slots.warnings
+        self._unread: list[Link] = []  # `hurry` has read from their streams, and left it there.
+        self.wake_at = 0.0  # When `flush` is due, at the latest.
         self._source = source
         self._startup = startup = Startup(source, core.fleet, options)
         self._dialer = Dialer(source, core.fleet, self.post, self._adopt)
-        self._pid = os.getpid()
+        self._opener = _pid
         self._streams: dict[Link, Stream] = {}
         self._by_fd: dict[int, tuple[Link, Stream]] = {}
         self._writing: set[Link] = set()
@@ -64,12 +81,12 @@ class Driver:
 
     @property
     def is_ours(self) -> bool:
-        return self._pid == os.getpid()
+        return self._opener == _pid
 
     def check_open(self) -> None:
         if self.closed:
             raise UsageError("the pool is closed")
-        if self._pid != os.getpid():
+        if self._opener != _pid:
             raise UsageError("a pool cannot be used after a fork; open one in this process")
 
     def post(self, action: Callable[[], Any]) -> None:
@@ -83,6 +100,9 @@ class Driver:
 
     def flush(self) -> None:
         core = self.core
+        while self._unread:
+            if stream := self._streams.get(link := self._unread.pop()):
+                self._transfer(link, stream, READ)
         core.plan()
         while core.fleet.orders:
             order, link = core.fleet.orders.pop(0)
@@ -90,29 +110,52 @@ class Driver:
                 self._hang_up(link)
             else:
                 self._dialer.start(order, link)
-        for link, stream in self._streams.items():
-            if link.outbox or link.owes_receipt:
-                for message in link.take_messages():
-                    stream.send(message)
-                if stream.unsent:
-                    self._watch(link, stream)
+        self.flights.stirred, self.wake_at = False, core.wake_at
+        self._send()
 
-    def handle(self, ready: Ready) -> None:
-        for fd, events in ready:
-            if found := self._by_fd.get(fd):
-                link, stream = found
-                if link.state is not State.DOWN:
-                    self._transfer(link, stream, events)
-            elif fd == self._woken.fileno():
+    def can_hurry(self, holder: Holder, indices: list[int]) -> bool:
+        """Whether this step needs only the data plane, and sockets that C code can use."""
+        if self.closed or self._opener != _pid or self._unread:
+            return False
+        if holder.blocks is None or not self.flights.is_steady(holder, indices):
+            return False
+        for block in holder.blocks:
+            lane, stream = block.lane, self._streams.get(block.lane)
+            if stream is None or stream.fd < 0 or stream.unsent or lane.outbox or lane.old_shard:
+                return False
+        return True
+
+    def hurry(self, holder: Holder, patience: float) -> None:
+        """Sends the holder's frames, and takes the plain replies that come in time."""
+        deadline, last = monotonic() + patience, self._send()
+        # A wake-up costs as much as a cheap step, and the last shard asked is the last to answer.
+        await_readable(last, patience)
+        for block in holder.blocks or ():
+            stream = self._streams[block.lane]
+            reader, has_message = stream.reader, stream.peek()
+            if not (has_message or reader.has_unread()):
+                await_readable(stream.fd, deadline - monotonic())
+                has_message = stream.peek()
+            if has_message and self.flights.take_plain(block, reader.data, reader.at, reader.stop):
+                reader.skip()
+                block.lane.heard_at = monotonic()
+            elif reader.has_unread():
+                self._unread.append(block.lane)
+
+    def handle(self, count: int) -> None:
+        """For what the `waiter` has found."""
+        for at in range(count):
+            if (found := self._by_fd.get(self.waiter.fd(at))) is not None:
+                self._transfer(found[0], found[1], self.waiter.events(at))
+            elif self.waiter.fd(at) == self._woken.fileno():
                 self._woken.recv(4096)
                 while self._posted:
                     self._posted.popleft()()
-                self.core.stirred = True
+                self.flights.stirred = True
 
     def show_warnings(self) -> None:
-        pending = self.core.slots.warnings
-        while pending:
-            warnings.warn(pending.popleft(), RuntimeWarning, stacklevel=4)
+        while self._warnings:
+            warnings.warn(self._warnings.popleft(), RuntimeWarning, stacklevel=_callers_level())
 
     def close(self) -> None:
         """Say goodbye, so that the shards free our slots without waiting for the lease."""
@@ -120,16 +163,10 @@ class Driver:
             return
         self.closed = True
         for stream in self._streams.values():
-            stream.send(frames.NORMAL_CLOSURE, frames.CLOSE)
-        deadline = time.monotonic() + _GOODBYE_SECONDS
+            stream.send_control(frames.CLOSE, frames.NORMAL_CLOSURE)
+        deadline = monotonic() + _GOODBYE_SECONDS
         for stream in self._streams.values():
-            # Closing with unread data would reset the connection, and might lose the goodbye.
-            with suppress(OSError), stream.socket:
-                while (left := deadline - time.monotonic()) > 0:
-                    stream.socket.settimeout(left)
-                    stream.flush()
-                    if not stream.socket.recv(2**16):
-                        break
+            stream.await_goodbye(deadline)
         self._streams.clear()
         self._source.close()
         for each in (self.poller, self._woken, self._waker):
@@ -140,21 +177,46 @@ class Driver:
             self._reported_keys.add(key)
             self.core.slots.warnings.append(f"{key} cannot travel, so it arrives as its repr")
 
+    def _send(self) -> int:
+        """Empties the outboxes. Returns the descriptor that it wrote to last.
+
+        A local shard on our own CPU comes last, since it may run before we can go on.
+        """
+        cpu, beside, last = current_cpu(), None, -1
+        for lane, stream in self._streams.items():
+            if lane.outbox or lane.owes_receipt:
+                if lane.cpu == cpu and beside is None:
+                    beside = lane
+                else:
+                    last = self._write(lane, stream)
+        return last if beside is None else self._write(beside, self._streams[beside])
+
+    def _write(self, lane: Link, stream: Stream) -> int:
+        stream.send(take_messages(lane))
+        if stream.unsent:
+            self._watch(lane, stream)
+        return stream.fd
+
     def _transfer(self, link: Link, stream: Stream, events: int) -> None:
-        core = self.core
-        link.heard_at = time.monotonic()
+        if link.is_down:
+            return
+        link.heard_at, reader = monotonic(), stream.reader
         try:
             if events & WRITE:
                 stream.flush()
                 self._watch(link, stream)
-            stream.receive()
+            has_more = True
+            while has_more:
+                has_more = stream.fill()
+                while stream.next() and not link.is_down:
+                    self.flights.receive(link, reader.data, reader.at, reader.stop)
         except ProtocolError as error:
-            core.stirred = True
-            core.fleet.reject(link, ProtocolError(f"{link.name}: {error}"))
+            self.flights.stirred = True
+            self.core.fleet.reject(link, ProtocolError(f"{link.name}: {error}"))
         except OSError as error:
-            core.stirred = True
-            if link.state is not State.DOWN:
-                core.fleet.hang_up(link, f"its stream broke: {error}")
+            self.flights.stirred = True
+            if not link.is_down:
+                self.core.fleet.hang_up(link, f"its stream broke: {error}")
 
     def _watch(self, link: Link, stream: Stream) -> None:
         if bool(stream.unsent) != (link in self._writing):
@@ -166,14 +228,22 @@ class Driver:
             self._writing.discard(link)
             del self._by_fd[stream.socket.fileno()]
             self.poller.unregister(stream.socket.fileno())
-            stream.socket.close()
+            stream.close()
 
     def _adopt(self, link: Link, sock: socket.socket) -> None:
         self.flush()  # An order to hang up on the former stream must not hit this one.
         if self.core.fleet.dialled(link):
-            take = partial(self.core.receive, link)
-            stream = self._streams[link] = Stream(sock, take, client=True)
+            stream = self._streams[link] = Stream(sock, client=True)
             self._by_fd[sock.fileno()] = link, stream
             self.poller.register(sock.fileno(), READ)
         else:
             sock.close()
+
+
+def _callers_level() -> int:
+    """The `stacklevel` of the first frame that is not ours. Compiled functions have no frame."""
+    level, frame = 0, sys._getframe()
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("envshard."):
+        level, frame = level + 1, frame.f_back
+    # Uncompiled, this function's own frame was counted, and it is gone when `warn` counts.
+    return level if sys._getframe().f_code.co_name == "_callers_level" else level + 1

@@ -15,6 +15,7 @@ from typing import Any
 Handler = Callable[[int, FrameType | None], Any]
 
 _NUMBERS = [*map(int, signal.valid_signals())]
+_get_handler, _set_handler = _signal.getsignal, _signal.signal
 
 
 class _StandIn:
@@ -29,7 +30,7 @@ class _StandIn:
             self.handler(number, frame)
 
 
-class _Deferral:
+class Deferral:
     """Only for the main thread, since handlers run on no other."""
 
     def __init__(self) -> None:
@@ -39,23 +40,27 @@ class _Deferral:
         self._stand_ins: list[tuple[int, _StandIn]] = []
 
     def __enter__(self) -> None:
-        if not self.depth:
-            if (handlers := [*map(_signal.getsignal, _NUMBERS)]) != self._handlers:
-                pairs = zip(_NUMBERS, handlers, strict=True)
-                stand_ins = [(number, _StandIn(each)) for number, each in pairs if callable(each)]
-                self._handlers, self._stand_ins = handlers, stand_ins
-            for number, stand_in in self._stand_ins:
-                _signal.signal(number, stand_in)
-        self.depth += 1  # Last, since up to here a handler may raise, and `__exit__` would not run.
+        self.begin()
 
     def __exit__(self, *_: object) -> None:
+        self.end()
+
+    def begin(self) -> None:
+        if not self.depth:
+            if self._have_handlers_changed():
+                self._find_handlers()
+            for number, stand_in in self._stand_ins:
+                _set_handler(number, stand_in)
+        self.depth += 1  # Last, since up to here a handler may raise, and `end` would not run.
+
+    def end(self) -> None:
         if self.depth > 1:
             self.depth -= 1
             return
         try:
             for number, stand_in in self._stand_ins:
-                if (found := _signal.signal(number, stand_in.handler)) is not stand_in:
-                    _signal.signal(number, found)  # A deferred handler has set another meanwhile.
+                if (found := _set_handler(number, stand_in.handler)) is not stand_in:
+                    _set_handler(number, found)  # A deferred handler has set another meanwhile.
         finally:
             self.depth = 0
             if self.pending:
@@ -71,5 +76,14 @@ class _Deferral:
             finally:
                 self.run_pending()
 
+    def _have_handlers_changed(self) -> bool:
+        return [*map(_get_handler, _NUMBERS)] != self._handlers
 
-deferral = _Deferral()
+    def _find_handlers(self) -> None:
+        handlers = [*map(_get_handler, _NUMBERS)]
+        pairs = zip(_NUMBERS, handlers, strict=True)
+        stand_ins = [(number, _StandIn(each)) for number, each in pairs if callable(each)]
+        self._handlers, self._stand_ins = handlers, stand_ins
+
+
+deferral = Deferral()

@@ -2,10 +2,11 @@
 
 from typing import Any
 
-from envshard.core.state import Rows
+from envshard.core.blocks import Inbox, Rows
 from envshard.errors import ProtocolError
 from envshard.wire import columns, values
 from envshard.wire import messages as m
+from envshard.wire.blocks import Frame
 
 Step = tuple[Any, Any, bool, bool, dict[str, Any]]
 
@@ -21,19 +22,18 @@ class AgentFlags(dict[Any, Any]):
         return self._ends_episode
 
 
-class Steps(dict[int, Any]):
-    """An inbox that holds a `Step` or an error for each slot's index."""
-
+class Steps(Inbox):
     def __init__(self, on_repr: values.OnRepr) -> None:
+        self.outcomes: dict[int, Any] = {}  # A `Step` or an error, by the slot's index.
         self._on_repr = on_repr
         self.new_spaces: bytes | None = None  # From the last reset that changed them.
 
-    def put(self, rows: Rows, outcomes: m.Outcomes) -> None:
-        count, given = len(rows.indices), outcomes.infos
+    def put(self, rows: Rows, reply: Frame) -> None:
+        count, given = len(rows.indices), reply.infos()
         infos = [{} for _ in range(count)] if given is None else self._decode(given, rows)
-        observations = self._decode(outcomes.observations, rows)
-        scores = [*m.SCORE.iter_unpack(outcomes.scores)]
-        for event in outcomes.events:
+        observations = self._decode(reply.values() or [], rows)
+        scores = [*m.SCORE.iter_unpack(reply.scores())]
+        for event in reply.events or ():
             self.new_spaces = event.spaces or self.new_spaces
             if event.score:
                 own = Rows([rows.slots[event.at]])
@@ -44,10 +44,10 @@ class Steps(dict[int, Any]):
                     *(map(AgentFlags, by_agent, flags) if by_agent else flags),
                 )
         for index, observation, score, info in zip(rows.indices, observations, scores, infos):  # noqa: B905
-            self.setdefault(index, (observation, *score, info))
+            self.outcomes.setdefault(index, (observation, *score, info))
 
     def fail(self, index: int, error: Exception) -> None:
-        self[index] = error
+        self.outcomes[index] = error
 
     def _decode(self, column: columns.Column, rows: Rows) -> list[Any]:
         """A value that cannot be decoded fails its own row, and no other."""

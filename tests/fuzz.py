@@ -1,4 +1,7 @@
-"""`make fuzz`: each of our parsers must refuse bad input with its own error, and nothing else."""
+"""`make fuzz`: each of our parsers must refuse bad input with its own error, and nothing else.
+
+hack/fuzz builds the data plane with AddressSanitizer for it, in a copy of the source.
+"""
 
 import gzip
 import json
@@ -15,6 +18,7 @@ import atheris
 import msgspec
 import numpy as np
 from gymnasium import spaces as gym_spaces
+from gymnasium.vector import AutoresetMode
 
 with atheris.instrument_imports(include=["envshard", "envpod"]):
     from envpod import unpack
@@ -23,22 +27,26 @@ with atheris.instrument_imports(include=["envshard", "envpod"]):
     from envpod.settings import Settings
     from envpod.worker import shard as _  # noqa: F401 (to instrument it)
     from envpod.worker.libraries import tools
-    from envshard import InvalidAction, ProtocolError
+    from envshard import InvalidAction, ProtocolError, compiled
     from envshard.adapters import chat
     from envshard.core import saving
+    from envshard.core.blocks import Block, Flights, Holder
     from envshard.core.journal import Journal, Keep
+    from envshard.core.link import Endpoint, Link
+    from envshard.core.log import Log
     from envshard.deploy import packing
     from envshard.discovery.targets import parse_target
     from envshard.net import proxies
     from envshard.rollout import View
+    from envshard.sync.results import Results
+    from envshard.wire import blocks, columns, layouts, legacy
     from envshard.wire import checkpoints as checkpoint_format
-    from envshard.wire import columns, layouts, legacy
     from envshard.wire import frames as framing
     from envshard.wire import messages as m
     from envshard.wire import spaces as space_format
     from envshard.wire import values as value_format
 
-from tests.recovery.simulation import Wire, new_shard
+from tests.recovery.simulation import Wire, in_buffer, new_shard
 from tests.support.projects import write
 from tests.surface.test_protocol_v1 import EVERY_TAG, RECORDING, Echo
 
@@ -49,10 +57,12 @@ def frames(data):
     reader = framing.FrameReader(masked=len(data) % 2 == 0)
     with suppress(ProtocolError):
         while data:
-            space = reader.space()
-            count = min(len(space), len(data), 7)
-            space[:count], data = data[:count], data[count:]
-            list(reader.filled(count))
+            reader.make_space()
+            count = min(reader.input.capacity - reader.input.size, 7)
+            reader.input.append(data[:count])
+            data = data[count:]
+            while reader.next():
+                reader.data.take(reader.at, reader.stop - reader.at)
 
 
 def messages(data):
@@ -69,7 +79,57 @@ def messages(data):
                 *requests,
             ],
         )
-        shard.work()
+        shard.turns.work()
+
+
+def _greeted(shard, client):
+    wire = Wire(None)
+    opens = [m.Open(slot, b"\x80", False) for slot in (1, 2)]
+    shard.receive(wire, [m.Hello(1, client * 16, [], m.FEATURES), *opens])
+    return wire
+
+
+def _ask(shard, wire, message):
+    wire.down.clear()
+    shard.turns.receive(wire, *in_buffer(message))
+    while shard.turns.work():
+        pass
+    return [each for each in wire.down if each[:1] == b"\xc1"]
+
+
+def _request(seq, actions=None, then_reset=False):
+    resets = {} if actions else dict.fromkeys((0, 1), m.Reset(0, 0, False, b"\x01", b"\xc0"))
+    advance = m.Advance(seq, blocks.pack_integers([1, 2]), False, actions, resets, then_reset)
+    return blocks.to_bytes(blocks.write_request(advance))
+
+
+def request_frames(data):
+    """Whatever one client sends, another is answered."""
+    shard = new_shard(Echo, Settings("echo"), "worker", host_clock=lambda: 0)
+    sender, bystander = _greeted(shard, "a"), _greeted(shard, "b")
+    with suppress(ProtocolError):
+        _ask(shard, sender, data)
+    assert len(_ask(shard, bystander, _request(1))) == 1
+
+
+def reply_frames(data):
+    """As the reply to a step of two rows, all the way into a batch and the journals."""
+    link, results, log = Link(Endpoint("a", "a", "a"), "c", 0), Results(2), Log(print)
+    holder = Holder(None, log, results, AutoresetMode.NEXT_STEP, True)
+    for index in (0, 1):
+        holder.slots[index] = SimpleNamespace(holder=holder, index=index)
+        log.journals[index] = Journal(Keep.LAST)
+    control = SimpleNamespace(
+        route=lambda *_: [Block([*holder.slots.values()], link, [1, 2], [0, 1])],
+        on_events=lambda _, rows, reply, __: results.put(rows, reply),
+        on_items=lambda *_: None,
+    )
+    flights = Flights(control)
+    flights.step(holder, [0, 1], [b"\x01", b"\x01"])
+    with suppress(ProtocolError):
+        flights.receive(link, *in_buffer(data))
+        log.cut()
+        results.whole_batch()
 
 
 def values(data):
@@ -160,11 +220,17 @@ def docstrings(data):
 
 def old_replies(data):
     with suppress(ProtocolError):
-        old = legacy.OldShard()
-        old.outgoing([m.Advance(1, m.pack_integers([1]), False, None, {0: m.PLAIN_RESET}, False)])
+        old = legacy.OldShard([m.COLUMNS] * (len(data) % 2))
+        old.to_messages([_as_frame(_request(1))])
         for reply in old.incoming(m.decode_replies(data)):
-            if isinstance(reply, m.Outcomes):
-                reply.check()
+            if not isinstance(reply, m.Item):
+                blocks.Frame().read_reply(reply, 0, reply.size)
+
+
+def _as_frame(message):
+    frame = blocks.Buffer()
+    frame.append(message)
+    return frame
 
 
 def seeds():
@@ -176,11 +242,21 @@ def seeds():
     parts += [gym_spaces.OneOf([box]), gym_spaces.MultiDiscrete([2]), box, discrete]
     step = columns.pack(layouts.pack(np.int64(1))[0], 1, bytes(8))
     recorded = [bytes.fromhex(line.split()[1]) for line in RECORDING.read_text().splitlines()]
+    kinds = np.int64(2), np.ones((2, 1), ">f4"), {"a": (1, 2.0)}
+    packed_steps = [layouts.pack(each) for each in kinds]
+    steps = [columns.pack(kind, 2, 2 * record) for kind, record in packed_steps] + [[b"\x02"] * 2]
+    asked = [_request(1), *(_request(1, each, flag) for each in steps for flag in (False, True))]
+    answers = []
+    for request in asked:
+        shard = new_shard(Echo, Settings("echo"), "worker", host_clock=lambda: 0)
+        answers += _ask(shard, _greeted(shard, "a"), request)
     return {
+        request_frames: asked,
+        reply_frames: answers,
         frames: [framing.header(2, size, True) + bytes(size) for size in (2, 200)],
         messages: recorded
         + m.encode(
-            [m.Advance(1, m.pack_integers([1]), False, step, {}, True), m.Save(1, 2, False)]
+            [m.Advance(1, blocks.pack_integers([1]), False, step, {}, True), m.Save(1, 2, False)]
         ),
         values: [*map(value_format.encode_info, [*EVERY_TAG["a"], *EVERY_TAG["b"], np.eye(2)])],
         spaces: [
@@ -206,6 +282,7 @@ if __name__ == "__main__":
         del sys.argv[1]
         atheris.Setup(sys.argv[1:], globals()[sys.argv[1]])
         atheris.Fuzz()
+    assert compiled.STATE == "compiled", compiled.STATE
     Path("build").mkdir(exist_ok=True)
     for parser, examples in seeds().items():
         if parser.__name__ in sys.argv[1:] or not sys.argv[1:]:

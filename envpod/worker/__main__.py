@@ -15,10 +15,10 @@ from envpod import vitals as v
 from envpod.settings import Settings
 from envpod.worker import Report, global_random, output, pickling
 from envpod.worker.factories import Maker
+from envpod.worker.failures import explain
 from envpod.worker.hosts import choice
 from envpod.worker.server import Server
 from envpod.worker.shard import Shard
-from envpod.worker.slot import explain
 from envshard import fingerprint
 from envshard.discovery import trainer_state
 from envshard.net.stream import close_in_forks

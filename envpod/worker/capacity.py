@@ -6,7 +6,7 @@ from operator import attrgetter
 
 from envpod import vitals as v
 from envpod.settings import Settings
-from envpod.worker.client import Client
+from envpod.worker.jobs import Client, Ledger
 from envpod.worker.waitlist import Waitlist
 from envshard.wire import messages as m
 
@@ -14,7 +14,7 @@ TELLING_SECONDS = 0.02  # Changes that nobody waits for are told together, this 
 _PUBLISHED, _TOLD = 256, 8  # How many of the largest holders.
 
 
-class Capacity:
+class Capacity(Ledger):
     def __init__(
         self,
         settings: Settings,
@@ -23,9 +23,8 @@ class Capacity:
         clock: Callable[[], float],
     ) -> None:
         """`clients` is a live view."""
+        super().__init__()
         self.used = 0
-        self.draining = False
-        self.has_changed = False
         self.publish: Callable[[list[m.Holding]], None] = lambda _: None
         self._slots, self._share = settings.slots, settings.slots_per_client or settings.slots
         self._clients, self._vitals, self._clock = clients, vitals, clock
@@ -39,6 +38,7 @@ class Capacity:
 
     def count(self, client: Client, change: int) -> None:
         client.held += change
+        client.last_numbers, client.last_slots = b"", []
         self._vitals[v.USED] = self.used = self.used + change
         self.has_changed = True
         if change > 0:
@@ -59,7 +59,7 @@ class Capacity:
     def news(self, client: Client) -> list[m.Item]:
         """Its load, unless that is the one that it was last sent."""
         held = client.held
-        is_curious = client.mark in self._waitlist and not client.is_old
+        is_curious = client.mark in self._waitlist and not client.translate
         holdings = self._holdings[:_TOLD] if is_curious else []
         load = m.Load(self.used - held, held + self.room(client), self.draining, holdings)
         if load == client.load:
@@ -75,7 +75,8 @@ class Capacity:
         self.has_changed, self._told_at = False, now
         self._vitals[v.WANTED] = self._waitlist.backlog
         largest = heapq.nlargest(_PUBLISHED, self._clients, attrgetter("held"))
-        if (holdings := [each.holding(now) for each in largest if each.held]) != self._holdings:
+        holdings = [_holding(each, now) for each in largest if each.held]
+        if holdings != self._holdings:
             self._holdings = holdings
             self.publish(holdings)
         for client in self._clients:
@@ -83,3 +84,8 @@ class Capacity:
                 client.send(self.news(client))
             else:
                 client.missed_load = True
+
+
+def _holding(client: Client, now: float) -> m.Holding:
+    free_in = None if client.peer else round(min(max(0.0, client.expires - now), 2**31))
+    return m.Holding(client.name or "unnamed", client.held, free_in, client.mark)

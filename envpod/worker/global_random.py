@@ -21,7 +21,7 @@ from envshard.wire import values
 class Streams:
     """One slot's generators. Each is made at its first draw."""
 
-    __slots__ = ("_numpy", "_python", "_seed", "slot")
+    __slots__ = ("_numpy", "_python", "_seed", "slot", "untouched")
 
     def __init__(self) -> None:
         self.slot: int | None = None  # Whose they are, which also tells whose code is running.
@@ -29,22 +29,23 @@ class Streams:
 
     def seed(self, seed: int) -> None:
         self._seed = seed
+        self.untouched: bytes | None = values.encode(seed)  # What `save` gives, until a draw.
         self._python: random.Random | None = None
         self._numpy: np.random.RandomState | None = None
 
     def python(self) -> random.Random:
         if self._python is None:
-            self._python = random.Random(self._seed)
+            self._python, self.untouched = random.Random(self._seed), None
         return self._python
 
     def numpy(self) -> np.random.RandomState:
         if self._numpy is None:
-            self._numpy = np.random.RandomState(self._seed % 2**32)
+            self._numpy, self.untouched = np.random.RandomState(self._seed % 2**32), None
         return self._numpy
 
     def save(self) -> bytes:
-        if not (self._python or self._numpy):
-            return values.encode(self._seed)
+        if self.untouched:
+            return self.untouched
         python = numpy = None
         if self._python:
             version, words, gaussian = self._python.getstate()
@@ -64,21 +65,21 @@ class Streams:
             self.numpy().set_state(values.checked_state(numpy))
 
 
-current = Streams()
-"""The running slot's, on the serial host, where they serve any thread."""
+current = [Streams()]
+"""Holds the running slot's, on the serial host, where they serve any thread."""
 
 own: ContextVar[Streams] = ContextVar("streams")
 """Where calls overlap. Tasks and `asyncio.to_thread` calls inherit it."""
 
 
 def running() -> Streams:
-    return own.get(current)
+    return own.get(current[0])
 
 
 def install() -> None:
     _check_hidden_generators()
-    python = _stand_in(random.Random, lambda: own.get(current).python())
-    numpy = _stand_in(np.random.RandomState, lambda: own.get(current).numpy())
+    python = _stand_in(random.Random, lambda: own.get(current[0]).python())
+    numpy = _stand_in(np.random.RandomState, lambda: own.get(current[0]).numpy())
     for module, stand_in in ((random, python), (np.random, numpy), (np.random.mtrand, numpy)):
         for name in vars(type(stand_in)):
             if not name.startswith("_") and hasattr(module, name):

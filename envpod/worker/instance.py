@@ -1,7 +1,6 @@
 """One env, with the global generators that are its own."""
 
 import logging
-from asyncio import CancelledError
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from inspect import isawaitable
@@ -10,6 +9,7 @@ from typing import Any, TypeVar
 
 from envpod import vitals as v
 from envpod.worker.envs import adapt
+from envpod.worker.failures import ENV_ERRORS
 from envpod.worker.global_random import Streams
 from envpod.worker.libraries.base import Env
 from envpod.worker.start import StartingState
@@ -17,9 +17,6 @@ from envpod.worker.start import StartingState
 log = logging.getLogger("envpod")
 
 T = TypeVar("T")
-
-ENV_ERRORS = (Exception, SystemExit, CancelledError)
-"""What an env may raise without ending the worker."""
 
 
 def _nothing() -> None:

@@ -5,7 +5,7 @@ from typing import Any
 
 from envpod.settings import Settings
 from envpod.worker import envs
-from envpod.worker.hosts.host import Host
+from envpod.worker.host import Host
 from envpod.worker.instance import Instance
 from envpod.worker.libraries.base import Env, Plain, Unservable, resolved
 from envpod.worker.native import Share

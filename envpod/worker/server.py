@@ -4,44 +4,41 @@ import logging
 import os
 import select
 import socket
-from time import monotonic
 
 from envpod import vitals as v
 from envpod.worker import DRAIN, OUT_OF_DESCRIPTORS
-from envpod.worker.affinity import on_own_cpu
-from envpod.worker.client import Client
+from envpod.worker.capacity import TELLING_SECONDS
+from envpod.worker.jobs import Peer
 from envpod.worker.shard import Shard
 from envshard.errors import ProtocolError
-from envshard.net.poller import MAX_EVENTS, READ, WRITE, Ready, new_poller
+from envshard.net.calls import Waiter, monotonic
+from envshard.net.poller import READ, WRITE, new_poller
 from envshard.net.stream import Stream
 from envshard.wire import frames, values
 from envshard.wire import messages as m
+from envshard.wire.blocks import Message
 
 log = logging.getLogger("envpod")
 
 _CONGESTED_BYTES = 2**22
 _PING_SECONDS = 5.0
 _HELLO_SECONDS = 60.0
+_SWEEP_SECONDS = 0.25
 
 
-class Connection:
+class Connection(Peer):
     def __init__(self, sock: socket.socket, server: "Server") -> None:
-        self.client: Client | None = None
-        self.congested = False
+        super().__init__()
         self.opened_at = monotonic()
-        self.stream = Stream(sock, self._take, client=False)
+        self.stream = Stream(sock, client=False)
         self._server = server
         self._events = READ
         self._fd = sock.fileno()
         server.poller.register(self._fd, self._events)
         server.connections[self._fd] = self
 
-    def send(self, replies: list[m.Item]) -> None:
-        if m.Spliced in map(type, replies):
-            self._send_in_order(replies)
-        else:
-            for message in m.encode(replies):
-                self.stream.send(message)
+    def send(self, messages: list[Message]) -> None:
+        self.stream.send(messages)
         if self.stream.unsent or self._events != READ:
             self._watch()
 
@@ -49,14 +46,14 @@ class Connection:
         """It keeps a proxy from ending the stream of a trainer that is busy elsewhere, and tells a
         client that waits for its turn that the stream is sound."""
         if self.client and not self.stream.unsent:
-            self.stream.send(b"", frames.PING)
+            self.stream.send_control(frames.PING, b"")
             self._watch()
 
     def hang_up(self) -> None:
         if self._server.connections.get(self._fd) is self:
             del self._server.connections[self._fd]
             self._server.poller.unregister(self._fd)
-            self.stream.socket.close()
+            self.stream.close()
             self._server.shard.disconnect(self, self.stream.said_goodbye)
 
     def on_ready(self, events: int) -> None:
@@ -64,27 +61,20 @@ class Connection:
             if events & WRITE:
                 self.stream.flush()
                 self._watch()
-            if events & ~WRITE:
-                self.stream.receive()
+            reader, has_more = self.stream.reader, events & ~WRITE > 0
+            while has_more:
+                has_more = self.stream.fill()
+                while self.stream.next():
+                    self._server.turns.receive(self, reader.data, reader.at, reader.stop)
                 if self.stream.unsent:  # A pong.
                     self._watch()
         except ProtocolError as error:
             log.warning("ended a stream: %r", str(error))
-            self.send([m.Refusal(values.printable(str(error)))])
-            self.stream.send(frames.POLICY_VIOLATION, frames.CLOSE)
+            self.send([*m.to_messages([m.Refusal(values.printable(str(error)))])])
+            self.stream.send_control(frames.CLOSE, frames.POLICY_VIOLATION)
             self.hang_up()
         except OSError:
             self.hang_up()
-
-    def _send_in_order(self, replies: list[m.Item]) -> None:
-        for reply in replies:
-            if isinstance(reply, m.Spliced):
-                self.stream.send_pieces(reply.pieces)
-            else:
-                self.send([reply])
-
-    def _take(self, message: bytes | memoryview) -> None:
-        self._server.shard.receive(self, m.decode_requests(message))
 
     def _watch(self) -> None:
         """A client that does not read is not read from, so what is kept for it stays bounded."""
@@ -100,7 +90,7 @@ class Server:
     def __init__(
         self, shard: Shard, control: socket.socket, vitals: v.Vitals, lease: float
     ) -> None:
-        self.shard = shard
+        self.shard, self.turns = shard, shard.turns
         self.connections: dict[int, Connection] = {}
         self.poller = new_poller()
         self.poller.register(control.fileno(), READ)
@@ -112,24 +102,25 @@ class Server:
 
     def run(self, cpu: int | None) -> None:
         """Returns when the supervisor hangs up, or a drain has emptied the shard."""
-        shard, busy, next_sweep = self.shard, False, 0.0
-
-        def poll(timeout: float) -> Ready:
-            ready: Ready = self.poller.poll(timeout, MAX_EVENTS)
-            return ready
-
-        wait = shard.host.waiter(
-            self.poller.fileno(), poll if cpu is None else on_own_cpu(poll, cpu)
-        )
-        while shard.capacity.used or not shard.capacity.draining:
-            for fd, events in wait(0 if busy else shard.patience):
-                if connection := self.connections.get(fd):
-                    connection.on_ready(events)
-                elif fd == self._control.fileno() and not self._obey_supervisor():
+        capacity, busy, next_sweep = self.shard.capacity, False, 0.0
+        if cpu is not None:
+            allowed = sorted(os.sched_getaffinity(0))
+            cpu = allowed[cpu % len(allowed)]
+        waiter, host_wait = Waiter(self.poller, cpu), self.shard.host.waiter(self.poller.fileno())
+        while not capacity.draining or self.shard.capacity.used:
+            timeout = 0 if busy else TELLING_SECONDS if capacity.has_changed else _SWEEP_SECONDS
+            if host_wait is not None:
+                host_wait(timeout)
+                timeout = 0
+            for at in range(waiter.wait(timeout)):
+                connection = self.connections.get(waiter.fd(at))
+                if connection is not None:
+                    connection.on_ready(waiter.events(at))
+                elif waiter.fd(at) == self._control.fileno() and not self._obey_supervisor():
                     return
-            busy = shard.work()
-            if monotonic() >= next_sweep:
-                next_sweep = monotonic() + 0.25
+            busy = self.turns.work()
+            if (now := monotonic()) >= next_sweep:
+                next_sweep = now + _SWEEP_SECONDS
                 self._sweep()
 
     def _obey_supervisor(self) -> bool:

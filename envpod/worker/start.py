@@ -10,6 +10,7 @@ from gymnasium.spaces import Space
 from envpod.worker.global_random import Streams
 from envpod.worker.libraries.base import Env, Plain
 from envshard.wire import spaces, values
+from envshard.wire.native import GeneratorState
 
 
 class _Start(msgspec.Struct, array_like=True):
@@ -35,14 +36,28 @@ class StartingState:
         self._owners: list[Any] = list(found.values())
         if isinstance(getattr(self._core, "np_random", None), np.random.Generator):
             self._owners.append(self._core)
+        # Each owner's generator as it was last seen, and its reader if it is of Gymnasium's kind.
+        self._generators: list[Any] = [None] * len(self._owners)
+        self._readers: list[GeneratorState | None] = [None] * len(self._owners)
         self._is_atari = hasattr(self._core, "ale") and hasattr(self._core, "clone_state")
 
     def save(self, seeded: bool) -> bytes:
         emulator = None
         if self._is_atari and not seeded:  # Sticky actions draw from the emulator's own generator.
             emulator = self._core.clone_state(include_rng=True).serialize()
-        generators = [_save(owner.np_random) for owner in self._owners]
-        return _encode(_Start(generators, self._streams.save(), emulator))
+        generators: list[Any] = []
+        for at, owner in enumerate(self._owners):
+            if (generator := owner.np_random) is not self._generators[at]:
+                bits = generator.bit_generator
+                is_usual = bits.state["bit_generator"] == "PCG64"
+                self._generators[at] = generator
+                self._readers[at] = GeneratorState(bits) if is_usual else None
+            reader = self._readers[at]
+            if reader is None:
+                generators.append(values.encode(generator.bit_generator.state))
+            else:
+                generators.append(reader.read())
+        return _encode((generators, self._streams.untouched or self._streams.save(), emulator))
 
     def restore(self, data: bytes) -> None:
         start = _decode(data)
@@ -59,20 +74,6 @@ def _walk(space: Any) -> Iterator[Space[Any]]:
         yield space
         for part in spaces.subspaces(space):
             yield from _walk(part)
-
-
-def _save(generator: np.random.Generator) -> bytes | tuple[bytes, bytes, int, int]:
-    state = generator.bit_generator.state
-    if state["bit_generator"] != "PCG64":
-        return values.encode(state)
-    # Gymnasium's kind, saved at every reset: a fifth of the general encoder's time.
-    words = state["state"]
-    return (
-        words["state"].to_bytes(16),
-        words["inc"].to_bytes(16),
-        state["has_uint32"],
-        state["uinteger"],
-    )
 
 
 def _load(saved: bytes | tuple[bytes, bytes, int, int]) -> Any:

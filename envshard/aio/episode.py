@@ -147,16 +147,16 @@ async def begin_group(episodes: list[Episode], reset: m.Reset, check: bool) -> N
     core, holder = first._session.core, first._slot.holder
     may_copy = core.welcome.snapshots == "step" and core.slots.replayable
     leaders = [first] if may_copy else episodes
-    core.reset(holder, {episode._slot.index: reset for episode in leaders})
+    core.flights.reset(holder, {episode._slot.index: reset for episode in leaders})
     await started([first])
     if not others:
         return
     if may_copy and first._slot.journal.marks:
         for other in others:
-            core.copy(first._slot, other._slot, holder.inbox)
+            core.copy(first._slot, other._slot, first._session.inbox)
             other.observation, other.info = copy.deepcopy((first.observation, first.info))
     elif may_copy:  # Its snapshot failed.
-        core.reset(holder, {episode._slot.index: reset for episode in others})
+        core.flights.reset(holder, {episode._slot.index: reset for episode in others})
     await started(others)
     for other in others if check else ():
         if values.encode(other.observation) != values.encode(first.observation):

@@ -11,7 +11,6 @@ from typing import Any
 from envshard.core.state import Kind, Slot
 from envshard.driver import Driver
 from envshard.errors import UsageError
-from envshard.net.poller import MAX_EVENTS
 from envshard.signals import deferral
 from envshard.steps import Steps
 
@@ -20,8 +19,9 @@ class Session:
     def __init__(self, driver: Driver) -> None:
         self.driver, self.core = driver, driver.core
         self.loop = asyncio.get_running_loop()
-        self.inbox = Steps(driver.report_repr)  # It takes the answers to calls as well.
-        self.holder = self.core.holder(Kind.EPISODE, self.inbox)
+        steps = Steps(driver.report_repr)
+        self.inbox = steps.outcomes  # It takes the answers to calls as well.
+        self.holder = self.core.holder(Kind.EPISODE, steps)
         self.actions: dict[int, bytes] = {}  # Of this turn of the loop, by the slot's index.
         self.indices = itertools.count()
         self.listeners: dict[int, Callable[[Any], None]] = {}
@@ -91,7 +91,7 @@ class Session:
 
     def _receive(self) -> None:
         with self._whole:
-            self.driver.handle(self.driver.poller.poll(0, MAX_EVENTS))
+            self.driver.handle(self.driver.waiter.wait(0))
             self._deliver()
             self.count_waiting()
             self.flush_soon()  # After the tasks that were just woken have made their next calls.
@@ -106,7 +106,7 @@ class Session:
     def _send(self) -> None:
         if self.actions:
             actions, self.actions = self.actions, {}
-            self.core.step(self.holder, [*actions], [*actions.values()])
+            self.core.flights.step(self.holder, [*actions], [*actions.values()])
         self.driver.flush()
         if self.inbox:
             self._deliver()

@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from envshard import compiled
 from envshard.cli.check import check
 from envshard.cli.deploy import delete, deploy, logs
 from envshard.cli.run import run
@@ -20,7 +21,7 @@ for command in (run, check, deploy, status, logs, delete, up):
 
 def _show_version(wanted: bool) -> None:
     if wanted:
-        print(RELEASE)
+        print(f"{RELEASE} ({compiled.STATE})")
         raise typer.Exit
 
 

@@ -5,6 +5,7 @@ import secrets
 from collections.abc import Callable, Sequence
 from enum import Enum, auto
 
+from envshard.core import losses
 from envshard.core.link import QUIET_SECONDS, SILENT_SECONDS, Endpoint, Link, Order, State
 from envshard.core.slots import Slots
 from envshard.errors import AuthError, EnvShardError, ProtocolError, Unavailable
@@ -163,9 +164,8 @@ class Fleet:
         kept = set(welcome.slots)
         homes = self._slots.homes.on(link)
         if expired := [home for home in homes if home.number not in kept and not home.opening]:
-            self._slots.on_homes_gone(
-                expired, f"the lease on {link.name} ran out", 0, were_closed=True
-            )
+            cause = f"the lease on {link.name} ran out"
+            losses.on_homes_gone(self._slots, expired, cause, 0, were_closed=True)
 
     def hopeless(self) -> EnvShardError | None:
         """Why waiting is of no use: the set is gone, or every shard that is up was rejected."""
@@ -213,4 +213,4 @@ class Fleet:
             log.warning("%s; recovering its %d slots", cause, len(homes))
         link.incarnation, link.load, self.changed = None, m.Load(0, 0, False), True
         self._slots.usable = [each for each in self._slots.usable if each is not link]
-        self._slots.on_homes_gone(homes, cause, culprit)
+        losses.on_homes_gone(self._slots, homes, cause, culprit)

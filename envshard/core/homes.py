@@ -1,27 +1,27 @@
-"""Sends requests to slots' homes, and closes homes without losing an unanswered request."""
+"""Sends single slots' requests to their homes, and closes homes without losing a request."""
 
 from collections.abc import Iterator
 
 from envshard.core import blame
+from envshard.core.blocks import Block, Flights, Request
 from envshard.core.link import Link
-from envshard.core.pending import Pending
 from envshard.core.placement import Placement
-from envshard.core.state import Home, Nowhere, Placing, Replaying, Request, Saving, Slot, State
+from envshard.core.state import Home, Nowhere, Placing, Replaying, Saving, Slot, State
 from envshard.wire import messages as m
 
 
 class Homes:
-    def __init__(self, placement: Placement) -> None:
-        self.pending = Pending()
+    def __init__(self, placement: Placement, flights: Flights) -> None:
+        self.flights = flights
         self.next_waves: dict[Home, Request] = {}  # Suspects that wait for their turn.
         self._placement = placement
 
     def on(self, link: Link) -> list[Home]:
         return [self._placement.homes[number] for number in link.numbers]
 
-    def unanswered(self, link: Link) -> Iterator[m.Item]:
+    def unanswered(self, link: Link) -> Iterator[object]:
         yield from (home.opening for home in self.on(link) if home.opening)
-        yield from self.pending.unanswered(link)
+        yield from self.flights.unanswered(link)
 
     def send(self, request: Request, home: Home) -> None:
         suspicion = home.slot.suspicion
@@ -29,31 +29,30 @@ class Homes:
             self.next_waves[home] = request
             self._placement.is_due = True
         else:
-            self.pending.send(request, home.link, m.pack_integers([home.number]), bool(suspicion))
+            self._send_now(request, home)
 
     def send_waves(self) -> None:
         for link in {home.link for home in self.next_waves}:
             homes = [home for home in self.next_waves if home.link is link]
             waiting = {home: home.slot.suspicion or blame.Suspicion() for home in homes}
-            sent = (request.rows.slots[0].suspicion for request in self.pending.on(link))
+            sent = (block.slots[0].suspicion for block in self.flights.on(link))
             for home in [*blame.next_wave(waiting.items(), filter(None, sent))]:
                 request = self.next_waves.pop(home)
                 if isinstance(request.item, m.Advance):
                     request.item.alone = waiting[home].alone
-                self.pending.send(request, link, m.pack_integers([home.number]), True)
+                self._send_now(request, home)
 
     def close(self, home: Home) -> None:
-        """If a caller's request was in flight to this home, keep it to be sent again."""
-        if request := sent_to(home):
-            unsent, state = self.pending.recall(request, home.number), home.slot.state
-            if isinstance(state, Replaying | Saving):
-                state.request = None
-            else:
+        """If a caller's request was in flight to this home, its slot gets it back."""
+        if block := home.flight:
+            unsent = self.flights.take(block, home.row)
+            if home.slot.state is home:
                 home.slot.request = unsent
         self.next_waves.pop(home, None)
         self._placement.close(home)
 
     def vacate(self, slot: Slot, then: Nowhere) -> None:
+        """Take the slot out of any home that it has or is about to get."""
         state = slot.state
         if isinstance(state, Home | Replaying | Saving):
             self.close(state if isinstance(state, Home) else state.home)
@@ -61,15 +60,27 @@ class Homes:
             self.close(state.former)
         enter(slot, then)
 
+    def evict(self, slot: Slot) -> None:
+        if isinstance(slot.state, Placing):
+            self._placement.cancel(slot.state.claim)
+        self.vacate(slot, Nowhere.HOMELESS)
+
+    def _send_now(self, request: Request, home: Home) -> None:
+        slot = home.slot
+        if slot.request is request:
+            slot.request = None
+        slot.holder.blocks = None
+        self.flights.send(new_block([home], [0]), request, bool(slot.suspicion))
+
+
+def new_block(homes: list[Home], rows: list[int]) -> Block:
+    """The homes are on one link, and none has a request in flight."""
+    numbers = [home.number for home in homes]
+    block = Block([home.slot for home in homes], homes[0].link, numbers, rows)
+    for row, home in enumerate(homes):
+        home.block, home.row = block, row
+    return block
+
 
 def enter(slot: Slot, state: State) -> None:
-    slot.state, slot.holder.routes = state, None
-
-
-def sent_to(home: Home) -> Request | None:
-    state = home.slot.state
-    if isinstance(state, Replaying | Saving):
-        request = state.request if state.home is home else None
-    else:
-        request = home.slot.request if state is home else None
-    return request if request and request.link else None
+    slot.state, slot.holder.blocks = state, None

@@ -18,8 +18,8 @@ from envshard.wire import messages as m
 
 MAX_ENTRIES = 100_000
 MAX_BYTES = 64 * 2**20
+MAX_RUNS = 4  # Of a journal that keeps only the last episodes.
 
-_MAX_RUNS = 4
 _MAX_SETTINGS = 1000
 
 Entry = m.Reset | m.Call | m.LoadSnapshot | columns.Column
@@ -41,7 +41,7 @@ class Run(msgspec.Struct, gc=False):
     checksum: int | None = None
     count: int = 0  # Of resets, steps and calls, with those that are `omitted`.
     size: int = 0
-    since: int = 0  # Its steps are in the log's rounds from `since` to before `until`.
+    since: int = 0  # Its steps are at the log's positions from `since` to before `until`.
     until: int = sys.maxsize
     finished: bool = False
     has_calls: bool = False
@@ -105,16 +105,20 @@ class Journal:
         return bool(self.runs) or self.dropped
 
     @property
+    def keeps_few_episodes(self) -> bool:
+        return self._keep is not Keep.SINCE_SEEDED and not self.marks
+
+    @property
     def is_at_snapshot(self) -> bool:
         """Whether nothing has happened since its newest snapshot."""
         marks, runs = self.marks, self.runs
         return bool(marks) and marks[-1].run is runs[-1] and marks[-1].count == runs[-1].count
 
     def begin(self, reset: m.Reset, start: bytes, checksum: int, until: int, since: int) -> None:
-        """In the log's rounds, the last episode ends before `until`; this one starts at `since`."""
+        """In the log, the last episode ends before `until`; this one starts at `since`."""
         if self._keep is Keep.SINCE_SEEDED and not self.marks:
             if reset.seed != values.NONE:
-                self._retire_all()
+                self.retire_all()
             elif self.dropped:
                 return
         runs, self.dropped = self.runs, False
@@ -162,7 +166,7 @@ class Journal:
             self._retire(self.runs.pop(0))
         if not self._is_over_limit():
             return False
-        self._retire_all()
+        self.retire_all()
         self.dropped = True
         if self._is_over_limit():
             self.prologue = None
@@ -170,11 +174,16 @@ class Journal:
 
     def forget_episodes(self) -> None:
         """Keep only the prologue, which is replayed on a fresh env after a loss."""
-        self._retire_all()
+        self.retire_all()
         self.unsaved = None
 
+    def retire_all(self) -> None:
+        for run in self.runs:
+            self._retire(run)
+        self.runs, self.marks, self.dropped = [], (), False
+
     def copy(self, since: int) -> "Journal":
-        """The copy takes no step from the log's rounds before `since`."""
+        """The copy takes no step from the log before `since`."""
         twin = Journal(self._keep)
         runs = {id(run): replace(run, entries=[*run.entries], since=since) for run in self.runs}
         twin.runs = [*runs.values()]
@@ -223,7 +232,7 @@ class Journal:
             return self._keep is Keep.SINCE_SEEDED
         if len(runs) == 2:
             return True
-        if len(runs) > _MAX_RUNS or runs[1].finished:
+        if len(runs) > MAX_RUNS or runs[1].finished:
             return False
         return runs[0].finished or runs[1].count == 1
 
@@ -232,11 +241,6 @@ class Journal:
         self._retire(replace(run, entries=run.entries[: len(run.entries) - len(kept)]))
         run.entries, run.omitted = [run.entries[0], *kept], mark.count - 1
         run.size = sum(map(size_of, run.entries))
-
-    def _retire_all(self) -> None:
-        for run in self.runs:
-            self._retire(run)
-        self.runs, self.marks, self.dropped = [], (), False
 
     def _retire(self, run: Run) -> None:
         prologue = self.prologue

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from enum import Enum, auto
 
+from envshard.core.blocks import Lane
 from envshard.errors import EnvShardError
 from envshard.wire import VERSION
 from envshard.wire import messages as m
@@ -27,6 +28,7 @@ class Endpoint:
     name: str
     url: str
     draining: bool = False
+    cpu: int | None = None  # Where a local shard wakes, if it has a CPU of its own.
 
 
 class State(Enum):
@@ -44,21 +46,19 @@ class Order(Enum):
     HANG_UP = auto()
 
 
-class Link:
+class Link(Lane):
     def __init__(self, endpoint: Endpoint, client: str, now: float) -> None:
+        super().__init__(now, endpoint.cpu)
         self.endpoint = endpoint
         self.client = client
         self.listed = True
         self.state = State.DOWN
-        self.outbox: list[m.Item] = []
-        self.owes_receipt = False  # A shard sends its next load once it hears from us.
         self.numbers: dict[int, int] = {}  # Our slots there, each with its width.
         self.held = 0  # The sum of those widths.
         self.residents: set[int] = set()  # The slots in `numbers` that are not episodes.
         self.leaving: set[int] = set()  # The residents that are being moved to even the load.
         self.closing: set[int] = set()  # Closed slots whose envs may still be closing.
         self.incarnation: str | None = None  # The worker that holds `numbers`.
-        self.old_shard: OldShard | None = None  # Translates for a worker of release 0.1.0.
         self.expected: str | None = None  # The worker that is being dialled.
         self.welcome: m.Welcome | None = None  # The latest welcome. The next fields come from it.
         self.capacity, self.release, self.lease = 0, "", 0.0
@@ -74,7 +74,7 @@ class Link:
         self.probing = False
         self.probe_at = now
         self.in_long_call = False  # As the last probe found its worker.
-        self.heard_at = self.down_at = now
+        self.down_at = now
         self._failing_since = now
         self._failures, self._patience = 0, 0.0
 
@@ -118,18 +118,18 @@ class Link:
 
     def expect_closing(self, number: int) -> bool:
         """Returns whether the shard will say when it has closed that env."""
-        if self.state is State.UP and not self.old_shard:
+        if self.state is State.UP and self.welcome and m.COLUMNS in self.welcome.features:
             self.closing.add(number)
         return number in self.closing
 
-    def greet(self, now: float, name: str, unanswered: Iterable[m.Item]) -> None:
-        self.state, self.heard_at = State.GREETING, now
+    def greet(self, now: float, name: str, unanswered: Iterable[object]) -> None:
+        self.state, self.heard_at, self.is_down = State.GREETING, now, False
         hello = m.Hello(VERSION, self.client, list(self.numbers), m.FEATURES, name)
         self.outbox = [hello, *unanswered]
 
     def welcomed(self, welcome: m.Welcome) -> None:
         if self.incarnation is None:
-            self.old_shard = None if m.COLUMNS in welcome.features else OldShard()
+            self.old_shard = None if m.BLOCKS in welcome.features else OldShard(welcome.features)
         self.state, self.trouble, self.incarnation = State.UP, None, welcome.incarnation
         self.welcome, self.capacity, self.release = welcome, welcome.capacity, welcome.release
         self.share = min(welcome.capacity, welcome.slots_per_client or welcome.capacity)
@@ -137,17 +137,13 @@ class Link:
         self.overlaps = welcome.concurrency > 1
         self.snapshots, self.code = welcome.snapshots, welcome.code
 
-    def take_messages(self) -> list[bytes]:
-        items, self.outbox, self.owes_receipt = self.outbox, [], False
-        return m.encode(self.old_shard.outgoing(items) if self.old_shard else items)
-
     def went_down(self, now: float, trouble: str) -> None:
         if self.state is State.UP:
             self.down_at = self.probe_at = now
         else:
             self.retry_later(now)
         self.state, self.trouble, self.has_load = State.DOWN, trouble, False
-        self.outbox, self.closing = [], set()
+        self.outbox, self.closing, self.is_down = [], set(), True
 
     def retry_later(self, now: float) -> None:
         self.probe_at = now + min(1.0, max(0.01, (now - self.down_at) / 20))

@@ -1,66 +1,135 @@
-"""The latest steps of one holder's slots, as the columns in which they were sent.
+"""Cuts a holder's latest rows into its slots' journals: when one is read, or the log is full.
 
-Each answered request is one append, a *round*. Rounds are cut into the slots' journals when one of
-those is read, or when the log is full. Steps of episodes that no journal keeps are skipped.
+A row's *position* orders it among all of the holder's. Episodes that no journal keeps are skipped.
 """
 
+import struct
+from collections import defaultdict
 from collections.abc import Callable
 from itertools import pairwise
+from operator import itemgetter
+from typing import Any
 
 import numpy as np
 
 from envshard.core import journal
+from envshard.core.blocks import Rounds
 from envshard.core.journal import Journal
-from envshard.wire import columns
+from envshard.wire import blocks, columns
+from envshard.wire import messages as m
+from envshard.wire.layouts import NO_LAYOUT
+from envshard.wire.native import SCORE, Buffer
 
-_BYTES, _BYTES_FOR_A_SLOT, _MAX_BYTES = 2**18, 2**13, 2**25
-_ROUND_BYTES, _ROW_BYTES = 400, 16  # What a round holds beside its actions.
+_BYTES, _BYTES_FOR_A_SLOT, _MAX_BYTES = 2**18, 2**14, 2**25
+_ENDED, _BEGAN, _SAVED = range(3)  # In the order in which they happen to one row.
+_STARTS_HEAD = struct.Struct("<QQ")
+
+Note = tuple[int, int, Any]
+"""A position, what happened there, and its details."""
+
+_moment = itemgetter(0, 1)
 
 
-class Log:
+class Log(Rounds):
     def __init__(self, on_overflow: Callable[[int, Journal], None]) -> None:
-        self.journals: dict[int, Journal] = {}  # By the slot's index.
-        self.position = 0  # The number of the next round.
+        super().__init__()
+        self.journals: dict[int, Journal] = {}  # By the slot's index. They lack what is not cut.
+        self._snapshots: dict[int, list[Note]] = {}
         self._on_overflow = on_overflow
-        self._rounds: list[tuple[list[int], columns.Column, bytes]] = []
-        self._size = 0
 
-    def append(self, indices: list[int], actions: columns.Column, checksums: bytes) -> bool:
-        """Returns whether the log is full."""
-        self._rounds.append((indices, actions, checksums))
-        self.position += 1
-        self._size = size = (
-            self._size + _ROUND_BYTES + _ROW_BYTES * len(indices) + columns.size(actions)
-        )
-        if size > _BYTES:
-            return size > min(_MAX_BYTES, _BYTES + _BYTES_FOR_A_SLOT * len(self.journals))
-        return 32 * len(self._rounds) > journal.MAX_ENTRIES
+    def add_snapshot(self, index: int, position: int, snapshot: m.Snapshot, alone: bool) -> None:
+        """A journal keeps two snapshots at most, and one if it stands `alone`."""
+        earlier = [] if alone else self._snapshots.get(index, [])[-1:]
+        self._snapshots[index] = [*earlier, (position, _SAVED, (snapshot, alone))]
+
+    def forget(self, index: int) -> None:
+        del self.journals[index]
+        self._snapshots.pop(index, None)
+
+    def make_room(self) -> None:
+        """The room grows with the number of slots, so it is worked out again first."""
+        self.most_bytes = min(_MAX_BYTES, _BYTES + _BYTES_FOR_A_SLOT * len(self.journals))
+        self.most_rounds = journal.MAX_ENTRIES // 32
+        if self.size > self.most_bytes or self.rounds > self.most_rounds:
+            self.cut()
 
     def cut(self) -> None:
-        if not self._rounds:
+        if not self.rounds:
             return
-        rows, given, sums = zip(*self._rounds, strict=True)
-        self._rounds, self._size = [], 0
-        distinct = dict(zip(map(id, rows), rows, strict=True))  # Lockstep rounds share their lists.
-        arrays = {key: np.array(each, np.int64) for key, each in distinct.items()}
-        indices = np.concatenate([*map(arrays.__getitem__, map(id, rows))])
-        rounds = np.arange(self.position - len(rows), self.position).repeat([*map(len, rows)])
-        order = indices.argsort(kind="stable")  # By slot, and within a slot by round.
-        indices, rounds = indices[order], rounds[order]
-        actions = columns.take(columns.join(given), order)
-        checksums = np.frombuffer(b"".join(sums), "<u8")[order]
-        firsts = np.flatnonzero(np.diff(indices, prepend=-1))
-        spans = pairwise([*firsts.tolist(), len(indices)])
-        for index, (first, stop) in zip(indices[firsts].tolist(), spans, strict=True):
-            if not (own := self.journals.get(index)):
-                continue
-            for run in own.runs:
-                low, high = rounds[first:stop].searchsorted((run.since, run.until)).tolist()
-                if low < high:
-                    run.add(columns.take(actions, slice(first + low, first + high)))
-                    run.checksum = checksums.item(first + high - 1)
+        self.close_records(NO_LAYOUT)
+        indices, is_reset = _array(self.indices, "<i8"), _array(self.ops, "?")
+        first = self.position - len(indices)
+        for index, notes in self._notes(indices, first).items():
+            if own := self.journals.get(index):
+                self._add_episodes(own, notes, is_reset, first)
+        stepped = self._add_steps(indices, is_reset, first) if self.actions else []
+        self.clear()
+        for index in stepped:
             self.trim(index)
 
     def trim(self, index: int) -> None:
         if self.journals[index].trim():
             self._on_overflow(index, self.journals[index])
+
+    def _notes(self, indices: Any, first: int) -> dict[int, list[Note]]:
+        notes = defaultdict(list, self._snapshots)
+        self._snapshots, scores = {}, _array(self.scores, SCORE)
+        ends = np.flatnonzero(scores["terminated"] | scores["truncated"])
+        for index, position in zip(indices[ends].tolist(), (ends + first).tolist(), strict=True):
+            notes[index].append((position, _ENDED, None))
+        starts, at, index_at = self.starts.take(0, self.starts.size), 0, indices.item
+        while at < len(starts):
+            base, size = _STARTS_HEAD.unpack_from(starts, at)
+            at += _STARTS_HEAD.size + size
+            for start in blocks.read_starts(starts[at - size : at]):
+                position = base + start[0]
+                notes[index_at(position - first)].append((position, _BEGAN, start))
+        return notes
+
+    def _add_episodes(self, own: Journal, notes: list[Note], is_reset: Any, first: int) -> None:
+        notes.sort(key=_moment)
+        if len(notes) > journal.MAX_RUNS and own.keeps_few_episodes:
+            kinds = [*map(itemgetter(1), notes)]
+            starts = [at for at, kind in enumerate(kinds) if kind == _BEGAN]
+            if len(starts) > journal.MAX_RUNS and _SAVED not in kinds:
+                own.retire_all()
+                del notes[: starts[-journal.MAX_RUNS]]
+        for position, kind, details in notes:
+            if kind == _ENDED:
+                own.finish()
+            elif kind == _SAVED:
+                own.add_snapshot(details[0], position + 1, details[1])
+            else:  # Unless the row was a reset, it was the last episode's last step too.
+                until = position + (not is_reset[position - first])
+                reset = self.resets.get(position, m.PLAIN_RESET)
+                own.begin(reset, details[1], details[2], until, position + 1)
+
+    def _add_steps(self, indices: Any, is_reset: Any, first: int) -> list[int]:
+        """Returns the indices of the slots that got some."""
+        has_action = np.ones(len(indices), bool)
+        for start, stop in self.gaps:
+            has_action[start - first : stop - first] = False
+        rows = np.flatnonzero(~is_reset)
+        keys = indices[rows]
+        if len(keys) and keys.max() < 2**16:
+            keys = keys.astype(np.uint16)  # NumPy then sorts ten times as fast.
+        rows = rows[keys.argsort(kind="stable")]  # By slot, and within a slot by position.
+        indices, positions, checksums = indices[rows], rows + first, _array(self.checksums, "<u8")
+        ordinals = (has_action.cumsum() - 1)[rows] if self.gaps else rows
+        actions, stepped = columns.join(self.actions), []
+        firsts = np.flatnonzero(np.diff(indices, prepend=-1))
+        spans = pairwise([*firsts.tolist(), len(indices)])
+        for index, (start, stop) in zip(indices[firsts].tolist(), spans, strict=True):
+            if not (own := self.journals.get(index)):
+                continue
+            for run in own.runs:
+                low, high = positions[start:stop].searchsorted((run.since, run.until)).tolist()
+                if low < high:
+                    run.add(columns.take(actions, ordinals[start + low : start + high]))
+                    run.checksum = checksums.item(rows[start + high - 1])
+            stepped.append(index)
+        return stepped
+
+
+def _array(buffer: Buffer, dtype: Any) -> Any:
+    return np.frombuffer(buffer.view(0, buffer.size), dtype)

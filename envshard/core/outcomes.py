@@ -1,63 +1,29 @@
-"""Tells a holder how its requests ended. Autoreset and loss are decided here, and nowhere else."""
+"""Tells a holder how its requests ended. What follows an ending or a loss is decided here."""
 
-from collections.abc import Callable
 from typing import Any
 
-from gymnasium.vector import AutoresetMode
-
-from envshard.core.state import Holder, Kind, Request, Rows, Slot
+from envshard.core.blocks import Request, Rows
+from envshard.core.state import Kind, Slot
 from envshard.errors import EnvError, InvalidAction, ProtocolError, RemoteAttributeError
 from envshard.wire import columns, values
 from envshard.wire import messages as m
-
-_NEXT_STEP, _SAME_STEP = AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP
-
-
-def autoresets(holder: Holder, indices: list[int]) -> tuple[dict[int, m.Reset], bool]:
-    """For a step of these slots: which are reset instead, and whether an ending resets at once."""
-    if not holder.ended:
-        return {}, holder.autoreset is _SAME_STEP
-    return dict.fromkeys(holder.ended.intersection(indices), m.PLAIN_RESET), False
+from envshard.wire.blocks import Frame
 
 
-def deliver(
-    request: Request, reply: m.Outcomes, on_snapshot: Callable[[Slot, m.Snapshot], None]
-) -> list[Slot]:
-    """Journal the results and hand them over. Returns the slots that are cheap to move now."""
-    rows, item = request.rows, request.item
-    assert isinstance(item, m.Advance)
-    holder, log = rows.holder, rows.holder.log
-    for slot in rows.slots:
-        slot.request = None
-    this_round = log.position
-    is_full = item.actions is not None and log.append(rows.indices, item.actions, reply.checksums)
-    movable, awaits_restart = [], False
-    for event in reply.events:
-        slot = rows.slots[event.at]
-        if not (journal := log.journals.get(slot.index)):
-            continue  # It was closed meanwhile.
-        if event.ended:
-            journal.finish()
-        if event.start is not None:
-            reset = item.resets.get(event.at)
-            until = this_round if reset else log.position
-            journal.begin(reset or m.PLAIN_RESET, event.start, event.checksum, until, log.position)
-            holder.ended.discard(slot.index)
-        elif event.ended:
-            awaits_restart = _end_episode(slot)
-        if event.snapshot:
-            on_snapshot(slot, event.snapshot)
-        if event.snapshot or event.start is not None:
-            movable.append(slot)
-    if is_full:
-        log.cut()
-    if request.restarts:
+def deliver(rows: Rows, reply: Frame, restarts: bool) -> None:
+    holder, awaits_restart = rows.holder, False
+    if holder.autoreset and not holder.resets_next:
+        restarted = {event.at for event in reply.events or () if event.final}
+        for at, (_, terminated, truncated) in enumerate(m.SCORE.iter_unpack(reply.scores())):
+            if (terminated or truncated) and at not in restarted:
+                slot = rows.slots[at]
+                awaits_restart = slot.index in holder.slots and _end_episode(slot)
+    if restarts:
         holder.inbox.put_restart(rows, reply)
     elif awaits_restart:  # Only a request for one slot is ever sent without its `then_reset`.
         holder.inbox.put_ending(rows, reply)
     else:
         holder.inbox.put(rows, reply)
-    return movable
 
 
 def answer(slot: Slot, outcome: m.SlotReply | Exception) -> None:
@@ -123,10 +89,12 @@ def what_is_asked(slot: Slot) -> str:
 def _end_episode(slot: Slot) -> bool:
     """For an episode that ended with no reset. Returns whether its result waits for one."""
     holder = slot.holder
-    if holder.autoreset is _SAME_STEP:
+    if holder.resets_at_once:
         item = m.Advance(0, b"", False, None, {0: m.PLAIN_RESET}, False)
-        slot.request = Request(Rows([slot]), item, restarts=True)
+        slot.request = Request(item, restarts=True)
         return True
-    if holder.autoreset:
-        (holder.ended if holder.autoreset is _NEXT_STEP else holder.stopped).add(slot.index)
+    if holder.resets_next:
+        holder.ended.write(slot.index, 1, 1)
+    elif holder.autoreset:
+        holder.stopped.add(slot.index)
     return False

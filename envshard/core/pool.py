@@ -1,6 +1,7 @@
 """The core's one face: requests and network events in; outcomes, messages and orders out.
 
 A driver calls `plan` before it waits, then sends each link's outbox and carries out the orders.
+Steps, resets and messages go to `flights`, the data plane, which calls back here for the rest.
 """
 
 import logging
@@ -12,7 +13,8 @@ from typing import Any
 
 from gymnasium.vector import AutoresetMode
 
-from envshard.core import outcomes, routing, saving, shortage
+from envshard.core import arrivals, outcomes, routing, saving, shortage
+from envshard.core.blocks import Actions, Answers, Block, Flights, Holder, Inbox, Request, Rows
 from envshard.core.fleet import Fleet
 from envshard.core.info import EnvInfo, ShardInfo, Stats, describe_env
 from envshard.core.journal import Journal, Keep
@@ -20,20 +22,21 @@ from envshard.core.link import Link, State
 from envshard.core.log import Log
 from envshard.core.placement import Placement
 from envshard.core.rebuild import Reason
+from envshard.core.replies import Replies
 from envshard.core.slots import Slots
-from envshard.core.state import Answers, Claim, Holder, Inbox, Kind, Request, Rows, Slot
+from envshard.core.state import Claim, Kind, Slot
 from envshard.core.versions import Versions
 from envshard.errors import (
     CapacityError,
     EnvShardError,
     EpisodeLost,
     ProtocolError,
-    ResetNeeded,
     Unavailable,
 )
 from envshard.wire import checkpoints, values
 from envshard.wire import messages as m
-from envshard.wire.columns import Column
+from envshard.wire.blocks import Frame
+from envshard.wire.native import Buffer
 
 log = logging.getLogger("envshard")
 
@@ -55,11 +58,12 @@ class Core:
         self.wait_timeout = wait_timeout
         self.wake_at = 0.0
         self.needs_a_shard = False  # Something waits, and no shard is usable.
-        self.stirred = False  # Since the last `plan`, more has come than plain results.
         self._clock, self._wall_clock = clock, wall_clock
         self._placement = Placement(rng or random.Random())
         self._versions = Versions(accepts_new_code)
-        self.slots = Slots(self._placement, self._versions, clock, wait_timeout)
+        self.flights = Flights(self)
+        self.slots = Slots(self._placement, self.flights, clock, wait_timeout)
+        self._replies = Replies(self.slots, self._versions)
         self.fleet = Fleet(self.slots, clock, name)
         self._logged_wait_at = 0.0
 
@@ -121,8 +125,8 @@ class Core:
         """Bring a slot that has been asked nothing to where its parent is."""
         log = slot.holder.log
         log.journals[slot.index] = parent.journal.copy(log.position)
-        slot.request = Request(Rows([slot]), m.Describe(0, 0, False), answers)
-        self.slots.become_copy(slot)
+        slot.request = Request(m.Describe(0, 0, False), answers)
+        arrivals.become_copy(self.slots, slot)
 
     def save(self, slots: Sequence[Slot], holder: Any) -> bytes:
         if not self.slots.replayable:
@@ -152,21 +156,7 @@ class Core:
         return slots
 
     def ask(self, slot: Slot, item: m.Call | m.Describe, answers: Answers) -> None:
-        self.slots.ask(slot, Request(Rows([slot]), item, answers))
-
-    def step(self, holder: Holder, indices: list[int], actions: Column) -> None:
-        """The caller must not change `indices` afterwards."""
-        if holder.stopped and not holder.stopped.isdisjoint(indices):
-            stopped = sorted(holder.stopped.intersection(indices))[:8]
-            raise ResetNeeded(
-                f"{holder.kind.value}s {stopped} are not in an episode; reset them before step"
-            )
-        resets, then_reset = outcomes.autoresets(holder, indices)
-        routing.advance(self.slots, holder, indices, actions, resets, then_reset)
-
-    def reset(self, holder: Holder, resets: dict[int, m.Reset]) -> None:
-        holder.stopped.difference_update(resets)
-        routing.advance(self.slots, holder, [*resets], None, resets, False)
+        self.slots.ask(slot, Request(item, answers))
 
     def encode_kwargs(self, kwargs: Any) -> bytes:
         if kwargs is None:
@@ -226,25 +216,28 @@ class Core:
                 f"shards; raise spec.shards or spec.slotsPer{'Client' if is_capped else 'Shard'}"
             )
 
-    # What a driver reports.
+    # What the data plane leaves to the control plane.
 
-    def receive(self, link: Link, message: bytes | memoryview) -> None:
-        """Raises ProtocolError if the shard should not be used."""
-        replies = m.decode_replies(message)
+    def route(self, holder: Holder, indices: list[int], actions: Actions) -> list[Block]:
+        return routing.route(self.slots, holder, indices, actions)
+
+    def on_events(self, link: Link, rows: Rows, reply: Frame, restarts: bool) -> None:
+        self._replies.on_events(link, rows, reply, restarts)
+
+    def on_items(self, link: Link, replies: Sequence[m.Reply]) -> None:
         for reply in link.old_shard.incoming(replies) if link.old_shard else replies:
             if link.state is State.DOWN:
                 return
-            if type(reply) is m.Outcomes:
-                self.stirred |= self.slots.on_outcomes(link, reply)
+            if isinstance(reply, Buffer):
+                self.flights.receive(link, reply, 0, reply.size)
             else:
-                self.stirred = True
                 self._receive_other(link, reply)
 
     def plan(self) -> None:
         fleet, slots, now = self.fleet, self.slots, self._clock()
         if slots.arrived:
-            routing.send_first_requests(slots)
-        ticks, self.stirred = fleet.changed or now >= self.wake_at, False
+            routing.send_first_requests(slots, self.flights)
+        ticks = fleet.changed or now >= self.wake_at
         if not (ticks or self._placement.is_due):
             return
         if ticks:
@@ -256,7 +249,9 @@ class Core:
         slots.leave_draining(fleet.links.values())
         slots.homes.send_waves()
         with_room = (len(link.residents) for link in slots.usable if link.room > 0)
-        slots.fewest_residents = min(with_room, default=2**53)
+        fewest = min(with_room, default=2**53)
+        for link in fleet.links.values():
+            link.is_crowded, link.is_emptying = len(link.residents) > fewest + 1, link.load.draining
         fleet.changed = self._placement.is_due = False
 
     def _add(self, slot: Slot, journal: Journal) -> Slot:
@@ -267,11 +262,12 @@ class Core:
         if isinstance(reply, m.Load):
             self.fleet.changed |= not link.has_load or reply.draining
             link.load, link.has_load, link.owes_receipt = reply, True, True
+            link.is_emptying = reply.draining
             self._placement.is_due = True
         elif isinstance(reply, m.Opened):
-            self.slots.on_opened(link, reply)
+            arrivals.on_opened(self.slots, self._versions, link, reply)
         elif isinstance(reply, m.SlotReply):
-            self.slots.on_reply(link, reply)
+            self._replies.on_reply(link, reply)
         elif isinstance(reply, m.Closed):
             link.closing.discard(reply.slot)
         elif isinstance(reply, m.Welcome):

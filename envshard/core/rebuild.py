@@ -19,6 +19,10 @@ class Reason(Enum):
     RECOVERY = "replayed"
     MOVE = "moved"
 
+    @property
+    def is_copy(self) -> bool:
+        return self in (Reason.FORK, Reason.RESTORE)
+
 
 class Rebuild:
     def __init__(self, reason: Reason, runs: Iterable[Run]) -> None:

@@ -46,7 +46,7 @@ def check_fits(checkpoint: stored.Checkpoint, welcome: m.Welcome, kinds: tuple[t
 
 
 def fill(journal: Journal, saved: stored.Slot, since: int) -> Journal:
-    """The journal takes no step from the log's rounds before `since`."""
+    """The journal takes no step from the log before `since`."""
     journal.prologue = _load_run(saved.prologue, since)
     journal.runs = [_load_run(run, since) for run in saved.runs]
     for run in journal.runs[:-1]:

@@ -13,7 +13,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import IO, Any
 
-from envshard import fingerprint
+from envshard import compiled, fingerprint
 from envshard.core.link import Endpoint
 from envshard.discovery import snapshot_key, trainer_state
 from envshard.discovery.source import Fail, Publish, Source, http_url
@@ -57,11 +57,14 @@ class LocalSource(Source):
         require_unix("a local shard")
         super().__init__(name, token)
         inherited = {k: v for k, v in os.environ.items() if not k.startswith("ENVSHARD_")}
+        inherited[compiled.VARIABLE] = os.environ.get(compiled.VARIABLE, "")
         self._environ = {**_ONE_THREAD, **inherited, **variables, "ENVSHARD_TOKEN": token or ""}
         self._environ["PYTHONPATH"] = os.pathsep.join(os.path.abspath(path) for path in sys.path)
         if variables.get("ENVSHARD_SNAPSHOTS", "never") != "never":
             self._environ[snapshot_key.VARIABLE] = snapshot_key.local_key()
         self._host, self.ports, self._factory = host, ports, factory
+        has_one_each = sys.platform == "linux" and len(ports) == _cpu_count()
+        self._cpus = sorted(os.sched_getaffinity(0)) if has_one_each else [None] * len(ports)
         self._lock = threading.Lock()
         self._running: dict[int, tuple[Endpoint, subprocess.Popen[bytes], socket.socket]] = {}
 
@@ -152,7 +155,9 @@ class LocalSource(Source):
                 if self.closed.is_set():
                     return None
                 url = http_url(*listener.getsockname()[:2])
-                endpoint = Endpoint(secrets.token_hex(8), f"local-{index}", url)
+                endpoint = Endpoint(
+                    secrets.token_hex(8), f"local-{index}", url, cpu=self._cpus[index]
+                )
                 process = self._spawn(index, listener, theirs, factory)
                 self._running[index] = endpoint, process, lifeline
                 publish([each[0] for each in self._running.values()])
@@ -176,7 +181,7 @@ class LocalSource(Source):
             factory.flush()
             fds["ENVSHARD_FACTORY_FD"] = factory.fileno()
         variables = {name: str(fd) for name, fd in fds.items()}
-        if sys.platform == "linux" and len(self.ports) == _cpu_count():
+        if self._cpus[index] is not None:
             variables["ENVSHARD_CPU"] = str(index)
         return subprocess.Popen(
             [sys.executable, "-m", "envpod", "serve"],

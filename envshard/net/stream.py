@@ -5,16 +5,19 @@ import socket
 import ssl
 import weakref
 from collections import deque
-from collections.abc import Callable
 from contextlib import suppress
 from itertools import islice
+from time import monotonic
 
 from envshard.errors import UsageError
+from envshard.net.calls import WOULD_BLOCK, receive, send
 from envshard.wire import frames
+from envshard.wire.blocks import Message
+from envshard.wire.frames import BINARY, header
+from envshard.wire.native import Buffer, append_websocket_header
 
 IS_UNIX = hasattr(os, "register_at_fork")
 
-_WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 _JOINED_BYTES = 2**16  # Up to here, a copy costs less than a second write.
 _MAX_PIECES = 64
 _KEEPALIVE = {"TCP_KEEPIDLE": 10, "TCP_KEEPALIVE": 10, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 3}
@@ -47,17 +50,15 @@ if IS_UNIX:
 
 
 class Stream:
-    def __init__(
-        self, sock: socket.socket, take: Callable[[bytes | memoryview], object], *, client: bool
-    ) -> None:
-        """`take` is given each message, which is valid only until it returns."""
-        self._take = take
+    def __init__(self, sock: socket.socket, *, client: bool) -> None:
         self.socket = close_in_forks(sock)
         self.unsent = 0
         self.said_goodbye = False
         self._client = client
         self._tls = sock if isinstance(sock, ssl.SSLSocket) else None
-        self._reader = frames.FrameReader(masked=not client)
+        self.fd = -1 if self._tls else sock.fileno()
+        self.reader = frames.FrameReader(masked=not client)
+        self._joined = Buffer()
         self._output: deque[bytes | memoryview] = deque()
         sock.setblocking(False)
         with suppress(OSError):  # The peer may be gone already; the first read will tell.
@@ -67,28 +68,35 @@ class Stream:
                 if hasattr(socket, name):
                     sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
 
-    def send(self, payload: bytes, opcode: int = frames.BINARY) -> None:
-        if self.unsent or len(payload) > _JOINED_BYTES:
-            self.send_pieces([payload], opcode)
-            return
-        frame = frames.header(opcode, len(payload), self._client) + payload
-        try:
-            rest = frame[self.socket.send(frame) :]
-        except OSError:
-            rest = frame  # For `flush` to sort out.
-        if rest:
-            self._output.append(rest)
-            self.unsent = len(rest)
+    def send(self, messages: list[Message]) -> int:
+        """Small messages share one write."""
+        joined = self._joined
+        joined.resize(0)
+        for message in messages:
+            if isinstance(message, Buffer):
+                frame = message
+                append_websocket_header(joined, BINARY, frame.size, self._client)
+                if frame.size <= _JOINED_BYTES:
+                    joined.append_from(frame, 0, frame.size)
+                    continue
+                message = [frame.take(0, frame.size)]
+            else:
+                append_websocket_header(joined, BINARY, sum(map(len, message)), self._client)
+            self._queue([joined.take(0, joined.size), *message])
+            joined.resize(0)
+        sent = send(self.socket, self.fd, joined) if joined.size and not self.unsent else 0
+        if sent < joined.size:
+            self._queue([joined.take(sent, joined.size - sent)])
+        if self.unsent:
+            self.flush()
+        return 0
 
-    def send_pieces(self, pieces: list[bytes], opcode: int = frames.BINARY) -> None:
-        size = sum(map(len, pieces))
-        header = frames.header(opcode, size, self._client)
-        self._output += (header, *pieces)
-        self.unsent += len(header) + size
+    def send_control(self, opcode: int, payload: bytes) -> None:
+        self._queue([header(opcode, len(payload), self._client) + payload])
         self.flush()
 
     def flush(self) -> None:
-        """Write what the socket takes now. A broken socket is for `receive` to report."""
+        """Write what the socket takes now. A broken socket is for `fill` to report."""
         output = self._output
         try:
             while output:
@@ -101,33 +109,51 @@ class Stream:
                     sent -= len(output.popleft())
                 if sent:
                     output[0] = memoryview(output[0])[sent:]
-        except _WOULD_BLOCK:
+        except WOULD_BLOCK:
             pass
         except OSError:
             output.clear()
             self.unsent = 0
 
-    def receive(self) -> None:
-        """Pass on the messages that have arrived. Raises OSError at the end of the stream."""
-        while True:
-            try:
-                count = self.socket.recv_into(self._reader.space())
-            except _WOULD_BLOCK:
-                return
-            if not count:
-                raise ConnectionResetError("the connection was closed")
-            for opcode, payload in self._reader.filled(count):
-                if opcode == frames.BINARY:
-                    self._take(payload)
-                elif opcode == frames.PING:
-                    self.send(bytes(payload), frames.PONG)
-                elif opcode == frames.CLOSE:
-                    self.said_goodbye = payload[:2] == frames.NORMAL_CLOSURE
-                    self.send(bytes(payload[:2]), frames.CLOSE)
-                    raise ConnectionResetError("the stream was closed")
-            # TLS may hold bytes that it has decrypted, which no selector would report.
-            if not (self._tls and self._tls.pending()):
-                return
+    def fill(self) -> bool:
+        """Reads what has arrived. Returns whether there may be more that no poller would report.
+
+        Raises OSError at the end of the stream.
+        """
+        self.reader.make_space()
+        if not receive(self.socket, self.fd, self.reader.input):
+            raise ConnectionResetError("the connection was closed")
+        return self._tls is not None and self._tls.pending() > 0
+
+    def next(self) -> bool:
+        """Returns whether the `reader` now has another message."""
+        while self.reader.next():
+            if self.reader.opcode == BINARY:
+                return True
+            self._on_control()
+        return False
+
+    def peek(self) -> bool:
+        """Reads, and returns whether the `reader` has exactly one message. It takes nothing out."""
+        self.reader.make_space()
+        try:
+            return receive(self.socket, self.fd, self.reader.input) > 0 and self.reader.peek()
+        except OSError:  # The next read finds the stream ended.
+            return False
+
+    def close(self) -> None:
+        self.fd = -1  # Another socket may get the number.
+        self.socket.close()
+
+    def await_goodbye(self, deadline: float) -> None:
+        """Closing with unread data would reset the connection, and might lose our own goodbye."""
+        self.fd = -1
+        with suppress(OSError), self.socket:
+            while (left := deadline - monotonic()) > 0:
+                self.socket.settimeout(left)
+                self.flush()
+                if not self.socket.recv(2**16):
+                    break
 
     def peer_vanished(self) -> bool:
         """Keepalive pauses while data is unacknowledged, and TCP would then try for 15 minutes.
@@ -138,3 +164,17 @@ class Stream:
             return False
         _, _, retransmits, probes = self.socket.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 4)
         return max(retransmits, probes) >= _RETRIES_UNTIL_GONE
+
+    def _on_control(self) -> None:
+        reader = self.reader
+        payload = reader.data.take(reader.at, reader.stop - reader.at)
+        if reader.opcode == frames.PING:
+            self.send_control(frames.PONG, payload)
+        elif reader.opcode == frames.CLOSE:
+            self.said_goodbye = payload[:2] == frames.NORMAL_CLOSURE
+            self.send_control(frames.CLOSE, payload[:2])
+            raise ConnectionResetError("the stream was closed")
+
+    def _queue(self, pieces: list[bytes]) -> None:
+        self._output += filter(len, pieces)
+        self.unsent += sum(map(len, pieces))

@@ -20,7 +20,7 @@ class RemoteEnv(gymnasium.Env[Any, Any]):
     """A `gymnasium.Env` that runs on a shard. Made by `Pool.env`."""
 
     def __init__(self, held: Held, needs_reset: bool = True) -> None:
-        self._held, self._core = held, held.session.core
+        self._held, self._flights = held, held.session.core.flights
         self._steps: Steps = held.holder.inbox
         self.observation_space, self.action_space = held.observation_space, held.action_space
         self.metadata, self.render_mode = held.details["metadata"], held.details["render_mode"]
@@ -34,7 +34,7 @@ class RemoteEnv(gymnasium.Env[Any, Any]):
         request = requests.reset(seed, options)
         super().reset(seed=None if seed is None else int(seed))
         self._needs_reset, lost = True, {}
-        while isinstance(outcome := self._run(self._core.reset, {0: request}), EpisodeLost):
+        while isinstance(outcome := self._run(self._flights.reset, {0: request}), EpisodeLost):
             warnings.warn(f"{outcome}; going on with a fresh env", RuntimeWarning, stacklevel=2)
             lost = {"envshard_lost": True}
         observation, *_, info = self._unpack(outcome)
@@ -51,7 +51,7 @@ class RemoteEnv(gymnasium.Env[Any, Any]):
                 "call reset before step, and after a step that failed or was interrupted"
             )
         self._needs_reset = True
-        return self._unpack(self._run(self._core.step, _ONLY, [encoded]))
+        return self._unpack(self._run(self._flights.step, _ONLY, [encoded]))
 
     def save(self) -> bytes:
         """A checkpoint, from which `Pool.restore` goes on exactly, in any process."""
@@ -85,15 +85,15 @@ class RemoteEnv(gymnasium.Env[Any, Any]):
         self._check_not_waiting()
         with held.session:
             held.settle(_ONLY)
-            self._steps.clear()  # It may hold the result of a step that was interrupted.
+            self._steps.outcomes.clear()  # It may hold the result of a step that was interrupted.
             start(held.holder, *arguments)
             self._is_waiting = True
             try:
-                held.session.wait(lambda: self._steps or not held.holder.slots)
+                held.session.wait(lambda: self._steps.outcomes or not held.holder.slots)
             finally:
                 self._is_waiting = False
             held.check_open()  # A signal handler may have closed it.
-            return self._steps.pop(0)
+            return self._steps.outcomes.pop(0)
 
     def _check_not_waiting(self) -> None:
         if self._is_waiting:

@@ -6,7 +6,8 @@ from typing import Any
 
 from gymnasium.spaces import Space
 
-from envshard.core.state import Answers, Holder, Slot
+from envshard.core.blocks import Answers, Holder
+from envshard.core.state import Slot
 from envshard.errors import UsageError
 from envshard.steps import check
 from envshard.sync.session import Session
@@ -54,7 +55,7 @@ class Held:
         waiting = [self.holder.slots[index] for index in indices]
 
         def settled() -> bool:
-            while waiting and waiting[-1].request is None:
+            while waiting and not waiting[-1].is_busy:
                 waiting.pop()
             return not waiting
 

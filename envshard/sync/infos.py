@@ -7,6 +7,7 @@ import numpy as np
 from gymnasium.vector import VectorEnv
 
 from envshard.wire import layouts
+from envshard.wire.batches import Plan
 from envshard.wire.columns import Packed
 
 Infos = Iterable[tuple[int, dict[str, Any]]]
@@ -26,14 +27,12 @@ def merge(infos: Infos, count: int) -> dict[str, Any]:
     return merged
 
 
-def merge_packed(column: Packed) -> dict[str, Any] | None:
+def plan_merge(column: Packed) -> Plan | None:
     """The same, a column at a time. None if Gymnasium would treat one of the values specially."""
     layout = layouts.named(column.layout)
     if type(layout) is not layouts.Dict or not _is_plain(layout):
         return None
-    return _masked(
-        layout.view(column.data, column.count, layout.width), np.ones(column.count, bool)
-    )
+    return _plan(layout.view(column.data, column.count, layout.width), np.ones(column.count, bool))
 
 
 def keep_apart(infos: Infos, count: int) -> dict[str, Any]:
@@ -51,9 +50,11 @@ def _is_plain(layout: layouts.Layout) -> bool:
     return isinstance(layout, layouts.Leaf) and not is_numpy_bool
 
 
-def _masked(view: dict[str, Any], everywhere: Any) -> dict[str, Any]:
-    merged = {}
+def _plan(view: dict[str, Any], everywhere: Any) -> Plan:
+    plan: list[tuple[str, Plan]] = []
     for key, part in view.items():
-        merged[key] = _masked(part, everywhere) if type(part) is dict else part.copy()
-        merged[f"_{key}"] = everywhere.copy()
-    return merged
+        plan += (
+            (key, _plan(part, everywhere) if type(part) is dict else part),
+            (f"_{key}", everywhere),
+        )
+    return plan

@@ -2,21 +2,23 @@
 
 import weakref
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, Literal, Self
 
 from gymnasium.vector import AutoresetMode
 
 from envshard.core import requests
+from envshard.core.blocks import Holder
 from envshard.core.info import EnvInfo, ShardInfo, Stats
-from envshard.core.state import Holder, Kind, Slot
+from envshard.core.state import Kind, Slot
 from envshard.discovery.local import EnvName, LocalSource
 from envshard.discovery.targets import parse_target
 from envshard.driver import Driver
 from envshard.env_settings import EnvSettings
 from envshard.options import PoolOptions
 from envshard.steps import Steps
-from envshard.sync import arguments, shares
+from envshard.sync import arguments, saved_rows, shares
 from envshard.sync.env import RemoteEnv
 from envshard.sync.held import Held
 from envshard.sync.results import Results
@@ -36,7 +38,7 @@ class Pool:
         try:
             with session:
                 session.wait(driver.is_connected)
-                driver.core.slots.stats.waited_seconds = 0.0  # That was for shards, not for envs.
+                session.waited_seconds = 0.0  # That was for shards, not for envs.
         except BaseException:
             self.close()
             raise
@@ -50,8 +52,12 @@ class Pool:
         on_lost: Literal["truncate", "raise"] = "truncate",
         merge_infos: bool = True,
         read_only: Sequence[str] | None = None,
+        copy: bool = True,
     ) -> RemoteVectorEnv:
-        """Exactly `n` fresh envs, spread evenly over the shards."""
+        """Exactly `n` fresh envs, spread evenly over the shards.
+
+        With `copy=False`, each `step` and `reset` writes its observations into the same arrays.
+        """
         core = self._session.core
         n, mode = requests.check_count("n", n), AutoresetMode(autoreset_mode)
         if on_lost not in ("truncate", "raise"):
@@ -62,9 +68,9 @@ class Pool:
             with self._session:
                 widths = shares.widths(n, core.count_lasting_shards() or 1)
         each = arguments.per_env("kwargs", kwargs, len(widths))
-        return self._vector(
-            len(widths), mode, on_lost, merge_infos, read_only, self._opener(each, widths)
-        )
+        names = requests.check_names(read_only)
+        settings = checkpoints.Vector(mode.value, on_lost, merge_infos, [], names, bool(copy))
+        return self._vector(len(widths), settings, self._opener(each, widths))
 
     def env(self, *, kwargs: dict[str, Any] | None = None, reuse: bool = False) -> RemoteEnv:
         """One fresh env. With `reuse` it is meant for one episode, and may be an earlier one's."""
@@ -79,10 +85,7 @@ class Pool:
         self._session.driver.show_warnings()
         opener = partial(core.restore, saved=dict(enumerate(checkpoint.slots)), timeout=timeout)
         if isinstance(saved := checkpoint.holder, checkpoints.Vector):
-            mode, rows = AutoresetMode(saved.autoreset_mode), saved.rows
-            return self._vector(
-                len(rows), mode, saved.on_lost, saved.merge_infos, saved.read_only, opener, rows
-            )
+            return self._vector(len(saved.rows), saved, opener)
         assert isinstance(saved, checkpoints.Env)
         return self._env(opener, saved.needs_reset)
 
@@ -103,7 +106,7 @@ class Pool:
 
     @property
     def stats(self) -> Stats:
-        return self._session.core.stats()
+        return replace(self._session.core.stats(), waited_seconds=self._session.waited_seconds)
 
     def close(self) -> None:
         """Free every slot of this pool, and end its local shards."""
@@ -121,25 +124,14 @@ class Pool:
         encoded = dict(enumerate(map(core.encode_kwargs, kwargs)))
         return partial(core.open, kwargs=encoded, timeout=timeout, widths=widths)
 
-    def _vector(
-        self,
-        count: int,
-        mode: AutoresetMode,
-        on_lost: str,
-        merge_infos: bool,
-        read_only: Sequence[str] | None,
-        opener: Opener,
-        saved: Sequence[checkpoints.Row] = (),
-    ) -> RemoteVectorEnv:
-        core, results = self._session.core, Results(count)
-        names = requests.check_names(read_only)
+    def _vector(self, count: int, settings: checkpoints.Vector, opener: Opener) -> RemoteVectorEnv:
+        """`settings` has rows only if it is from a checkpoint."""
+        core, mode = self._session.core, AutoresetMode(settings.autoreset_mode)
         kind = Kind.SHARE if core.welcome.native_mode else Kind.VECTOR
-        holder = core.holder(kind, results, mode, on_lost == "truncate")
-        results.restore(saved, holder)
+        holder = core.holder(kind, Results(count), mode, settings.on_lost == "truncate")
+        saved_rows.restore(holder, settings.rows)
         held = Held(self._session, holder, partial(opener, holder), self)
-        if kind is Kind.SHARE:
-            return shares.SharedVectorEnv(held, names)
-        return RemoteVectorEnv(held, merge_infos, names)
+        return (shares.SharedVectorEnv if kind is Kind.SHARE else RemoteVectorEnv)(held, settings)
 
     def _env(self, opener: Opener, needs_reset: bool = True, kind: Kind = Kind.VECTOR) -> RemoteEnv:
         session = self._session

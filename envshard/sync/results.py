@@ -1,83 +1,158 @@
 """A vector's inbox: the latest result of each slot, and which of them the caller has not taken."""
 
 import reprlib
-from collections.abc import Sequence, Set
+from collections.abc import Callable, Sequence, Set
 from typing import Any
 
 import numpy as np
 
-from envshard.core.state import Holder, Rows
-from envshard.errors import EnvError, EpisodeLost, UsageError
-from envshard.sync.store import Store
-from envshard.wire import checkpoints, columns, values
-from envshard.wire import messages as m
+from envshard.core.blocks import Holder, Inbox, Rows
+from envshard.errors import EnvError, EpisodeLost
+from envshard.sync.infos import plan_merge
+from envshard.wire import columns, values
+from envshard.wire.batches import Plan
+from envshard.wire.blocks import Frame
+from envshard.wire.columns import Column, Packed
+from envshard.wire.layouts import NO_LAYOUT, Layout
+from envshard.wire.native import SCORE, Buffer, copy_array, unpack_scores
 
-_FIELDS = {"reward": "<f8", "terminated": "?", "truncated": "?"}
-_SCORE = np.dtype([*_FIELDS.items()])
+_SCORE_BYTES = SCORE.itemsize
+_NOBODY: Set[int] = frozenset()
+_ARRAY = np.ndarray
 
-
+Batch = tuple[Any, Any, Any, Any, dict[str, Any]]
 Receipt = tuple[list[int], tuple[dict[int, Any], ...] | None]
 
 
-class Results:
+class Store:
+    """The latest value of each row. Those of one layout lie in one buffer, and the rest are kept
+    encoded, as `loose` ones."""
+
     def __init__(self, count: int) -> None:
-        self.owed: Set[int] = set()  # Sent, and not yet handed to the caller.
+        self._all = Packed(b"", count, memoryview(b""))
+        self._layout: Layout = NO_LAYOUT
+        self._data = Buffer()
+        self.bind: Callable[[Packed], Plan] | None = None  # Plans the batch of each new buffer.
+        self._plan: Plan = None
+        self._loose = dict.fromkeys(range(count), b"")  # Empty for a row that has had no value.
+
+    def has(self, index: int) -> bool:
+        return self._loose.get(index) != b""
+
+    def has_layout(self, layout: Layout) -> bool:
+        return layout is self._layout and layout is not NO_LAYOUT
+
+    def put(
+        self, rows: Rows, layout: Layout, data: Buffer, at: int, loose: list[bytes] | None
+    ) -> None:
+        """The values are `loose`, or else records of this layout that begin at `at`."""
+        if loose is None and (layout is self._layout or self._adopt(layout)):
+            rows.places.scatter(self._data, data, at, layout.width)
+            if self._loose:
+                for index in self._loose.keys() & rows.indices:
+                    del self._loose[index]
+            return
+        if loose is None:
+            records = data.view(at, rows.count * layout.width)
+            loose = columns.encoded(Packed(layout.name, rows.count, records))
+        self._loose.update(zip(rows.indices, loose, strict=True))
+
+    def put_encoded(self, index: int, value: bytes) -> None:
+        self._loose[index] = value
+
+    def get(self, indices: list[int] | None = None) -> Column:
+        """All rows by default. The column is valid until the next `put`."""
+        loose = self._loose
+        if not loose:
+            return self._all if indices is None else columns.take(self._all, columns.where(indices))
+        rows = range(self._all.count) if indices is None else indices
+        packed = [index for index in rows if index not in loose]
+        encoded = iter(columns.encoded(columns.take(self._all, packed)) if packed else ())
+        return [loose[index] if index in loose else next(encoded) for index in rows]
+
+    def plan(self) -> Plan:
+        """What `bind` gave for the buffer, if that holds every row, and otherwise None."""
+        return None if self._loose else self._plan
+
+    def _adopt(self, layout: Layout) -> bool:
+        """Change to this layout, if the buffer holds no row."""
+        count = self._all.count
+        if layout.name == self._layout.name:
+            self._layout = layout
+        elif len(self._loose) == count:
+            self._layout, self._data = layout, Buffer(count * layout.width)
+            self._all = Packed(layout.name, count, self._data.view(0, self._data.size))
+            self._plan = self.bind and self.bind(self._all)
+        return self._layout is layout
+
+
+class Results(Inbox):
+    def __init__(self, count: int) -> None:
+        self.count = count
+        self.takes_array = (
+            False  # Whether a batch of actions is an array, with a row for each slot.
+        )
+        self.owed = _NOBODY  # Sent, and not yet handed to the caller.
         self._everyone = frozenset(range(count))
         self.ready: list[int] = []  # Of those, the ones that have ended, in the order of arrival.
         self.errors: dict[int, Exception] = {}
         self.losses: dict[int, EpisodeLost] = {}  # Reported by a truncation or with a reset.
         self.finals: dict[int, tuple[bytes, bytes]] = {}  # Before a same-step reset.
         self.observations, self._infos = Store(count), Store(count)
+        self._infos.bind = plan_merge
         self._with_info: set[int] = set()  # The rows whose latest info is the one in the store.
-        self._scores = np.zeros(count, _SCORE)
-        self._score_bytes = self._scores.view(np.uint8).data
-        self._rewards, self._terminated, self._truncated = (self._scores[f] for f in _FIELDS)
+        self._scores = Buffer(count * _SCORE_BYTES)
+        self.score_rows = np.frombuffer(self._scores.view(0, self._scores.size), SCORE)
+
+    def load_all(self, holder: Holder, batch: Any) -> bool:
+        """Whether all slots are free, and the holder has loaded this array as their actions."""
+        if self.owed or not self.takes_array or not holder.slots:
+            return False
+        return holder.actions.load_array(batch) and holder.actions.count == self.count
 
     def expect(self, indices: list[int]) -> None:
-        if len(indices) == len(self._everyone):
+        if len(indices) == self.count:
             self.owed = self._everyone
         else:
             self._owed_set().update(indices)
 
-    def put(self, rows: Rows, outcomes: m.Outcomes) -> None:
-        self.put_ending(rows, outcomes)
-        for event in outcomes.events:
-            if event.final:
-                self.finals[rows.indices[event.at]] = event.final
-            if event.score:
-                reward = reprlib.repr(values.decode(event.score)[0])
-                self.errors[rows.indices[event.at]] = EnvError(
-                    f"{rows.slots[event.at]} gave the reward {reward}, and a vector can batch only "
-                    "numbers; use pool.env() or episodes, which take any reward",
-                    env_id=rows.indices[event.at],
-                )
+    def put(self, rows: Rows, reply: Frame) -> None:
+        self.put_ending(rows, reply)
+        if reply.events is not None:
+            self._put_events(rows, reply)
         self.ready += rows.indices
 
-    def put_ending(self, rows: Rows, outcomes: m.Outcomes) -> None:
-        indices, where = rows.indices, rows.where
-        self.observations.put(indices, where, outcomes.observations)
-        if outcomes.infos is not None or self._with_info:
-            self._put_infos(rows, outcomes.infos)
-        if type(where) is slice:
-            size = _SCORE.itemsize
-            self._score_bytes[where.start * size : where.stop * size] = outcomes.scores
-        else:
-            self._scores[where] = np.frombuffer(outcomes.scores, _SCORE)
-
-    def put_restart(self, rows: Rows, outcomes: m.Outcomes) -> None:
-        (index,), (observation,) = (
-            rows.indices,
-            columns.encoded(self.observations.get(rows.indices)),
+    def takes_in_place(self, reply: Frame) -> bool:
+        has_no_info = reply.info_layout is NO_LAYOUT and reply.loose_infos is None
+        return self.observations.has_layout(reply.layout) and (
+            has_no_info or self._infos.has_layout(reply.info_layout)
         )
-        (info,) = columns.encoded(self.infos([index]) or [values.EMPTY_DICT])
-        self.finals[index] = observation, info
-        self.observations.put([index], rows.where, outcomes.observations)
-        self._put_infos(rows, outcomes.infos)
-        self.ready.append(index)
+
+    def put_ending(self, rows: Rows, reply: Frame) -> None:
+        """The result is not ready until `put_restart` has added the reset that follows it."""
+        self.observations.put(rows, reply.layout, reply.data, reply.records_at, reply.loose)
+        self._put_infos(rows, reply)
+        rows.places.scatter(self._scores, reply.data, reply.scores_at, _SCORE_BYTES)
+
+    def put_restart(self, rows: Rows, reply: Frame) -> None:
+        (observation,) = columns.encoded(self.observations.get(rows.indices))
+        (info,) = columns.encoded(self.infos(rows.indices) or [values.EMPTY_DICT])
+        self.finals[rows.indices[0]] = observation, info
+        self.observations.put(rows, reply.layout, reply.data, reply.records_at, reply.loose)
+        self._put_infos(rows, reply)
+        self.ready += rows.indices
+
+    def put_saved(
+        self, index: int, observation: bytes, score: tuple[float, bool, bool], info: bytes
+    ) -> None:
+        self.observations.put_encoded(index, observation)
+        self._infos.put_encoded(index, info)
+        self._with_info.add(index)
+        self.score_rows[index] = score
 
     def truncate(self, index: int, restart_follows: bool) -> None:
         """The observation stays the last one."""
-        self._scores[index] = 0.0, False, True
+        self.score_rows[index] = 0.0, False, True
         self._with_info.discard(index)
         if not restart_follows:
             self.ready.append(index)
@@ -97,16 +172,31 @@ class Results:
         if not self._with_info or self._with_info.isdisjoint(indices):
             return None
         if self._with_info.issuperset(indices):
-            return self._infos.get(None if len(indices) == len(self._scores) else indices)
+            return self._infos.get(None if len(indices) == self.count else indices)
         given = iter(columns.encoded(self._infos.get([i for i in indices if i in self._with_info])))
         return [next(given) if i in self._with_info else values.EMPTY_DICT for i in indices]
 
     def scores(self, indices: list[int] | None) -> tuple[Any, Any, Any]:
         """Rewards, terminated and truncated, as new arrays. None stands for all rows."""
         if indices is None:
-            return self._rewards.copy(), self._terminated.copy(), self._truncated.copy()
-        rows = np.array(indices)
-        return self._rewards[rows], self._terminated[rows], self._truncated[rows]
+            return unpack_scores(self._scores)
+        some = Buffer()
+        some.append(self.score_rows[indices].tobytes())
+        return unpack_scores(some)
+
+    def whole_batch(self) -> Batch | None:
+        """All rows' results, with merged infos, if they lie in columns and need no other care."""
+        if len(self.ready) < self.count:
+            return None
+        observe, plan = self.observations.plan(), None
+        if observe is None or self.finals or self.losses or self.errors:
+            return None
+        if self._with_info:
+            plan = self._infos.plan() if len(self._with_info) == self.count else None
+            if plan is None:
+                return None
+        rewards, terminated, truncated = unpack_scores(self._scores)
+        return follow(observe), rewards, terminated, truncated, {} if plan is None else follow(plan)
 
     def receipt(self, indices: list[int]) -> Receipt:
         """What `take_back` needs, if these are handed over next."""
@@ -120,13 +210,13 @@ class Results:
         self._owed_set().update(indices)
         self.ready = [*dict.fromkeys(indices + self.ready)]
         if notes:
-            self.errors |= notes[0]
-            self.losses |= notes[1]
-            self.finals |= notes[2]
+            self.errors.update(notes[0])
+            self.losses.update(notes[1])
+            self.finals.update(notes[2])
 
     def hand_over(self, indices: Sequence[int]) -> None:
         if len(indices) == len(self.owed):
-            self.owed, self.ready = set(), []
+            self.owed, self.ready = _NOBODY, []
         else:
             self._owed_set().difference_update(indices)
             self.ready = [*filter(self.owed.__contains__, self.ready)]
@@ -135,55 +225,40 @@ class Results:
                 for index in notes.keys() - self.owed:
                     del notes[index]
 
-    def save(self, holder: Holder, receipts: list[Receipt]) -> list[checkpoints.Row]:
-        """A signal handler may save when results have been handed over, and not yet returned."""
-        for receipt in receipts:
-            self.take_back(receipt)
-        try:
-            return self._rows(holder)
-        finally:
-            for indices, _ in receipts:
-                self.hand_over(indices)
-
-    def restore(self, rows: Sequence[checkpoints.Row], holder: Holder) -> None:
-        for index, row in enumerate(rows):
-            self.observations.put([index], [index], [row.observation])
-            self._infos.put([index], [index], [row.info])
-            self._with_info.add(index)
-            self._scores[index] = row.score
-            if row.next != "step":
-                (holder.stopped if row.next == "reset" else holder.ended).add(index)
-            if row.owed:
-                self._owed_set().add(index)
-                self.ready.append(index)
-                self.finals |= {index: row.final} if row.final else {}
-
-    def _rows(self, holder: Holder) -> list[checkpoints.Row]:
-        for error in (*self.errors.values(), *self.losses.values()):
-            raise UsageError(f"take this with recv or reset before save: {error}")
-        everyone = [*range(len(self._scores))]
-        infos = columns.encoded(self.infos(everyone) or [values.EMPTY_DICT] * len(everyone))
-        observations, scores = columns.encoded(self.observations.get()), self._scores.tolist()
-        return [
-            checkpoints.Row(
-                "reset" if i in holder.stopped else "autoreset" if i in holder.ended else "step",
-                observations[i],
-                scores[i],
-                infos[i],
-                self.finals.get(i),
-                i in self.owed,
-            )
-            for i in everyone
-        ]
-
     def _owed_set(self) -> set[int]:
         if not isinstance(self.owed, set):
             self.owed = set(self.owed)
         return self.owed
 
-    def _put_infos(self, rows: Rows, infos: columns.Column | None) -> None:
-        if infos is None:
+    def _put_infos(self, rows: Rows, reply: Frame) -> None:
+        if reply.info_layout is not NO_LAYOUT or reply.loose_infos is not None:
+            if len(self._with_info) < self.count:
+                self._with_info.update(rows.indices)
+            self._infos.put(rows, reply.info_layout, reply.data, reply.infos_at, reply.loose_infos)
+        elif self._with_info:
             self._with_info.difference_update(rows.indices)
-        else:
-            self._with_info.update(rows.indices)
-            self._infos.put(rows.indices, rows.where, infos)
+
+    def _put_events(self, rows: Rows, reply: Frame) -> None:
+        for event in reply.events or ():
+            index = rows.indices[event.at]
+            if event.final:
+                self.finals[index] = event.final
+            if event.score:
+                reward = reprlib.repr(values.decode(event.score)[0])
+                self.errors[index] = EnvError(
+                    f"{rows.slots[event.at]} gave the reward {reward}, and a vector can batch only "
+                    "numbers; use pool.env() or episodes, which take any reward",
+                    env_id=index,
+                )
+
+
+def follow(plan: Plan) -> Any:
+    """Makes the batch."""
+    if type(plan) is _ARRAY:
+        return copy_array(plan)
+    if type(plan) is not list:
+        return tuple([follow(part) for part in plan]) if type(plan) is tuple else plan()
+    merged = {}
+    for pair in plan:
+        merged[pair[0]] = follow(pair[1])
+    return merged

@@ -4,17 +4,23 @@
 """
 
 import math
-import select
 import threading
-import time
 from collections.abc import Callable
+from threading import get_ident
+from typing import Any
 
+from envshard import compiled
+from envshard.core.blocks import Holder
 from envshard.driver import Driver
-from envshard.net.poller import MAX_EVENTS
-from envshard.net.stream import IS_UNIX
+from envshard.errors import UsageError
+from envshard.net.calls import monotonic
 from envshard.signals import deferral
+from envshard.sync.keeper import Keeper
+from envshard.sync.results import Batch, Receipt, Results
 
-_IDLE_SECONDS = 0.1
+_FOREVER = math.inf
+_BRIEF_SECONDS = 0.002
+_IS_COMPILED = compiled.STATE == "compiled"
 
 
 class Session:
@@ -22,40 +28,31 @@ class Session:
         self.driver = driver
         self.core = driver.core
         self._lock = threading.RLock()  # A signal handler may close what its thread is using.
+        self._acquire, self._release = self._lock.acquire, self._lock.release
         self._progress = threading.Condition(self._lock)
         self._inside: set[int] = set()  # The threads that are in the middle of using the core.
-        self._polling = False
+        self.is_polling = False
         self._followers = 0
-        self._uses = 0
+        self.uses = 0
         self._has_flushed = False
-        self._abandoned = False
+        self.waited_seconds = 0.0
+        self._was_brief = False  # The last step of a whole vector.
+        self._hurrier: int | None = None  # The thread that is in `_hurry`.
         self._main_thread = threading.main_thread().ident
-        self._keeper = threading.Thread(target=self._keep_house, name="envshard-idle", daemon=True)
+        self._keeper = Keeper(self)
         self._keeper.start()
 
     def __enter__(self) -> None:
-        self.driver.check_open()
-        if (thread := threading.get_ident()) == self._main_thread:
-            deferral.__enter__()
-        self._inside.add(thread)
-        self._lock.acquire()
-        self._uses += 1
+        self._enter()
 
     def __exit__(self, *_: object) -> None:
-        try:
-            if not (self._has_flushed or self.driver.closed):
-                self.driver.flush()
-        finally:
-            self._has_flushed = False
-            self._lock.release()
-            self._inside.discard(thread := threading.get_ident())
-            if thread == self._main_thread:
-                deferral.__exit__()
+        self._leave(get_ident())
 
     @property
     def is_interrupted(self) -> bool:
         """Whether the caller is a finalizer that the collector runs amid its thread's own use."""
-        return threading.get_ident() in self._inside or threading.current_thread() is self._keeper
+        is_inside = get_ident() in self._inside or get_ident() == self._hurrier
+        return is_inside or threading.current_thread() is self._keeper
 
     def wait(
         self, done: Callable[[], object], timeout: float | None = None, is_last: bool = True
@@ -64,23 +61,48 @@ class Session:
 
         `is_last` says that the caller asks nothing more of the core before it leaves.
         """
-        driver, core = self.driver, self.core
-        began = now = time.monotonic()
-        deadline = math.inf if timeout is None else now + timeout
-        driver.flush()
-        expired = False
-        while not (is_done := bool(done())) and not expired:
-            expired = now >= deadline
-            left = (deadline if deadline < core.wake_at else core.wake_at) - now
-            self._poll(left)
-            if core.stirred or left <= 0:
-                driver.flush()
-            if deferral.pending and threading.get_ident() == self._main_thread:
-                self._run_handlers()
-            now = time.monotonic()
-        core.slots.stats.waited_seconds += now - began
+        self.driver.flush()
+        is_done = self._wait(done, None, _FOREVER if timeout is None else timeout)
         self._has_flushed = is_last and is_done
         return is_done
+
+    def step(
+        self, holder: Holder, indices: list[int], merges_infos: bool, receipts: list[Receipt]
+    ) -> Batch | None:
+        """Steps all of a vector's slots with the actions that it has loaded, and waits for them.
+
+        Returns None, and leaves the results ready, if they need more care than `whole_batch`'s.
+        """
+        driver, results, began = self.driver, holder.inbox, monotonic()
+        is_sent = self._was_brief and began < driver.wake_at and self._hurry(holder, indices)
+        if is_sent and results.are_all_ready():
+            self.waited_seconds += monotonic() - began
+        else:
+            thread = self._enter()
+            try:
+                if not is_sent:
+                    driver.flights.step(holder, indices)
+                    results.expect(indices)
+                driver.flush()
+                self.waited_seconds += monotonic() - began
+                self._has_flushed = self._wait(None, results, _FOREVER)
+            finally:
+                self._leave(thread)
+            self._was_brief = _IS_COMPILED and monotonic() - began < _BRIEF_SECONDS
+        batch: Batch | None = results.whole_batch() if merges_infos else None
+        if batch is None or not results.owed:
+            return None
+        receipts.append(results.receipt(indices))
+        results.hand_over(indices)
+        return batch
+
+    def tend(self) -> None:
+        """Take what has come, for the keeper, while nobody else uses the pool."""
+        with self._lock:
+            if not (self.driver.closed or self.is_polling):
+                self.driver.handle(self.driver.waiter.wait(0))
+                self.driver.flush()
+                self._progress.notify_all()
 
     def close(self) -> None:
         if self.driver.is_ours:
@@ -91,13 +113,75 @@ class Session:
     def close_when_safe(self) -> None:
         """For a finalizer, which the collector may run in the middle of housekeeping."""
         if threading.current_thread() is self._keeper:
-            self._abandoned = True
+            self._keeper.is_abandoned = True
         else:
             self.close()
 
+    def _enter(self) -> int:
+        self.driver.check_open()
+        if self._hurrier is not None and self._hurrier == get_ident():
+            raise UsageError("a finalizer may not use a pool in the middle of its step")
+        if (thread := get_ident()) == self._main_thread:
+            deferral.begin()
+        self._inside.add(thread)
+        self._acquire()
+        self.uses += 1
+        return thread
+
+    def _leave(self, thread: int) -> None:
+        try:
+            if not (self._has_flushed or self.driver.closed):
+                self.driver.flush()
+        finally:
+            self._has_flushed = False
+            self._release()
+            self._inside.discard(thread)
+            if thread == self._main_thread:
+                deferral.end()
+
+    def _hurry(self, holder: Holder, indices: list[int]) -> bool:
+        """Sends a brief step, and takes the replies that need only the data plane.
+
+        Deferring signal handlers costs a tenth of such a step. Python runs them only between
+        bytecodes, so this goes without: it is called only when compiled, and calls nothing that is
+        not. Returns False if it has done nothing. What it leaves is for `_wait`.
+        """
+        driver = self.driver
+        if self._inside or not driver.can_hurry(holder, indices) or not self._acquire(False):
+            return False
+        self._hurrier = get_ident()
+        try:
+            self.uses += 1
+            driver.flights.step(holder, indices)
+            results = holder.inbox
+            results.expect(indices)
+            driver.hurry(holder, _BRIEF_SECONDS)
+        finally:
+            self._hurrier = None
+            self._release()
+        return True
+
+    def _wait(self, done: Any, results: Results | None, timeout: float) -> bool:
+        """Until `done()`, or else until all of the `results` are ready."""
+        driver, expired = self.driver, False
+        began = now = monotonic()
+        deadline = now + timeout
+        while True:
+            is_done = bool(done()) if results is None else results.are_all_ready()
+            if is_done or expired:
+                self.waited_seconds += now - began
+                return is_done
+            expired, left = now >= deadline, min(deadline, driver.wake_at) - now
+            self._poll(left)
+            if driver.flights.stirred or left <= 0:
+                driver.flush()
+            if deferral.pending and get_ident() == self._main_thread:
+                self._run_handlers()
+            now = monotonic()
+
     def _run_handlers(self) -> None:
         """All state is whole here, so a signal handler may use the pool."""
-        self._inside.discard(thread := threading.get_ident())
+        self._inside.discard(thread := get_ident())
         try:
             deferral.run_pending()
         finally:
@@ -105,7 +189,7 @@ class Session:
         self.driver.check_open()
 
     def _poll(self, timeout: float) -> None:
-        if self._polling:
+        if self.is_polling:
             self._followers += 1
             try:
                 self._progress.wait(timeout)
@@ -113,38 +197,17 @@ class Session:
                 self._followers -= 1
             self.driver.check_open()
             return
-        self._polling = True
-        self._lock.release()
+        self.is_polling = True
+        self._release()
         try:
-            ready = self.driver.poller.poll(timeout if timeout > 0 else 0, MAX_EVENTS)
+            count = self.driver.waiter.wait(timeout if timeout > 0 else 0)
         except (ValueError, OSError):  # Another thread has closed the pool.
-            ready = []
+            count = 0
         finally:
-            self._lock.acquire()
-            self._polling = False
+            self._acquire()
+            self.is_polling = False
             if self._followers:
                 self._progress.notify_all()
         if self.driver.closed:
             self.driver.check_open()
-        self.driver.handle(ready)
-
-    def _keep_house(self) -> None:
-        """While the trainer is elsewhere: resume dropped streams, and leave draining shards."""
-        driver, seen = self.driver, -1
-        if readable := IS_UNIX and select.poll():
-            readable.register(driver.poller.fileno(), select.POLLIN)
-        while not (driver.closed or self._abandoned):
-            if seen != self._uses or self._polling:
-                seen = self._uses
-                time.sleep(_IDLE_SECONDS)
-                continue
-            with self._lock:
-                if not (driver.closed or self._polling):
-                    driver.handle(driver.poller.poll(0, MAX_EVENTS))
-                    driver.flush()
-                    self._progress.notify_all()
-            if readable:
-                readable.poll(1000 * _IDLE_SECONDS)
-            else:
-                time.sleep(_IDLE_SECONDS)
-        self.close()
+        self.driver.handle(count)

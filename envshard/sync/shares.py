@@ -15,8 +15,9 @@ from gymnasium.vector import AutoresetMode
 from envshard.core import requests
 from envshard.sync import arguments
 from envshard.sync.held import Held
-from envshard.sync.vector import Batch, RemoteVectorEnv
-from envshard.wire import batches, columns, values
+from envshard.sync.results import Batch
+from envshard.sync.vector import RemoteVectorEnv
+from envshard.wire import batches, checkpoints, columns, values
 from envshard.wire import messages as m
 
 
@@ -39,9 +40,10 @@ def check_arguments(native_mode: str, mode: AutoresetMode, kwargs: Any, merge_in
 
 
 class SharedVectorEnv(RemoteVectorEnv):
-    def __init__(self, held: Held, read_only: list[str]) -> None:
+    def __init__(self, held: Held, settings: checkpoints.Vector) -> None:
         self._bounds = [0, *accumulate(slot.width for slot in held.holder.slots.values())]
-        super().__init__(held, True, read_only)
+        super().__init__(held, settings)
+        self._results.observations.bind = None
 
     def _slots_for(self, env_id: Any) -> list[int]:
         if env_id is None:
@@ -96,6 +98,7 @@ class SharedVectorEnv(RemoteVectorEnv):
         rewards, terminated, truncated = map(np.concatenate, scores)
         info = _join_infos(infos, [self._bounds[share : share + 2] for share in slots])
         batch = batches.paste(self.single_observation_space, observations)
+        batch = batches.reuse(self._reused, batch) if whole else batch
         return batch, rewards, terminated, truncated, info
 
     def _lost(

@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Callable, Collection, Sequence, Set
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,21 +10,20 @@ from gymnasium.vector.utils import batch_space
 from msgspec.structs import replace
 
 from envshard.core import requests
+from envshard.core.state import Kind
 from envshard.errors import EpisodeLost, ResetNeeded, UsageError
 from envshard.steps import returned
-from envshard.sync import arguments, infos
+from envshard.sync import arguments, infos, saved_rows
 from envshard.sync.held import Held
-from envshard.sync.results import Receipt, Results
+from envshard.sync.results import Batch, Receipt, Results, follow
 from envshard.wire import batches, checkpoints, columns, values
 from envshard.wire import messages as m
-
-Batch = tuple[Any, Any, Any, Any, dict[str, Any]]
 
 
 class RemoteVectorEnv(VectorEnv[Any, Any, Any]):
     """A `gymnasium.vector.VectorEnv` whose envs run on shards. Made by `Pool.vector`."""
 
-    def __init__(self, held: Held, merge_infos: bool, read_only: list[str]) -> None:
+    def __init__(self, held: Held, settings: checkpoints.Vector) -> None:
         self._held, self._holder, self._session = held, held.holder, held.session
         self._results: Results = held.holder.inbox
         self._all = list(held.holder.slots)
@@ -39,8 +37,17 @@ class RemoteVectorEnv(VectorEnv[Any, Any, Any]):
         self.observation_space = batch_space(held.observation_space, self.num_envs)
         self.action_space = batch_space(held.action_space, self.num_envs)
         self._splitter = batches.Splitter(self.action_space)
-        self._joiner = batches.Joiner(held.observation_space)
-        self._merges_infos, self._read_only = merge_infos, read_only
+        space, count = held.observation_space, self.num_envs
+        self._reused = None if settings.copy else batches.new_reusable(space, count)
+        self._joiner = batches.Joiner(space, self._reused)
+        self._results.observations.bind = self._joiner.plan
+        self._read_only = requests.check_names(settings.read_only)
+        self._settings = replace(settings, rows=[], read_only=self._read_only)
+        self._merges_infos, self._flights = settings.merge_infos, held.session.core.flights
+        slots_are_rows = held.holder.kind is Kind.VECTOR
+        self._results.takes_array = slots_are_rows and self._splitter.takes_array
+        self._merges_columns = slots_are_rows and settings.merge_infos
+        self._loaded, self._warnings = held.holder.actions, held.session.core.slots.warnings
         self._receipts: list[Receipt] = []  # Of results that are on their way to the caller.
 
     def reset(
@@ -72,14 +79,16 @@ class RemoteVectorEnv(VectorEnv[Any, Any, Any]):
             self._receipts = []
 
     def step(self, actions: Any) -> Batch:
-        self._check_idle(self._all)
+        if self._held.interrupted or not self._results.load_all(self._holder, actions):
+            self._load(self._all, actions)
         receipts = self._receipts = []
         try:
-            with self._session:
-                self._start_steps(self._all, actions)
-                self._session.wait(self._results.are_all_ready)
-                batch = self._take(self._all, True, receipts)
-            self._session.driver.show_warnings()
+            batch = self._session.step(self._holder, self._all, self._merges_columns, receipts)
+            if batch is None:
+                with self._session:
+                    batch = self._take(self._all, True, receipts)
+            if self._warnings:
+                self._session.driver.show_warnings()
             return batch
         except BaseException as error:
             self._keep_for_recv(receipts, error)
@@ -98,9 +107,10 @@ class RemoteVectorEnv(VectorEnv[Any, Any, Any]):
     def send(self, actions: Any, env_id: Any = None) -> None:
         """Start steps, for `recv` to return. `actions` has one row for each of `env_id`."""
         slots = self._slots_for(env_id)
-        self._check_idle(slots)
+        self._load(slots, actions)
         with self._session:
-            self._start_steps(slots, actions)
+            self._flights.step(self._holder, slots)
+            self._results.expect(slots)
 
     def recv(self, count: int | None = None, timeout: float | None = None) -> Batch:
         """The first `count` results, in order of their indices, which are in `info["env_id"]`."""
@@ -137,13 +147,8 @@ class RemoteVectorEnv(VectorEnv[Any, Any, Any]):
 
         Steps that are in flight are waited for. `recv` gives their results, here and there.
         """
-        mode: Any = self.autoreset_mode
-        on_lost: Any = "truncate" if self._holder.truncates else "raise"
-        rows = partial(self._results.save, self._holder, self._receipts)
         return self._held.save(
-            lambda: checkpoints.Vector(
-                mode.value, on_lost, self._merges_infos, rows(), self._read_only
-            )
+            lambda: replace(self._settings, rows=saved_rows.save(self._holder, self._receipts))
         )
 
     def discard(self) -> None:
@@ -206,15 +211,16 @@ class RemoteVectorEnv(VectorEnv[Any, Any, Any]):
         return {i: requests.reset(seeds[i], own) for i, own in zip(slots, each, strict=True)}
 
     def _actions(self, slots: list[int], actions: Any) -> columns.Column:
-        column = self._splitter.split(actions)
-        if columns.length(column) != len(slots):
-            raise ValueError(f"got {columns.length(column)} actions for {len(slots)} envs")
-        return column
+        return self._splitter.split(actions)
 
     def _batch(self, slots: list[int], whole: bool) -> Batch:
         """These slots' results, in rows of their own or, if `whole`, among those of all envs."""
         results, rows = self._results, None if whole else slots
-        observations = self._joiner.join(results.observations.get(rows))
+        if self._merges_infos and len(slots) == self.num_envs and (batch := results.whole_batch()):
+            return batch
+        column = results.observations.get(rows)
+        plan = self._joiner.plan(column, whole) if type(column) is columns.Packed else None
+        observations = self._joiner.join(column, whole) if plan is None else follow(plan)
         return observations, *results.scores(rows), self._info(slots, whole)
 
     def _info(self, slots: list[int], whole: bool) -> dict[str, Any]:
@@ -223,11 +229,8 @@ class RemoteVectorEnv(VectorEnv[Any, Any, Any]):
             if column is None:
                 return {}
             fills_all = not whole or len(slots) == len(self._all)
-            if (
-                fills_all
-                and type(column) is columns.Packed
-                and (merged := infos.merge_packed(column))
-            ):
+            if fills_all and type(column) is columns.Packed and (plan := infos.plan_merge(column)):
+                merged: dict[str, Any] = follow(plan)
                 return merged
         report_repr = self._session.driver.report_repr
         found: list[tuple[int, dict[str, Any]]] = []
@@ -251,17 +254,24 @@ class RemoteVectorEnv(VectorEnv[Any, Any, Any]):
             busy = self._rows_of(sorted(owed & set(slots)))[:8]
             raise UsageError(f"envs {busy} have a result that was not taken; call recv or reset")
 
-    def _start_steps(self, slots: list[int], actions: Any) -> None:
-        # Inside the session, since Gymnasium would take a signal handler's error for a bad action.
-        column = self._actions(slots, actions)
-        if self._held.interrupted:
-            self._held.settle(slots)
-        self._session.core.step(self._holder, slots, column)
-        self._results.expect(slots)
+    def _load(self, slots: list[int], actions: Any) -> None:
+        """Gives the holder the actions for these slots, which must be free to take them."""
+        if self._results.owed or not self._holder.slots:
+            self._check_idle(slots)
+        loaded = self._loaded
+        if self._held.interrupted or not (self._results.takes_array and loaded.load_array(actions)):
+            # In the session, since Gymnasium would take a signal handler's error for a bad action.
+            with self._session:
+                column = self._actions(slots, actions)
+                if self._held.interrupted:
+                    self._held.settle(slots)
+                loaded.load(column)
+        if loaded.count != len(slots):
+            raise ValueError(f"got {loaded.count} actions for {len(slots)} envs")
 
     def _start_resets(self, resets: dict[int, m.Reset]) -> None:
         self._held.settle([*resets])
-        self._session.core.reset(self._holder, resets)
+        self._flights.reset(self._holder, resets)
         self._results.expect([*resets])
 
     def _take(self, slots: list[int], whole: bool, receipts: list[Receipt]) -> Batch:

@@ -2,7 +2,7 @@
 
 from envshard.errors import ProtocolError
 
-RELEASE = "0.3.0"
+RELEASE = "0.4.0"
 VERSION = 1
 STREAM_PATH = "/v1/stream"
 CLIENTS_PATH = "/v1/clients"

@@ -1,7 +1,7 @@
 """Between columns and a vector's batches, with exactly Gymnasium's results."""
 
-from collections.abc import Callable, Sequence
-from functools import lru_cache
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,10 +9,15 @@ from gymnasium import spaces
 from gymnasium.vector.utils import batch_space, concatenate, create_empty_array, iterate
 
 from envshard.wire import columns, foreign, layouts
-from envshard.wire.columns import Column
+from envshard.wire.columns import Column, Packed
 from envshard.wire.messages import check_fits, encode_checked
 
 ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+
+
+Plan = Any
+"""How to make a batch: an array to copy, a function to call, a tuple of plans, or a list of keys
+and plans, which makes a dict."""
 
 
 class Splitter:
@@ -20,14 +25,14 @@ class Splitter:
 
     def __init__(self, batched_space: spaces.Space[Any]) -> None:
         self._space = batched_space
-        self._is_array = isinstance(batched_space, ARRAY_SPACES)
+        self.takes_array = isinstance(batched_space, ARRAY_SPACES)
 
     def split(self, batch: Any) -> Column:
         """Raises ValueError or TypeError if `batch` does not have the space's structure."""
-        if self._is_array and type(batch) is not np.ndarray and foreign.is_array_like(batch):
+        if self.takes_array and type(batch) is not np.ndarray and foreign.is_array_like(batch):
             batch = foreign.to_array(batch)
-        if self._is_array and type(batch) is np.ndarray:
-            if layout := _row_layout(batch.dtype, batch.shape):
+        if self.takes_array and type(batch) is np.ndarray:
+            if (layout := layouts.of_rows(batch)) is not layouts.NO_LAYOUT:
                 return columns.pack(layout, len(batch), batch.tobytes())
         elif packed := self._pack_tree(batch):
             return packed
@@ -50,24 +55,22 @@ class Splitter:
 
 
 class Joiner:
-    """Batches a column of members of one space into new arrays."""
+    """Batches a column of members of one space."""
 
-    def __init__(self, space: spaces.Space[Any]) -> None:
-        self._space = space
-        self._layout, self._copy = layouts.NO_LAYOUT, _copier(space, layouts.NO_LAYOUT)
-        self._viewed: Column | None = None  # A vector fills the same column at every step.
-        self._view: Any = None
+    def __init__(self, space: spaces.Space[Any], reused: Any = None) -> None:
+        """Each whole batch is written into the arrays of `reused`, from `new_reusable`, if any."""
+        self._space, self._reused = space, reused
 
-    def join(self, column: Column) -> Any:
-        if column is not self._viewed and not isinstance(column, list):
-            if column.layout != self._layout.name:
-                self._layout = layouts.named(column.layout)
-                self._copy = _copier(self._space, self._layout)
-            self._viewed = column
-            self._view = self._layout.view(column.data, column.count, self._layout.width)
-        if self._copy and column is self._viewed:
-            return self._copy(self._view)
-        return stack(self._space, columns.decoded(column))
+    def plan(self, column: Packed, is_whole: bool = True) -> Plan | None:
+        """How to batch the column as it is at any time, if its records have the space's shape."""
+        layout = layouts.named(column.layout)
+        view = layout.view(column.data, column.count, layout.width)
+        return _plan(self._space, layout, view, self._reused if is_whole else None)
+
+    def join(self, column: Column, is_whole: bool = True) -> Any:
+        """Value by value, for a column that has no plan."""
+        batch = stack(self._space, columns.decoded(column))
+        return reuse(self._reused, batch) if is_whole else batch
 
 
 def stack(space: spaces.Space[Any], members: Sequence[Any]) -> Any:
@@ -105,26 +108,11 @@ def paste(space: Any, parts: Sequence[Any]) -> Any:
     return tuple(member for part in parts for member in part)
 
 
-@lru_cache(maxsize=1024)
-def _row_layout(dtype: np.dtype[Any], shape: tuple[int, ...]) -> layouts.Layout | None:
-    if description := _describe_row(dtype, shape):
-        layout = layouts.described(description)
-        check_fits("an action", layout.width)
-        return None if layout is layouts.NO_LAYOUT else layout
-    return None
-
-
-def _describe_row(dtype: np.dtype[Any], shape: tuple[int, ...]) -> layouts.Description | None:
-    if not (shape and all(shape) and dtype.kind in "biuf" and dtype.isnative):
-        return None
-    return ("array", dtype.str, shape[1:]) if shape[1:] else ("scalar", dtype.str)
-
-
 def _describe_rows(space: Any, batch: Any, leaves: list[Any]) -> layouts.Description | None:
     """The layout of one row of a batch of arrays, whose leaves it adds to `leaves`."""
     if isinstance(space, ARRAY_SPACES) and type(batch) is np.ndarray:
         leaves.append(batch)
-        return _describe_row(batch.dtype, batch.shape)
+        return layouts.describe_row(batch.dtype, batch.shape)
     head: layouts.Description
     if isinstance(space, spaces.Dict) and type(batch) is dict and batch.keys() >= space.keys():
         head = "dict", tuple(space.keys())
@@ -137,19 +125,44 @@ def _describe_rows(space: Any, batch: Any, leaves: list[Any]) -> layouts.Descrip
     return None if None in parts else (*head, *parts)
 
 
-def _copier(space: Any, layout: layouts.Layout) -> Callable[[Any], Any] | None:
-    """What turns a view of these records into the space's batch, if they have its structure."""
+def _plan(space: Any, layout: layouts.Layout, view: Any, out: Any) -> Plan | None:
     if isinstance(space, ARRAY_SPACES) and isinstance(layout, layouts.Leaf):
         dtype: Any = space.dtype
-        fits = layout.shape == space.shape and np.can_cast(layout.dtype, dtype, "same_kind")
-        return (lambda view: view.astype(dtype, "C")) if fits else None
+        if layout.shape != space.shape or not np.can_cast(layout.dtype, dtype, "same_kind"):
+            return None
+        if out is not None:
+            return partial(reuse, out, view)
+        return view if view.dtype == dtype else partial(view.astype, dtype, "C")
+    keys: Sequence[Any]
+    parts: dict[Any, layouts.Layout]
     if isinstance(space, spaces.Dict) and type(layout) is layouts.Dict:
-        parts = dict(zip(layout.keys, layout.parts, strict=True))
-        found: Any = [(k, _copier(s, parts.get(k, layouts.NO_LAYOUT))) for k, s in space.items()]
-        if all(copy for _, copy in found):
-            return lambda view: {key: copy(view[key]) for key, copy in found}
-    if isinstance(space, spaces.Tuple) and type(layout) is layouts.Tuple:
-        copies: Any = list(map(_copier, space, layout.parts))
-        if all(copies) and len(copies) == len(space):
-            return lambda view: tuple([copy(view[at]) for at, copy in enumerate(copies)])
-    return None
+        keys, parts = [*space.keys()], dict(zip(layout.keys, layout.parts, strict=True))
+    elif isinstance(space, spaces.Tuple) and type(layout) is layouts.Tuple:
+        keys, parts = range(len(space)), dict(enumerate(layout.parts))
+    else:
+        return None
+    if not parts.keys() >= set(keys) or (type(view) is tuple and len(view) != len(keys)):
+        return None
+    plans = [(key, _plan(space[key], parts[key], view[key], out and out[key])) for key in keys]
+    if any(plan is None for _, plan in plans):
+        return None
+    return tuple(plan for _, plan in plans) if type(view) is tuple else plans
+
+
+def reuse(reused: Any, batch: Any) -> Any:
+    """The batch, with the arrays of `reused` in place of its own. Without one, it is as it was."""
+    if isinstance(reused, np.ndarray):
+        np.copyto(reused, batch)
+        return reused
+    if isinstance(reused, dict):
+        return {key: reuse(part, batch[key]) for key, part in reused.items()}
+    return tuple(map(reuse, reused, batch)) if isinstance(reused, tuple) else batch
+
+
+def new_reusable(space: Any, count: int) -> Any:
+    """An array for each part of a batch that has one, and None for each other part."""
+    if isinstance(space, spaces.Dict):
+        return {key: new_reusable(part, count) for key, part in space.items()}
+    if isinstance(space, spaces.Tuple):
+        return tuple(new_reusable(part, count) for part in space)
+    return create_empty_array(space, count) if isinstance(space, ARRAY_SPACES) else None

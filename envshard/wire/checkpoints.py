@@ -62,6 +62,7 @@ class Vector(msgspec.Struct, tag="vector"):
     merge_infos: bool
     rows: list[Row]
     read_only: list[str] | None = None
+    copy: bool = True
 
 
 class Env(msgspec.Struct, tag="env"):

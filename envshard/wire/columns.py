@@ -38,17 +38,6 @@ def pack(layout: Layout, count: int, data: Any) -> Packed:
     return Packed(layout.name, count, data)
 
 
-def gather(kinds: Sequence[Layout], records: Sequence[bytes]) -> Column:
-    """From the layout and the record of each row."""
-    first = kinds[0]
-    if kinds.count(first) < len(kinds):
-        return list(map(encoded_record, kinds, records))
-    if first is NO_LAYOUT:
-        return list(records)
-    joined: Any = b"".join(records)
-    return Packed(first.name, len(kinds), joined)
-
-
 def check(column: Column, count: int) -> None:
     """For a column from a peer, before any other use."""
     if isinstance(column, list):
@@ -92,7 +81,8 @@ def join(parts: Sequence[Column]) -> Column:
 def decoded(column: Column, on_repr: values.OnRepr | None = None) -> list[Any]:
     if isinstance(column, list):
         return [values.decode(each, on_repr) for each in column]
-    return layouts.named(column.layout).unpack(column.data, column.count)
+    layout = layouts.named(column.layout)
+    return layout.members(layout.view(column.data, column.count, layout.width), column.count)
 
 
 def encoded_record(layout: Layout, record: bytes) -> bytes:

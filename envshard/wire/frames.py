@@ -4,126 +4,122 @@ Written by hand because a general parser copies a large frame several times; her
 the reader's buffer and the message is decoded straight from it.
 """
 
-import struct
-from collections.abc import Iterable, Iterator
-from functools import lru_cache
-
 import numpy as np
 
 from envshard.errors import ProtocolError
-from envshard.wire import check_size
+from envshard.wire import MAX_MESSAGE_BYTES, check_size
+from envshard.wire.native import Buffer, append_websocket_header
 
 CONTINUATION, TEXT, BINARY, CLOSE, PING, PONG = 0, 1, 2, 8, 9, 10
 NORMAL_CLOSURE, POLICY_VIOLATION = (1000).to_bytes(2, "big"), (1008).to_bytes(2, "big")
 
-# Masks stop scripts in a browser from forging traffic. Ours is zero, which saves a pass each side.
-_ZERO_MASK = bytes(4)
 _FIRST_SIZE = 2**13
 _KEPT_SIZE = 2**24
+_BINARY, _LIMIT = BINARY, MAX_MESSAGE_BYTES
 
-Frame = tuple[int, bytes | memoryview]
 
-
-@lru_cache(maxsize=1024)
 def header(opcode: int, length: int, masked: bool) -> bytes:
-    bit, mask = (0x80, _ZERO_MASK) if masked else (0, b"")
-    if length < 126:
-        return bytes((0x80 | opcode, bit | length)) + mask
-    if length < 2**16:
-        return struct.pack("!BBH", 0x80 | opcode, bit | 126, length) + mask
-    return struct.pack("!BBQ", 0x80 | opcode, bit | 127, length) + mask
-
-
-@lru_cache(maxsize=1024)
-def _sole_header(size: int, masked: bool) -> tuple[bytes, int]:
-    """How `size` bytes begin if they are one whole message, and the length of that beginning."""
-    for width in (2, 4, 10):
-        width += 4 * masked
-        if size >= width and len(found := header(BINARY, size - width, masked)) == width:
-            return found, width
-    return b"none", 0
+    append_websocket_header(target := Buffer(), opcode, length, masked)
+    return target.take(0, target.size)
 
 
 class FrameReader:
-    """Fill `space()`, then take the whole messages from `filled(count)`."""
+    """Call `make_space`, append to `input` within its capacity, then take what `next` finds."""
 
     def __init__(self, masked: bool) -> None:
-        self._masked = masked
-        self._buffer = memoryview(bytearray(_FIRST_SIZE))
-        self._start = self._end = 0
-        self._fragments: bytearray | None = None
+        self.input = Buffer()
+        # The message or control frame that was found. It is valid until `make_space`.
+        self.opcode, self.data, self.at, self.stop = 0, self.input, 0, 0
+        self._masked, self._start, self._is_final = masked, 0, True
+        self._fragments: Buffer | None = None
 
-    def space(self) -> memoryview:
-        if not self._end:
-            return self._buffer
-        held = self._end - self._start
-        if not held:
-            self._start = self._end = 0
-            if len(self._buffer) > _KEPT_SIZE:
-                self._buffer = memoryview(bytearray(_FIRST_SIZE))
-        elif self._end == len(self._buffer):
+    def make_space(self) -> int:
+        if self._start == self.input.size and self.input.capacity > _KEPT_SIZE:
+            self.input = self.data = Buffer()
+        elif self._start == self.input.size:
+            self.input.resize(0)
+        elif self._start:
+            self.input.drop_first(self._start)
+        self._start = 0
+        if self.input.size == self.input.capacity:
             # Grows with what has arrived, not with what a header claims.
-            larger = memoryview(bytearray(max(len(self._buffer), 2 * held)))
-            larger[:held] = self._buffer[self._start :]
-            self._buffer, self._start, self._end = larger, 0, held
-        return self._buffer[self._end :]
+            self.input.reserve(max(_FIRST_SIZE, 2 * self.input.size))
+        return 0
 
-    def filled(self, count: int) -> Iterable[Frame]:
-        """Opcodes and payloads. A payload is valid until the next call of `space`."""
-        if not self._end and self._fragments is None:
-            # Usually one message comes whole, which takes one comparison to see.
-            expected, width = _sole_header(count, self._masked)
-            if self._buffer[:width] == expected:
-                return ((BINARY, self._buffer[width:count]),)
-        self._end += count
-        return self._frames()
-
-    def _frames(self) -> Iterator[Frame]:
-        while self._end - self._start >= 2 and (frame := self._take_frame()):
-            final, opcode, payload = frame
-            if opcode >= CLOSE or (final and opcode == BINARY and self._fragments is None):
-                yield opcode, payload
-                continue
-            if (opcode == CONTINUATION) == (self._fragments is None):
+    def next(self) -> bool:
+        while self._next_frame():
+            if self._is_final and self.opcode == _BINARY and self._fragments is None:
+                return True
+            if self.opcode >= CLOSE:
+                return True
+            if (self.opcode == CONTINUATION) == (self._fragments is None):
                 raise ProtocolError("WebSocket fragments are out of order")
             if self._fragments is None:
-                self._fragments = bytearray()
-            self._fragments += payload
-            if final:
-                whole, self._fragments = self._fragments, None
-                yield BINARY, memoryview(whole)
+                self._fragments = Buffer()
+            self._fragments.append_from(self.data, self.at, self.stop - self.at)
+            if self._is_final:
+                self.data, self._fragments = self._fragments, None
+                self.opcode, self.at, self.stop = BINARY, 0, self.data.size
+                return True
+        return False
 
-    def _take_frame(self) -> tuple[bool, int, bytes | memoryview] | None:
-        buffer, at = self._buffer, self._start + 2
-        first, second = buffer[at - 2], buffer[at - 1]
-        final, opcode, length = first >= 0x80, first & 0x7F, second & 0x7F
-        if opcode != BINARY:
-            _check_rare_frame(final, opcode, length)
+    def peek(self) -> bool:
+        """As `next`, if all that has come is one whole message. It stays there until `skip`."""
+        start = self._start
+        if self._fragments is not None or self.input.read(start, 1) != 0x80 | _BINARY:
+            return False
+        try:
+            return self._next_frame() and self.stop == self.input.size
+        except ProtocolError:
+            return False
+        finally:
+            self._start = start
+
+    def skip(self) -> None:
+        self._start = self.stop
+
+    def has_unread(self) -> bool:
+        return self._start < self.input.size
+
+    def _next_frame(self) -> bool:
+        input, at = self.input, self._start + 2
+        if input.size < at:
+            return False
+        first, second = input.read(at - 2, 1), input.read(at - 1, 1)
+        self._is_final, self.opcode, length = first >= 0x80, first & 0x7F, second & 0x7F
+        if self.opcode != _BINARY:
+            _check_rare_frame(self._is_final, self.opcode, length)
         if (second >= 0x80) != self._masked:
             raise ProtocolError("WebSocket frames are masked by the client, and only by it")
         if length >= 126:
             width = 2 if length == 126 else 8
-            if self._end < at + width:
-                return None
-            length = int.from_bytes(buffer[at : at + width], "big")
-            at += width
-        if opcode < CLOSE:
-            check_size(length + len(self._fragments or b""), "a message")
-        if self._masked:
-            at += 4
-        if self._end < at + length:
-            return None
-        self._start = at + length
-        payload = buffer[at : at + length]
-        if self._masked and buffer[at - 4 : at] != _ZERO_MASK:
-            return final, opcode, _unmask(payload, buffer[at - 4 : at])
-        return final, opcode, payload
+            if input.size < at + width:
+                return False
+            length, at = _read_length(input, at, width), at + width
+        if length > _LIMIT:
+            check_size(length, "a message")
+        if self._fragments is not None and self.opcode < CLOSE:
+            check_size(length + self._fragments.size, "a message")
+        at += 4 * self._masked
+        if input.size < at + length:
+            return False
+        self.data, self.at, self.stop = input, at, at + length
+        self._start = self.stop
+        if self._masked and input.read(at - 4, 4):
+            _unmask(input.view(at, length), input.take(at - 4, 4))
+        return True
 
 
-def _unmask(payload: memoryview, mask: memoryview) -> bytes:
-    repeated = bytes(mask) * (len(payload) // 4 + 1)
-    plain = np.frombuffer(payload, np.uint8) ^ np.frombuffer(repeated, np.uint8, len(payload))
-    return plain.tobytes()
+def _read_length(source: Buffer, at: int, width: int) -> int:
+    number = 0
+    for each in range(width):
+        number = number << 8 | source.read(at + each, 1)
+    return number
+
+
+def _unmask(payload: memoryview, mask: bytes) -> None:
+    data = np.frombuffer(payload, np.uint8)
+    data ^= np.frombuffer(mask * (len(payload) // 4 + 1), np.uint8, len(payload))
 
 
 def _check_rare_frame(final: bool, opcode: int, length: int) -> None:

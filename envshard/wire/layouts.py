@@ -14,12 +14,12 @@ import msgspec
 import numpy as np
 
 from envshard.errors import ProtocolError
-from envshard.wire import check_size, values
+from envshard.wire import MAX_MESSAGE_BYTES, check_size, values
+from envshard.wire.native import Buffer, pack_array, pack_float, unpack_arrays, unpack_scalars
 
-Buffer = bytes | bytearray | memoryview
+Bytes = bytes | bytearray | memoryview
 Description = tuple[Any, ...]
 
-_ARRAY = np.ndarray
 _MAX_DEPTH = 8
 _MAX_PARTS = 256
 _NUMBERS: dict[str, tuple[type, str]] = {
@@ -32,15 +32,17 @@ _NUMBERS: dict[str, tuple[type, str]] = {
 class Layout:
     """This base class stands for no layout: its "record" is the encoded value."""
 
-    name = b""  # The description, as it travels.
-    width = 0
-    header = b""  # If not empty, `header + record` is the value as `values.encode` gives it.
+    def __init__(self, width: int = 0) -> None:
+        check_size(width, "a record", ValueError)
+        self.name = b""  # The description, as it travels.
+        self.width = width
+        self.header = b""  # If not empty, `header + record` is the value as `values.encode` has it.
 
     def pack(self, value: Any) -> bytes | None:
         """The value's record, or None if the value has another layout."""
         return None
 
-    def view(self, data: Buffer, count: int, stride: int, offset: int = 0) -> Any:
+    def view(self, data: Bytes, count: int, stride: int, offset: int = 0) -> Any:
         """`count` records as an array for each leaf, in dicts and tuples. Nothing is copied."""
         raise NotImplementedError
 
@@ -48,8 +50,8 @@ class Layout:
         """The values of a view. They share no memory with it."""
         raise NotImplementedError
 
-    def unpack(self, data: Buffer, count: int) -> list[Any]:
-        return self.members(self.view(data, count, self.width), count)
+    def unpack(self, data: Buffer, at: int, count: int) -> list[Any]:
+        return self.members(self.view(data.view(at, count * self.width), count, self.width), count)
 
 
 NO_LAYOUT = Layout()
@@ -59,12 +61,11 @@ class Leaf(Layout):
     def __init__(self, dtype: np.dtype[Any], shape: tuple[int, ...] = ()) -> None:
         if dtype.kind not in "biuf" or not all(type(size) is int and size > 0 for size in shape):
             raise ValueError("a leaf holds one or more numbers")
+        super().__init__(dtype.itemsize * math.prod(shape))
         self.dtype, self.shape = dtype, shape
-        self.width = dtype.itemsize * math.prod(shape)
-        check_size(self.width, "a record", ValueError)
         self._strides = np.empty(shape, dtype).strides
 
-    def view(self, data: Buffer, count: int, stride: int, offset: int = 0) -> Any:
+    def view(self, data: Bytes, count: int, stride: int, offset: int = 0) -> Any:
         return np.ndarray((count, *self.shape), self.dtype, data, offset, (stride, *self._strides))
 
 
@@ -72,14 +73,16 @@ class Array(Leaf):
     def __init__(self, dtype: np.dtype[Any], shape: tuple[int, ...]) -> None:
         super().__init__(dtype, shape)
         self.header = values.array_header(dtype, shape)
+        self._like = np.broadcast_to(np.zeros((), dtype), shape)  # It takes no memory.
 
     def pack(self, value: Any) -> bytes | None:
-        if type(value) is not _ARRAY or value.shape != self.shape:
-            return None
-        return value.tobytes() if value.dtype is self.dtype or value.dtype == self.dtype else None
+        return pack_array(value, self.dtype, self.shape)
 
     def members(self, view: Any, count: int) -> list[Any]:
         return [view[row, ...].copy() for row in range(count)]
+
+    def unpack(self, data: Buffer, at: int, count: int) -> list[Any]:
+        return unpack_arrays(data, at, count, self._like)
 
 
 class Scalar(Leaf):
@@ -87,20 +90,21 @@ class Scalar(Leaf):
 
     def __init__(self, dtype: np.dtype[Any]) -> None:
         super().__init__(dtype)
-        self._type, self._to_bytes = dtype.type, dtype.type.tobytes
-        if self._type is np.float64:  # It has an encoding of its own, and `struct` is faster.
-            self._to_bytes = struct.Struct(dtype.byteorder + "d").pack
-        else:
+        self._type, self._is_float64 = dtype.type, dtype.str == "<f8"
+        if self._type is not np.float64:  # That one has an encoding of its own.
             self.header = values.array_header(dtype, None)
 
     def pack(self, value: Any) -> bytes | None:
-        return self._to_bytes(value) if type(value) is self._type else None
+        if type(value) is not self._type:
+            return None
+        record: bytes = pack_float(value) if self._is_float64 else value.tobytes()
+        return record
 
     def members(self, view: Any, count: int) -> list[Any]:
         return [*view.flat]
 
-    def unpack(self, data: Buffer, count: int) -> list[Any]:
-        return [*np.frombuffer(data, self.dtype).flat]
+    def unpack(self, data: Buffer, at: int, count: int) -> list[Any]:
+        return unpack_scalars(data, at, count, self.dtype)
 
 
 class Number(Leaf):
@@ -123,14 +127,15 @@ class Number(Leaf):
 
 class Tuple(Layout):
     def __init__(self, parts: Sequence[Layout]) -> None:
-        self.parts = parts
+        super().__init__(sum(part.width for part in parts))
+        self.parts = list(parts)
         self._offsets = [sum(part.width for part in parts[:at]) for at in range(len(parts))]
-        self.width = sum(part.width for part in parts)
 
     def pack(self, value: Any) -> bytes | None:
-        return self._join(value) if type(value) is tuple and len(value) == len(self.parts) else None
+        fits = type(value) is tuple and len(value) == len(self.parts)
+        return self._join([*value]) if fits else None
 
-    def view(self, data: Buffer, count: int, stride: int, offset: int = 0) -> Any:
+    def view(self, data: Bytes, count: int, stride: int, offset: int = 0) -> Any:
         places = zip(self.parts, self._offsets, strict=True)
         return tuple([part.view(data, count, stride, offset + at) for part, at in places])
 
@@ -138,9 +143,12 @@ class Tuple(Layout):
         columns = [part.members(each, count) for part, each in zip(self.parts, view, strict=True)]
         return list(zip(*columns, strict=True)) if columns else [()] * count
 
-    def _join(self, members: Any) -> bytes | None:
-        records: Any = [part.pack(member) for part, member in zip(self.parts, members, strict=True)]
-        return None if None in records else b"".join(records)
+    def _join(self, members: list[Any]) -> bytes | None:
+        for at, part in enumerate(self.parts):
+            if (record := part.pack(members[at])) is None:
+                return None
+            members[at] = record
+        return b"".join(members)
 
 
 class Dict(Tuple):
@@ -151,9 +159,17 @@ class Dict(Tuple):
         self.keys = list(keys)
 
     def pack(self, value: Any) -> bytes | None:
-        return self._join(value.values()) if type(value) is dict and [*value] == self.keys else None
+        if type(value) is not dict or len(value) != len(self.keys):
+            return None
+        given = value
+        members: list[Any] = []
+        for key, member in given.items():
+            if type(key) is not str or key != self.keys[len(members)]:
+                return None
+            members.append(member)
+        return self._join(members)
 
-    def view(self, data: Buffer, count: int, stride: int, offset: int = 0) -> Any:
+    def view(self, data: Bytes, count: int, stride: int, offset: int = 0) -> Any:
         return dict(zip(self.keys, super().view(data, count, stride, offset), strict=True))
 
     def members(self, view: Any, count: int) -> list[Any]:
@@ -167,6 +183,21 @@ def pack(value: Any) -> tuple[Layout, bytes | None]:
     layout = NO_LAYOUT if description is None else described(description)
     record = layout.pack(value)
     return NO_LAYOUT if record is None else layout, record
+
+
+def of_rows(batch: Any) -> Layout:
+    """Of the rows of a batch of actions. It is `NO_LAYOUT` for anything but an array of numbers."""
+    description = describe_row(batch.dtype, batch.shape) if type(batch) is np.ndarray else None
+    if description is None or batch.nbytes // len(batch) > MAX_MESSAGE_BYTES // 2:
+        return NO_LAYOUT
+    return described(description)
+
+
+def describe_row(dtype: np.dtype[Any], shape: tuple[int, ...]) -> Description | None:
+    """Of one row of an array with this dtype and shape."""
+    if not (shape and all(shape) and dtype.kind in "biuf" and dtype.isnative):
+        return None
+    return ("array", dtype.str, shape[1:]) if shape[1:] else ("scalar", dtype.str)
 
 
 @lru_cache(maxsize=1024)

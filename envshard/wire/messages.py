@@ -4,10 +4,8 @@ Fields travel by position. A later release may only add fields at the end, with 
 """
 
 import hashlib
-import os
 import struct
 from collections.abc import Sequence
-from functools import lru_cache
 from operator import attrgetter
 from typing import Annotated, Any, Literal
 
@@ -22,8 +20,8 @@ Count = Annotated[int, msgspec.Meta(ge=0, le=2**53)]
 
 MAX_NAME_LENGTH = 200
 
-COLUMNS = "columns"
-FEATURES = [COLUMNS]
+COLUMNS, BLOCKS = "columns", "blocks"
+FEATURES = [COLUMNS, BLOCKS]
 """What this release adds to version 1. A peer is sent only the items of features that it lists."""
 
 SCORE = struct.Struct("<d??")
@@ -90,7 +88,7 @@ class Advance(Item):
     """A step of each slot, or a reset of those whose position in `slots` is in `resets`."""
 
     seq: Count
-    slots: bytes  # See `pack_integers`.
+    slots: bytes  # See `blocks.pack_integers`.
     announce: bool
     actions: Column | None  # None if all are resets.
     resets: dict[int, Reset]
@@ -291,20 +289,6 @@ class Outcomes(Item):
 _position = attrgetter("at")
 
 
-def pack_integers(integers: Sequence[int]) -> bytes:
-    """Slots' numbers and checksums travel so, since the client seldom needs them one by one."""
-    return _integers(len(integers)).pack(*integers)
-
-
-def unpack_integers(data: bytes) -> Sequence[int]:
-    return _integers(len(data) // 8).unpack(data)
-
-
-@lru_cache(maxsize=1024)
-def _integers(count: int) -> struct.Struct:
-    return struct.Struct(f"<{count}Q")
-
-
 class Returned(SlotReply):
     value: bytes
     changed: bool
@@ -356,14 +340,6 @@ Answer = Described | Outcomes | Result | Results | Returned | Saved | Replayed |
 Reply = Welcome | Load | Opened | Closed | Refusal | Running | Answer
 
 
-class Spliced(Item):
-    """Not an item that travels, but a whole message that is encoded already, in pieces."""
-
-    pieces: list[bytes]
-
-
-_BIN32 = 0xC6  # MessagePack's tag for binary data with a length of four bytes.
-_PLACEHOLDER = os.urandom(24)
 _encode = msgspec.msgpack.Encoder().encode
 _requests = msgspec.msgpack.Decoder(list[Request]).decode
 _replies = msgspec.msgpack.Decoder(list[Reply]).decode
@@ -381,12 +357,9 @@ def encode(items: Sequence[Item]) -> list[bytes]:
     return encode(items[0].items()) if isinstance(items[0], Results) else [data]
 
 
-def encode_around(outcomes: Outcomes, records: Sequence[bytes]) -> Spliced:
-    """A message of these outcomes alone. Its observations are `records`, which are not copied."""
-    assert isinstance(outcomes.observations, columns.Packed)
-    outcomes.observations.data = memoryview(_PLACEHOLDER)
-    head, tail = _encode([outcomes]).split(_encode(_PLACEHOLDER))
-    return Spliced([head + struct.pack("!BI", _BIN32, sum(map(len, records))), *records, tail])
+def to_messages(items: Sequence[Item]) -> list[list[bytes]]:
+    """As `encode`, with each message as a list of one piece."""
+    return [[message] for message in encode(items)]
 
 
 def check_fits(what: str, size: int) -> None:

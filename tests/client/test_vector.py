@@ -11,7 +11,6 @@ import numpy as np
 import pytest
 
 import envshard
-from envshard.wire.batches import Joiner
 from tests.support.compare import Twins
 from tests.support.envs import Gate
 from tests.support.shards import wait_until
@@ -213,19 +212,32 @@ def test_an_env_that_prints_a_lot_never_blocks(pool):
 
 
 def test_ctrl_c_while_results_are_unpacked_loses_none(pool, monkeypatch):
-    envs, join = puppets(pool, 2), Joiner.join
+    envs = puppets(pool, 2, merge_infos=False)
+    take = envs._take
     with monkeypatch.context() as patched, pytest.raises(KeyboardInterrupt):
-        patched.setattr(Joiner, "join", lambda *a: signal.raise_signal(signal.SIGINT) or join(*a))
+        patched.setattr(envs, "_take", lambda *a: signal.raise_signal(signal.SIGINT) or take(*a))
         envs.step([0, 0])
     assert envs.recv()[0].tolist() == [1, 1]
     assert envs.step([0, 0])[0].tolist() == [2, 2]
 
 
 def test_ctrl_c_is_still_held_back_after_one_that_came_as_a_call_began(pool, monkeypatch):
+    class Interrupting:
+        """The handlers are compared with the last call's before any is held back."""
+
+        def __call__(self, *_): ...
+
+        def __eq__(self, _):
+            del Interrupting.__eq__
+            signal.raise_signal(signal.SIGINT)
+
     envs = puppets(pool, 2)
-    with monkeypatch.context() as patched, pytest.raises(KeyboardInterrupt):
-        patched.setattr("_signal.getsignal", lambda _: signal.raise_signal(signal.SIGINT))
-        envs.step([0, 0])
+    before = signal.signal(signal.SIGUSR1, Interrupting())
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            envs.step([0, 0])
+    finally:
+        signal.signal(signal.SIGUSR1, before)
     test_ctrl_c_while_results_are_unpacked_loses_none(pool, monkeypatch)
 
 

@@ -26,6 +26,11 @@ def test_the_env_is_not_root_and_has_no_kubernetes_credentials(seen):
     assert not seen["has_account_token"]
 
 
+def test_the_image_is_compiled_and_holds_no_compiler(seen):
+    assert seen["data_plane"] == "compiled"
+    assert not seen["compilers"]
+
+
 def test_the_env_can_write_to_tmp_and_home_but_not_to_the_image(seen):
     assert seen["writable"] == [True, True, False]
 

@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.shards import ROOT, first_release, run_under
 
-LATER_RELEASES = {"0.2.0": "d84f4cc"}
+LATER_RELEASES = {"0.2.0": "d84f4cc", "0.3.0": "c2e5d42"}
 
 
 def checked(release, version):

@@ -1,10 +1,13 @@
 """Trainers and pods are upgraded at different times, in both directions."""
 
+import gymnasium
+import numpy as np
 import pytest
 
 import envshard
 from envshard_operator.diagnosis import unknown_flag
 from tests.compat import trainer
+from tests.support.compare import assert_same
 from tests.support.envs import ANY
 from tests.support.shards import free_port, run_under, wait_until
 
@@ -43,6 +46,35 @@ def test_envs_go_from_its_shard_to_todays_and_back_with_exact_results(shards, ea
         stats = pool.stats
     assert (stats.moved if how == "terminate" else stats.replayed) == 2 * 3 * len(vectors)
     assert not stats.lost
+
+
+SAVER = """
+import json, sys, envshard, numpy
+with envshard.connect(sys.argv[1]) as pool:
+    envs = pool.vector(3)
+    envs.reset(seed=0)
+    for actions in numpy.array(json.loads(sys.argv[2])):
+        envs.step(actions)
+    print(envs.save().hex())
+"""
+ACTIONS = np.random.default_rng(0).integers(2, size=(70, 3))
+
+
+@pytest.mark.parametrize("earlier", ["0.2.0", "0.3.0"], indirect=True)
+@pytest.mark.parametrize("snapshots", ["never", "periodic", "step"])
+def test_its_checkpoint_goes_on_here_as_a_local_vector_does(shards, earlier, snapshots):
+    flags = "CartPole-v1", "--snapshots", snapshots
+    url = shards.start(*flags, release=earlier).url
+    ran = run_under(earlier, "-c", SAVER, url, str(ACTIONS.tolist()))
+    assert ran.returncode == 0, ran.stderr
+    plain = gymnasium.make_vec("CartPole-v1", 3, "sync")
+    plain.reset(seed=0)
+    for actions in ACTIONS:
+        plain.step(actions)
+    with envshard.connect(shards.start(*flags).url) as pool:
+        envs = pool.restore(bytes.fromhex(ran.stdout))
+        for actions in ACTIONS:
+            assert_same(envs.step(actions), plain.step(actions))
 
 
 def test_the_first_client_is_told_which_release_a_native_vector_env_needs(shards, first):

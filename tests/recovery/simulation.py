@@ -3,37 +3,48 @@
 import itertools
 import os
 from collections import deque
-from unittest.mock import patch
 
 from envpod import vitals
 from envpod.settings import Settings
 from envpod.worker.hosts import serial
+from envpod.worker.jobs import Peer
 from envpod.worker.shard import Shard
+from envshard.core.blocks import take_messages
 from envshard.core.fleet import Failure
 from envshard.core.link import Endpoint, Order, State
 from envshard.core.pool import Core
 from envshard.driver import Driver
+from envshard.net.calls import Waiter
 from envshard.wire import messages as m
+from envshard.wire.blocks import to_bytes
+from envshard.wire.native import Buffer
 
 
 class Crash(BaseException):
     """Raised by an env to stand for the death of its worker, or of its whole shard."""
 
 
-def new_shard(make_env, settings, incarnation, *clock, memory=None):
+def new_shard(make_env, settings, incarnation, *clock, memory=None, host_clock=None):
     memory = memory or vitals.attach()
-    return Shard(make_env, settings, incarnation, memory, serial.SerialHost(memory), *clock)
+    host = serial.SerialHost(memory, host_clock)
+    return Shard(make_env, settings, incarnation, memory, host, *clock)
 
 
-class Wire:
-    congested = False
+def in_buffer(message):
+    """As a stream hands a message on: a buffer, and where the message lies in it."""
+    data = Buffer(3)
+    data.append(message)
+    return data, 3, data.size
 
+
+class Wire(Peer):
     def __init__(self, node):
-        self.node, self.client = node, None
+        super().__init__()
+        self.node = node
         self.up, self.down = deque(), deque()
 
-    def send(self, replies):
-        self.down += m.encode(replies)
+    def send(self, messages):
+        self.down += map(to_bytes, messages)
 
     def hang_up(self):
         if self.node:
@@ -51,7 +62,12 @@ class Node:
         world = self.world
         self.incarnation, self.vitals = f"worker-{next(world.numbers)}", vitals.attach()
         self.shard = new_shard(
-            world.make_env, world.settings, self.incarnation, world.clock, memory=self.vitals
+            world.make_env,
+            world.settings,
+            self.incarnation,
+            world.clock,
+            memory=self.vitals,
+            host_clock=world.host_clock,
         )
 
 
@@ -62,7 +78,9 @@ class SimulatedDriver(Driver):
         self.core = Core(10_000, world.clock, world.clock, world.rng)
         self.timeout, self.closed, self.poller = 10_000, False, self
         self.wires, self._errands, self._world = {}, [], world
-        self._pid, self._posted, self._reported_keys = os.getpid(), deque(), set()
+        self.flights, self._warnings = self.core.flights, self.core.slots.warnings
+        self.waiter, self.wake_at = Waiter(self), 0.0  # So it flushes at every turn.
+        self._opener, self._posted, self._reported_keys = os.getpid(), deque(), set()
         self._always_readable, other_end = os.pipe()
         os.close(other_end)
         world.drivers.append(self)
@@ -73,6 +91,7 @@ class SimulatedDriver(Driver):
 
     def poll(self, timeout, _):
         self._world.turn()
+        return []
 
     def post(self, action):
         self._posted.append(action)
@@ -84,7 +103,7 @@ class SimulatedDriver(Driver):
         self.closed = True
         os.close(self._always_readable)
 
-    def handle(self, ready):
+    def handle(self, count):
         core, world = self.core, self._world
         while self._posted:
             self._posted.popleft()()
@@ -95,7 +114,7 @@ class SimulatedDriver(Driver):
             while wire.down and link.state is not State.DOWN and world.soon():
                 link.heard_at = world.now
                 if message := wire.down.popleft():
-                    core.receive(link, message)
+                    core.flights.receive(link, *in_buffer(message))
                 else:
                     core.fleet.hang_up(link, "cut")
 
@@ -109,7 +128,7 @@ class SimulatedDriver(Driver):
                 self.wires.pop(link).hang_up()
         for link, wire in self.wires.items():
             if link.outbox or link.owes_receipt:
-                wire.up += link.take_messages()
+                wire.up += map(to_bytes, take_messages(link))
 
     def _run_errand(self, order, link):
         fleet, node = self.core.fleet, self._world.nodes.get(link.name)
@@ -183,12 +202,11 @@ class World:
         self._fault(self)
         for wire in self.wires:
             while wire.up and wire.node and self.soon():
-                wire.node.shard.receive(wire, m.decode_requests(wire.up.popleft()))
+                wire.node.shard.turns.receive(wire, *in_buffer(wire.up.popleft()))
         for node in list(self.nodes.values()):
             try:
                 if self.soon():
-                    with patch.object(serial, "monotonic", self._host_clock):
-                        node.shard.work()
+                    node.shard.turns.work()
                     node.shard.expire()
             except Crash as crash:
                 self.kill(node, *crash.args)
@@ -196,7 +214,7 @@ class World:
                 if node.shard.capacity.draining and not node.shard.capacity.used:
                     self.kill(node, whole=True)
 
-    def _host_clock(self):
+    def host_clock(self):
         """Some calls take long, so that a request is answered in parts."""
         self._host_seconds += self.rng.choice((0, 0, 0.004, 0.03))
         return self._host_seconds

@@ -16,6 +16,7 @@ import psutil
 ROOT = Path(__file__).parents[2]
 ENVIRON = {
     **{name: value for name, value in os.environ.items() if not name.startswith("ENVSHARD_")},
+    "ENVSHARD_NO_EXTENSIONS": os.environ.get("ENVSHARD_NO_EXTENSIONS", ""),
     "PYTHONPATH": str(ROOT),
     "ENVSHARD_SNAPSHOT_KEY": "the tests' key",
     "OPENBLAS_NUM_THREADS": "1",

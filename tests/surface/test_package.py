@@ -11,8 +11,10 @@ from tests.support.shards import ROOT
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 
 
-def install_and_run(source, folder):
+def install_and_run(source, folder, **variables):
+    """Returns what it says its version is."""
     environ = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    environ |= {"ENVSHARD_NO_EXTENSIONS": "", **variables}
 
     def run(*command):
         return subprocess.check_output(command, cwd=folder, env=environ)
@@ -24,6 +26,7 @@ def install_and_run(source, folder):
     )
     report = run("empty/bin/envshard", "run", "CartPole-v1", "--steps=100", "--shards=1", "--json")
     assert json.loads(report)["episodes"] > 0
+    return run("empty/bin/envshard", "--version").decode()
 
 
 def test_the_wheel_runs_in_an_empty_environment_and_is_typed(tmp_path):
@@ -31,8 +34,13 @@ def test_the_wheel_runs_in_an_empty_environment_and_is_typed(tmp_path):
     (wheel,) = tmp_path.glob("*.whl")
     typed = {f"{package}/py.typed" for package in ("envshard", "envpod", "envshard_operator")}
     assert typed <= set(zipfile.ZipFile(wheel).namelist())
-    install_and_run(wheel, tmp_path)
+    assert "(compiled)" in install_and_run(wheel, tmp_path)
 
 
 def test_an_install_from_a_git_url_runs(tmp_path):
-    install_and_run(f"git+{ROOT.as_uri()}", tmp_path)
+    assert "(compiled)" in install_and_run(f"git+{ROOT.as_uri()}", tmp_path)
+
+
+def test_without_a_compiler_it_installs_and_runs_uncompiled(tmp_path):
+    version = install_and_run(f"git+{ROOT.as_uri()}", tmp_path, CC=str(tmp_path / "no-compiler"))
+    assert "uncompiled: it was installed without a C compiler" in version

@@ -10,7 +10,7 @@ from gymnasium import spaces
 
 from envpod.settings import Settings
 from envshard.wire import messages as m
-from tests.recovery.simulation import Wire, new_shard
+from tests.recovery.simulation import Wire, in_buffer, new_shard
 
 RECORDING = Path(__file__).with_name("protocol-v1.txt")
 EVERY_TAG = {
@@ -43,18 +43,18 @@ def test_a_shard_still_says_what_version_1_said():
     said, recorded = [], []
     with (
         patch("secrets.randbits", lambda _: 0),
-        patch("envpod.worker.slot.TURN_SECONDS", 60),
-        patch("envpod.worker.hosts.serial.TURN_SECONDS", 60),
+        patch("envpod.worker.answers.TURN_SECONDS", 60),
     ):
-        shard, wire = new_shard(Echo, Settings("echo"), "worker", lambda: 0), Wire(None)
+        shard = new_shard(Echo, Settings("echo"), "worker", lambda: 0, host_clock=lambda: 0)
+        wire = Wire(None)
         for side, text in map(str.split, RECORDING.read_text().splitlines()):
             if side == "shard":
                 recorded.append(bytes.fromhex(text))
                 said.append(wire.down.popleft())
             else:
                 assert not wire.down
-                shard.receive(wire, m.decode_requests(bytes.fromhex(text)))
-                shard.work()
+                shard.turns.receive(wire, *in_buffer(bytes.fromhex(text)))
+                shard.turns.work()
     assert len(said) > 10 and not wire.down
     for now, then in zip(said, recorded, strict=True):
         m.decode_replies(then)

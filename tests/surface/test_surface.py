@@ -90,7 +90,7 @@ def only_gains_keywords(old, new):
     return all(each == "*" or "=" in each for each in gained)
 
 
-@pytest.mark.parametrize("release", ["surface.txt", "surface-0.2.txt"])
+@pytest.mark.parametrize("release", ["surface.txt", "surface-0.2.txt", "surface-0.3.txt"])
 def test_nothing_of_an_earlier_release_has_changed(release):
     now = surface()
     for line in pinned(release):
@@ -98,5 +98,5 @@ def test_nothing_of_an_earlier_release_has_changed(release):
 
 
 def test_what_was_added_since_is_pinned_too():
-    earlier = {*pinned("surface.txt"), *pinned("surface-0.2.txt")}
-    assert sorted(set(surface()) - earlier) == pinned("surface-0.3.txt")
+    earlier = {*pinned("surface.txt"), *pinned("surface-0.2.txt"), *pinned("surface-0.3.txt")}
+    assert sorted(set(surface()) - earlier) == pinned("surface-0.4.txt")

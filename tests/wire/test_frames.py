@@ -15,10 +15,12 @@ SIZES = st.sampled_from([0, 1, 125, 126, 8190, 65535, 65536, 70_000])
 def read(data, masked=True, chunk=2**20):
     reader, found = frames.FrameReader(masked), []
     while data:
-        space = reader.space()
-        count = min(chunk, len(space), len(data))
-        space[:count], data = data[:count], data[count:]
-        found += [(opcode, bytes(payload)) for opcode, payload in reader.filled(count)]
+        reader.make_space()
+        count = min(chunk, reader.input.capacity - reader.input.size)
+        reader.input.append(data[:count])
+        data = data[count:]
+        while reader.next():
+            found.append((reader.opcode, reader.data.take(reader.at, reader.stop - reader.at)))
     return found
 
 

@@ -1,1 +1,1 @@
-"""A host runs a shard's env calls. The protocol's side knows only the interface in `host.py`."""
+"""The kinds of host. The protocol's side knows only their interface, in `worker/host.py`."""

@@ -10,7 +10,7 @@ from envpod import vitals as v
 from envpod.settings import Settings
 from envpod.worker import envs
 from envpod.worker.factories import Maker
-from envpod.worker.hosts.host import Host
+from envpod.worker.host import Host
 from envpod.worker.hosts.loop import LoopHost
 from envpod.worker.hosts.serial import SerialHost
 from envpod.worker.hosts.threads import ThreadHost

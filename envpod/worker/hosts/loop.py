@@ -13,7 +13,6 @@ from typing import Any
 from envpod import vitals as v
 from envpod.settings import Settings
 from envpod.worker import global_random
-from envpod.worker.hosts.host import T
 from envpod.worker.hosts.overlapping import Call, OverlappingHost
 from envpod.worker.instance import Instance
 
@@ -26,14 +25,9 @@ class LoopHost(OverlappingHost):
         # The default has a handful of threads, behind which calls of `to_thread` would queue.
         self._loop.set_default_executor(ThreadPoolExecutor(concurrency + 32))
 
-    def waiter(self, fileno: int, poll: Callable[[float], T]) -> Callable[[float], T]:
+    def waiter(self, fileno: int) -> Callable[[float], None]:
         self._loop.add_reader(fileno, self._loop.stop)
-
-        def wait(timeout: float) -> T:
-            self._wait(min(timeout, self._patience))
-            return poll(0)
-
-        return wait
+        return lambda timeout: self._wait(min(timeout, self._patience))
 
     def _wait(self, timeout: float) -> None:
         timer = self._loop.call_later(timeout, self._loop.stop)
@@ -61,7 +55,7 @@ class LoopHost(OverlappingHost):
             self._finished.append((call, task.result()))
         else:
             self._finished.append(
-                (call, call.slot and call.slot.failed("raised", "CancelledError"))
+                (call, call.slot and call.slot.runner.failed("raised", "CancelledError"))
             )
         self._loop.stop()
 

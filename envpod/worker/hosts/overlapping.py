@@ -11,10 +11,9 @@ from typing import Any
 
 from envpod import vitals as v
 from envpod.settings import Settings
+from envpod.worker.host import Host
 from envpod.worker.instance import Instance
-from envpod.worker.jobs import Caller, Job
-from envpod.worker.slot import Slot
-from envshard.wire import messages as m
+from envpod.worker.jobs import Client, Job, Slot
 
 _CALLS_IN_A_TURN = 64
 
@@ -30,11 +29,12 @@ class Call:
     handle: Any = None  # The subclass's own.
 
 
-class OverlappingHost:
+class OverlappingHost(Host):
     """A subclass implements `_start`, and appends `(call, result)` to `_finished` on any thread."""
 
     def __init__(self, settings: Settings, vitals: v.Vitals, concurrency: int) -> None:
-        self.concurrency = vitals[v.CONCURRENCY] = concurrency
+        super().__init__(concurrency)
+        vitals[v.CONCURRENCY] = concurrency
         self._settings, self._vitals = settings, vitals
         self._running: dict[Instance, Call] = {}  # The oldest first.
         self._abandoned: set[Call] = set()  # They passed their timeout, and have not ended yet.
@@ -46,12 +46,6 @@ class OverlappingHost:
         self._patience = min(0.25, settings.step_timeout / 4)
         self._tidied_at = self._timed_at = monotonic()
         self._occupied = 0
-
-    @property
-    def is_full(self) -> bool:
-        self._is_clearing &= bool(self._running)
-        self._is_crowded &= len(self._alive) >= self._settings.slots and bool(self._running)
-        return self._is_clearing or self._is_crowded or len(self._running) >= self.concurrency
 
     def run(self, instance: Instance, work: Coroutine[Any, Any, Any]) -> None:
         async def attempt() -> BaseException | None:
@@ -68,30 +62,31 @@ class OverlappingHost:
             self.discard(instance)
             raise error
 
-    def take_turn(self, jobs: deque[Job]) -> None:
+    def take_turn(self, jobs: list[Job]) -> None:
         self._close_unwanted()
         for _ in range(_CALLS_IN_A_TURN):
-            if not jobs or self.is_full:
+            if not jobs or self._check_if_full():
                 return
             job = jobs[0]
             if job.alone and self._running:
                 self._is_clearing = True
                 return
             slot, at = job.slots[job.next], job.next
-            if slot.instance not in self._alive and not slot.closed:
+            instance = slot.runner.instance
+            if instance not in self._alive and not slot.closed:
                 if len(self._alive) >= self._settings.slots and self._running:
                     self._is_crowded = True  # An instance without a slot is still closing.
                     return
-                self._alive.add(slot.instance)
+                self._alive.add(instance)
             job.next += 1
             if job.next == len(job.slots):
-                jobs.popleft()
+                del jobs[0]
             if not slot.closed:
                 if job.announce:
                     job.announce_call(slot)
                 slot.in_call, self._is_clearing = True, job.alone
-                work = slot.run(job.orders[at], job.then_reset)
-                self._run(Call(slot.instance, work, monotonic(), job, slot))
+                work = slot.runner.run(job.orders[at], job.then_reset)
+                self._run(Call(instance, work, monotonic(), job, slot))
 
     def discard(self, instance: Instance) -> None:
         if call := self._running.get(instance):
@@ -117,12 +112,20 @@ class OverlappingHost:
             vitals[v.OLDEST_CALL] = next(iter(self._running.values())).began
         else:
             vitals[v.ACTIVITY] = v.IDLE
+        self._check_if_full()
         return False
 
     def close(self) -> None:
         while self._running or self._unwanted:
             self.tidy()
             self._wait(self._patience * bool(self._running))
+
+    def _check_if_full(self) -> bool:
+        self._is_clearing &= bool(self._running)
+        self._is_crowded &= len(self._alive) >= self._settings.slots and bool(self._running)
+        is_busy = len(self._running) >= self.concurrency
+        self.is_full = self._is_clearing or self._is_crowded or is_busy
+        return self.is_full
 
     def _start(self, call: Call) -> None:
         raise NotImplementedError
@@ -188,16 +191,21 @@ class OverlappingHost:
             call.instance.on_closed()  # Nobody should wait for it any longer.
             if call.job and call.slot:
                 which = "start" if activity == v.MAKING else "step"
-                call.job.time_out(
-                    call.slot, f"passed the {which} timeout of {limits[activity]:g} s"
-                )
+                _abandon(call.slot, f"passed the {which} timeout of {limits[activity]:g} s")
                 answered.setdefault(call.job, []).append(call.slot)
                 call.job = None
 
 
+def _abandon(slot: Slot, message: str) -> None:
+    """Answer for a call that is given up, along with its instance."""
+    runner = slot.runner
+    slot.reply, slot.in_call = runner.failed("timeout", message), False
+    runner.instance = runner.instance.twin()
+
+
 def _send(answered: dict[Job, list[Slot]]) -> None:
-    """One message for each client."""
-    replies: dict[Caller, list[m.Item]] = {}
+    """One write for each client."""
+    replies: dict[Client, list[Any]] = {}
     for job, slots in answered.items():
         replies.setdefault(job.client, []).extend(job.replies(slots))
     for client, items in replies.items():

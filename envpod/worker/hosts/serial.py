@@ -1,8 +1,6 @@
 """Runs one env call at a time, on the main thread. The supervisor times it, through the vitals."""
 
-from collections import deque
 from collections.abc import Callable, Coroutine
-from time import monotonic
 from typing import Any
 
 from envpod.vitals import (
@@ -18,29 +16,54 @@ from envpod.vitals import (
     Vitals,
 )
 from envpod.worker import global_random
-from envpod.worker.hosts.host import T, run_blocking
+from envpod.worker.answers import TURN_SECONDS
+from envpod.worker.host import Host, run_blocking
 from envpod.worker.instance import Instance
-from envpod.worker.jobs import Job
-from envpod.worker.slot import TURN_SECONDS, Slot
-from envshard.wire import messages as m
+from envpod.worker.jobs import Job, Slot
+from envshard.net.calls import monotonic
 
 _SLOW_SECONDS = 0.005
+_current = global_random.current
 
 
-class SerialHost:
-    is_full, concurrency = False, 1
-
-    def __init__(self, vitals: Vitals) -> None:
-        self._vitals = vitals
+class SerialHost(Host):
+    def __init__(self, vitals: Vitals, clock: Callable[[], float] | None = None) -> None:
+        super().__init__(1)
+        self._clock = clock
+        self._vitals = self._pulse = vitals
         vitals[CONCURRENCY] = 1
-        self._unwanted: deque[Instance] = deque()
+        self._unwanted: list[Instance] = []
+        self._now = self._deadline = 0.0  # Of the turn.
 
     def run(self, instance: Instance, work: Coroutine[Any, Any, Any]) -> None:
-        instance.pulse, global_random.current = self._vitals, instance.streams
+        instance.pulse, _current[0] = self._pulse, instance.streams
         run_blocking(work)
 
-    def take_turn(self, jobs: deque[Job]) -> None:
-        run_blocking(self._take_turn(jobs))
+    def take_turn(self, jobs: list[Job]) -> None:
+        """The replies of one turn share a write."""
+        if not jobs:
+            return
+        job = jobs[0]
+        client = job.client
+        replies: list[Any] = []
+        self._vitals[BEAT] = self._now = began = self._time()
+        self._vitals[CLIENT], self._vitals[ACTIVITY] = client.mark, CALLING
+        self._deadline = began + TURN_SECONDS
+        while jobs and self._now <= self._deadline:
+            job = jobs[0]
+            if job.announce and replies:
+                break
+            done = self._run_calls(job, len(replies) > 0)
+            replies += job.replies(done)
+            self._vitals[CALLS] += len(done)
+            if job.next < len(job.slots):
+                break
+            del jobs[0]
+            if job.announce:
+                break
+        self._vitals[ACTIVITY] = IDLE
+        client.send(replies)
+        self._vitals[CALL_SECONDS] += self._now - began
 
     def discard(self, instance: Instance) -> None:
         self._unwanted.append(instance)
@@ -48,66 +71,57 @@ class SerialHost:
     def tidy(self) -> bool:
         if self._unwanted:
             self._close_one()
-        self._vitals[BEAT], self._vitals[ACTIVITY] = monotonic(), IDLE
+        self._vitals[BEAT], self._vitals[ACTIVITY] = self._time(), IDLE
         return bool(self._unwanted)
-
-    def waiter(self, fileno: int, poll: Callable[[float], T]) -> Callable[[float], T]:
-        return poll
 
     def close(self) -> None:
         while self._unwanted:
             self._close_one()
 
-    async def _take_turn(self, jobs: deque[Job]) -> None:
-        """The replies of one turn share a message."""
-        vitals, client = self._vitals, jobs[0].client
-        vitals[BEAT] = began = now = monotonic()
-        vitals[CLIENT], vitals[ACTIVITY] = client.mark, CALLING
-        deadline, calls = began + TURN_SECONDS, 0
-        replies: list[m.Item] = []
-        while jobs and now <= deadline:
-            job = jobs[0]
-            if job.announce and replies:
+    def _run_calls(self, job: Job, has_replies: bool) -> list[Slot]:
+        """Returns the slots that it got to in this turn."""
+        done: list[Slot] = []
+        now = self._now
+        for at in range(job.next, len(job.slots)):
+            slot = job.slots[at]
+            # Results that are ready must not wait for a call that was slow the last time.
+            if now > self._deadline or (slot.slow and (has_replies or len(done) > 0)):
+                job.next = at
                 break
-            done: list[Slot] = []
-            for at, slot in enumerate(job.slots[job.next :], job.next):
-                # Results that are ready must not wait for a call that was slow the last time.
-                if now > deadline or (slot.slow and (done or replies)):
-                    job.next = at
-                    break
-                if slot.closed:
-                    continue
-                instance = slot.instance
-                if instance.env is None or job.announce:
-                    self._prepare(job, slot)
-                vitals[SLOT], global_random.current = slot.number, instance.streams
-                slot.reply = await slot.run(job.orders[at], job.then_reset)
-                done.append(slot)
-                vitals[BEAT] = after = monotonic()
-                slot.slow, now = after - now > _SLOW_SECONDS, after
+            if slot.closed:
+                continue
+            runner = slot.runner
+            instance = runner.instance
+            if (env := instance.env) is None or job.announce:
+                self._prepare(job, slot)
+            self._vitals[SLOT], _current[0] = slot.number, instance.streams
+            if job.advances and env is not None:
+                slot.reply = runner.advance(env, job.orders[at], job.then_reset)
             else:
-                jobs.popleft()
-            replies += job.replies(done)
-            calls += len(done)
-            if job.announce or (jobs and jobs[0] is job):
-                break
-        vitals[ACTIVITY] = IDLE
-        client.send(replies)
-        vitals[CALLS] += calls
-        vitals[CALL_SECONDS] += now - began
+                slot.reply = run_blocking(runner.run(job.orders[at], job.then_reset))
+            done.append(slot)
+            self._vitals[BEAT] = after = monotonic() if self._clock is None else self._clock()
+            slot.slow, now = after - now > _SLOW_SECONDS, after
+        else:
+            job.next = len(job.slots)
+        self._now = now
+        return done
+
+    def _time(self) -> float:
+        return monotonic() if self._clock is None else self._clock()
 
     def _prepare(self, job: Job, slot: Slot) -> None:
-        slot.instance.pulse = self._vitals
+        slot.runner.instance.pulse = self._pulse
         # One instance is closed for each that is made, so that they never outnumber the slots.
-        if slot.instance.env is None and self._unwanted:
+        if slot.runner.instance.env is None and self._unwanted:
             self._close_one()
             self._vitals[CLIENT] = job.client.mark
         if job.announce:
             job.announce_call(slot)
 
     def _close_one(self) -> None:
-        vitals, instance = self._vitals, self._unwanted.popleft()
-        vitals[BEAT], vitals[CLIENT], vitals[ACTIVITY] = monotonic(), 0.0, CALLING
-        global_random.current = instance.streams
+        vitals, instance = self._pulse, self._unwanted.pop(0)
+        vitals[BEAT], vitals[CLIENT], vitals[ACTIVITY] = self._time(), 0.0, CALLING
+        _current[0] = instance.streams
         run_blocking(instance.close())
         instance.on_closed()

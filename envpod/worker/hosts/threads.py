@@ -10,10 +10,10 @@ from queue import SimpleQueue
 from envpod import vitals as v
 from envpod.settings import Settings
 from envpod.worker import global_random
-from envpod.worker.hosts.host import T, run_blocking
+from envpod.worker.failures import explain
+from envpod.worker.host import run_blocking
 from envpod.worker.hosts.overlapping import Call, OverlappingHost
 from envpod.worker.instance import Instance
-from envpod.worker.slot import explain
 
 
 class ThreadHost(OverlappingHost):
@@ -31,14 +31,9 @@ class ThreadHost(OverlappingHost):
         self._vitals[v.STUCK] = len(self._abandoned)  # Set after the timeout replies are sent.
         return more
 
-    def waiter(self, fileno: int, poll: Callable[[float], T]) -> Callable[[float], T]:
+    def waiter(self, fileno: int) -> Callable[[float], None]:
         self._events.register(fileno, select.POLLIN)
-
-        def wait(timeout: float) -> T:
-            self._wait(min(timeout, self._patience))
-            return poll(0)
-
-        return wait
+        return lambda timeout: self._wait(min(timeout, self._patience))
 
     def _wait(self, timeout: float) -> None:
         self._events.poll(0 if self._finished else 1000 * timeout)
@@ -54,7 +49,7 @@ class ThreadHost(OverlappingHost):
                 threading.Thread(target=self._serve, args=arguments, daemon=True).start()
             except RuntimeError as error:  # The container is at its limit of threads.
                 call.work.close()
-                failure = call.slot.failed("raised", *explain(error)) if call.slot else error
+                failure = call.slot.runner.failed("raised", *explain(error)) if call.slot else error
                 self._finished.append((call, failure))
                 return
             self._queues[call.instance] = calls

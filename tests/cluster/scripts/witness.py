@@ -1,9 +1,12 @@
 """An env whose observation is what it sees of its pod."""
 
 import os
+import shutil
 import tempfile
 import time
 from pathlib import Path
+
+from envshard import compiled
 
 
 class Witness:
@@ -15,6 +18,8 @@ class Witness:
         places = (tempfile.gettempdir(), Path.home(), "/usr")
         seen = {
             "kwargs": self.kwargs,
+            "data_plane": compiled.STATE,
+            "compilers": [*filter(shutil.which, ["cc", "gcc", "clang"])],
             "uid": os.getuid(),
             "writable": [os.access(place, os.W_OK) for place in places],
             "has_account_token": Path("/var/run/secrets/kubernetes.io").exists(),

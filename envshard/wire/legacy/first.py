@@ -1,8 +1,4 @@
-"""Translates between release 0.1.0's items for steps and results, and the newer columns.
-
-A peer of that release knows neither `advance` nor `outcomes`. Both sides translate at their edge,
-so nothing else in them depends on which release the peer has.
-"""
+"""Translates between release 0.1.0's items for steps and results, and `Advance` and `Outcomes`."""
 
 from collections.abc import Iterator, Sequence
 from itertools import groupby
@@ -14,6 +10,7 @@ from msgspec.structs import astuple, replace
 from envshard.errors import ProtocolError
 from envshard.wire import columns, values
 from envshard.wire import messages as m
+from envshard.wire.blocks import pack_integers, unpack_integers
 
 Stepping = m.Step | m.Steps | m.Reset
 
@@ -23,14 +20,12 @@ _NEEDS_CLIENT = "needs a client of release 0.2.0 or later"
 def to_advances(item: Stepping) -> Iterator[m.Advance]:
     """Translates an old client's request. Rows with different `seq`s need separate advances."""
     if isinstance(item, m.Reset):
-        yield m.Advance(
-            item.seq, m.pack_integers([item.slot]), item.announce, None, {0: item}, False
-        )
+        yield m.Advance(item.seq, pack_integers([item.slot]), item.announce, None, {0: item}, False)
         return
     if isinstance(item, m.Step):
         yield m.Advance(
             item.seq,
-            m.pack_integers([item.slot]),
+            pack_integers([item.slot]),
             item.announce,
             [item.action],
             {},
@@ -43,7 +38,7 @@ def to_advances(item: Stepping) -> Iterator[m.Advance]:
         _, slots, given = zip(*rows, strict=True)
         resets = {at: m.PLAIN_RESET for at, action in enumerate(given) if action is None}
         actions = [values.NONE if action is None else action for action in given]
-        yield m.Advance(seq, m.pack_integers(slots), False, actions, resets, item.then_reset)
+        yield m.Advance(seq, pack_integers(slots), False, actions, resets, item.then_reset)
 
 
 def as_one_item(outcomes: m.Outcomes) -> list[m.Item]:
@@ -57,11 +52,11 @@ def as_one_item(outcomes: m.Outcomes) -> list[m.Item]:
 def as_items(outcomes: m.Outcomes) -> list[m.Item]:
     """What an old client is told after a `step` or a `reset`."""
     rows = zip(
-        slots := m.unpack_integers(outcomes.slots),
+        slots := unpack_integers(outcomes.slots),
         columns.encoded(outcomes.observations),
         m.SCORE.iter_unpack(outcomes.scores),
         columns.encoded(outcomes.infos or [values.EMPTY_DICT] * len(slots)),
-        m.unpack_integers(outcomes.checksums),
+        unpack_integers(outcomes.checksums),
         strict=True,
     )
     results = [
@@ -80,7 +75,7 @@ def as_items(outcomes: m.Outcomes) -> list[m.Item]:
     return [_for_old_client(result, at in odd) for at, result in enumerate(results)]
 
 
-def other_reply(reply: m.Item) -> m.Item:
+def other_reply(reply: Any) -> Any:
     """What an old client is told in place of any reply but outcomes."""
     if isinstance(reply, m.Failed) and reply.kind in ("timeout", "action"):
         return replace(reply, kind="raised")
@@ -102,7 +97,7 @@ def _for_old_client(result: m.Result, has_odd_reward: bool) -> m.Item:
     return result
 
 
-class OldShard:
+class Shard:
     """A client's view of a shard of the first release, where each slot counts its own requests."""
 
     def __init__(self) -> None:
@@ -150,7 +145,7 @@ class OldShard:
         return ours if theirs == reply.seq else 0
 
     def _steps(self, item: m.Advance) -> list[m.Item]:
-        slots, announce, resets = [*m.unpack_integers(item.slots)], item.announce, item.resets
+        slots, announce, resets = [*unpack_integers(item.slots)], item.announce, item.resets
         seqs = [self._theirs(slot, item.seq) for slot in slots]
         given = [] if item.actions is None else columns.encoded(item.actions)
         if not announce and all(reset == m.PLAIN_RESET for reset in resets.values()):
@@ -173,10 +168,10 @@ def _to_outcomes(seq: int, results: list[m.Result]) -> m.Outcomes:
             events.append(m.Event(at, ended, latest.start, latest.checksum, final))
     return m.Outcomes(
         seq,
-        m.pack_integers([result.slot for result in results]),
+        pack_integers([result.slot for result in results]),
         [(result.restart or result).observation for result in results],
         b"".join([m.SCORE.pack(each.reward, each.terminated, each.truncated) for each in results]),
         [(result.restart or result).info for result in results],
-        m.pack_integers([result.checksum % 2**64 for result in results]),
+        pack_integers([result.checksum % 2**64 for result in results]),
         events,
     )

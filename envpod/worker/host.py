@@ -1,43 +1,45 @@
-"""The interface of a host."""
+"""The interface of a host, which runs a shard's env calls. `hosts/` has one of each kind."""
 
-from collections import deque
 from collections.abc import Callable, Coroutine
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
 from envpod.worker.instance import Instance
-from envpod.worker.jobs import Job
 
 T = TypeVar("T")
 
 
-class Host(Protocol):
-    concurrency: int
-
-    @property
-    def is_full(self) -> bool:
-        """No call can start until another has ended."""
+class Host:
+    def __init__(self, concurrency: int) -> None:
+        self.concurrency = concurrency
+        self.is_full = False  # No call can start until another has ended.
 
     def run(self, instance: Instance, work: Coroutine[Any, Any, Any]) -> None:
         """Before serving: run something on an instance that has no slot, and wait for it."""
+        raise NotImplementedError
 
-    def take_turn(self, jobs: deque[Job]) -> None:
+    def take_turn(self, jobs: list[Any]) -> None:
         """Run or start some of one client's calls, and drop the jobs that have none left."""
+        raise NotImplementedError
 
     def discard(self, instance: Instance) -> None:
         """Close the instance soon, once it is in no call."""
+        raise NotImplementedError
 
     def tidy(self) -> bool:
         """Do what is due between turns. Returns whether there is more to do at once."""
+        raise NotImplementedError
 
-    def waiter(self, fileno: int, poll: Callable[[float], T]) -> Callable[[float], T]:
-        """Wraps `poll`, which waits for `fileno`, so that it also returns when `tidy` is due."""
+    def waiter(self, fileno: int) -> Callable[[float], None] | None:
+        """What waits until `fileno` is ready or `tidy` is due, if a plain poll would not do."""
+        return None
 
     def close(self) -> None:
         """Return once every discarded instance is closed."""
+        raise NotImplementedError
 
 
 def run_blocking(call: Coroutine[Any, Any, T]) -> T:
-    """Runs a slot's coroutine without a loop. For a blocking env, the coroutine never suspends."""
+    """Runs a runner's coroutine without a loop. For a blocking env, it never suspends."""
     try:
         call.send(None)
         while True:

@@ -1,0 +1,88 @@
+"""Answers the requests that move no episode on: descriptions, calls and replays."""
+
+from inspect import isawaitable
+from time import monotonic
+from typing import Any, Protocol
+
+from envpod import vitals as v
+from envpod.worker import envs
+from envpod.worker.failures import check_fits
+from envpod.worker.instance import Instance
+from envpod.worker.libraries.base import Env
+from envshard.errors import ProtocolError
+from envshard.wire import CONTAINS, is_served, values
+from envshard.wire import messages as m
+
+TURN_SECONDS = 0.02
+
+_READS = frozenset({"render", "get_wrapper_attr", "has_wrapper_attr"})
+_NO_SNAPSHOTS = "this shard has snapshots off, or the snapshot is not first in its replay"
+
+
+class Mover(Protocol):
+    """What is needed here of a `Runner`."""
+
+    instance: Instance
+    reusable: bool
+    checksum: int
+    count: int
+
+    async def move(self, env: Any, order: Any) -> object: ...
+
+    def changed_spaces(self, env: Any) -> object: ...
+
+
+async def answer(runner: Mover, env: Env, request: m.Asked) -> m.SlotReply:
+    if isinstance(request, m.Save):
+        raise ProtocolError(_NO_SNAPSHOTS)
+    if isinstance(request, m.Replay):
+        return await _replay(runner, env, request)
+    if isinstance(request, m.Describe):
+        runner.changed_spaces(env)
+        parts = envs.encode_spaces(env), envs.encode_details(env), envs.encode_more(env)
+        return m.Described(0, 0, *parts)
+    value, changed = await _call(runner, env, request)
+    try:
+        encoded = values.encode(value)
+        check_fits(len(encoded))
+    except values.CannotTravel as error:
+        return m.Failed(0, 0, "value", str(error), "", changed)
+    return m.Returned(0, 0, encoded, changed)
+
+
+async def _call(runner: Mover, env: Env, call: m.Call) -> tuple[Any, bool]:
+    """The result, and whether the env may have changed."""
+    args, kwargs = values.decode(call.arguments)
+    if call.name == CONTAINS:
+        return bool(env.action_space.contains(*args)), False
+    names = [call.name]
+    if call.name in ("get_wrapper_attr", "set_wrapper_attr", "has_wrapper_attr"):
+        names.append(args[0] if args else kwargs.get("name"))
+        found = getattr(env, call.name)
+        runner.reusable &= call.name in _READS  # The next episode must not inherit a setting.
+    for name in names:
+        if not is_served(str(name)):
+            raise AttributeError(f"{name!r} is private: names that start with _ are not served")
+    if len(names) == 1:
+        found = env.get_wrapper_attr(call.name)
+    if not callable(found):
+        return found, False
+    result = found(*args, **kwargs)
+    result = await result if isawaitable(result) else result
+    changed = not (call.name in _READS or call.read_only)
+    runner.count += changed
+    return result, changed
+
+
+async def _replay(runner: Mover, env: Env, request: m.Replay) -> m.SlotReply:
+    """Runs entries for one turn, so that a long replay does not hold up the other slots."""
+    count, began = 0, monotonic()
+    for entry in request.entries:
+        runner.instance.pulse[v.BEAT] = now = monotonic()
+        if count and now > began + TURN_SECONDS:
+            break
+        if isinstance(entry, m.LoadSnapshot):
+            raise ProtocolError(_NO_SNAPSHOTS)
+        await (_call(runner, env, entry) if isinstance(entry, m.Call) else runner.move(env, entry))
+        count += 1
+    return m.Replayed(0, 0, count, runner.checksum)

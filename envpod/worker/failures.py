@@ -1,0 +1,38 @@
+"""What a client is told when an env's call goes wrong."""
+
+import traceback
+from asyncio import CancelledError
+from typing import Any
+
+from envpod.worker.libraries.base import InvalidAction
+from envshard.errors import ProtocolError
+from envshard.wire import MAX_MESSAGE_BYTES, values
+
+ENV_ERRORS = (Exception, SystemExit, CancelledError)
+"""What an env may raise without ending the worker."""
+
+_LARGEST_REPLY = MAX_MESSAGE_BYTES - 2**16
+
+
+def describe_failure(error: BaseException, in_call: bool) -> tuple[Any, str, str]:
+    """The kind, the message and the traceback of a `Failed`."""
+    if isinstance(error, InvalidAction):
+        return "action", values.printable(str(error))[:4000], ""
+    if isinstance(error, ProtocolError):
+        return "request", values.printable(str(error)), ""
+    is_missing = in_call and isinstance(error, AttributeError)
+    return "attribute" if is_missing else "raised", *explain(error)
+
+
+def explain(error: BaseException) -> tuple[str, str]:
+    """A line that names the error, and its traceback, both short enough to travel."""
+    line = traceback.format_exception_only(error)[0].strip()[:4000]
+    if isinstance(error, SyntaxError):
+        line = f"SyntaxError: {error}"
+    trace = "".join(traceback.format_exception(error))[-30_000:]
+    return values.printable(line), values.printable(trace)
+
+
+def check_fits(size: int) -> None:
+    if size > _LARGEST_REPLY:
+        raise values.CannotTravel(f"a result of {size} bytes is over the message limit of 256 MiB")

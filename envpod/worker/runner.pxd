@@ -1,0 +1,49 @@
+cimport cython
+from libc.stdint cimport uint64_t
+
+from envpod.worker.start cimport StartingState
+from envshard.wire.layouts cimport Layout
+from envshard.wire.native cimport Result
+
+cdef Py_ssize_t _STEPS, _RESETS, _ERRORS
+cdef dict _known_actions
+cdef object _Reset, _PLAIN_RESET
+cdef Layout EMPTY_DICT, NO_LAYOUT
+
+@cython.final
+cdef class Counts:
+    cdef public Py_ssize_t steps, resets, errors
+    cdef readonly list snapshots
+    cdef double[::1] _vitals
+
+    cpdef flush(self)
+
+cdef class Runner:
+    cdef public object instance
+    cdef public uint64_t checksum
+    cdef readonly Counts counts
+    cdef readonly Result result
+    cdef public bint replayable, reusable, is_handed_over
+    cdef public Py_ssize_t count
+    cdef bint _follows_spaces
+    cdef bytes _start, _encoded_spaces
+    cdef object _observation_space, _action_space
+    cdef Layout _layout, _info_layout
+
+    @cython.locals(has_ended=bint)
+    cpdef object advance(self, object env, object order, bint then_reset)
+    cpdef object changed_spaces(self, object env)
+    @cython.locals(start=StartingState)
+    cdef object _call_reset(self, object env, object reset)
+    cdef _after_reset(self, object env, object returned)
+    @cython.locals(result=Result, has_ended=bint)
+    cdef bint _after_step(self, object returned) except -1
+    @cython.locals(last=Result)
+    cdef _after_restart(self, object env, object returned)
+    @cython.locals(result=Result, layout=Layout, record=bytes, encoded=bytes)
+    cdef _pack(self, object observation, object info)
+    @cython.locals(record=bytes)
+    cdef bytes _pack_info(self, object info, Py_ssize_t beside)
+
+cdef object _blocking(object returned)
+cdef object _decode(bytes order)

@@ -1,0 +1,243 @@
+"""Steps and resets one env, and packs what it returns. It knows nothing of clients.
+
+`advance` is for a blocking env that has been made. `run` takes any order and any env, and awaits
+what must be awaited. All that they do around the env's call is written once, below them.
+"""
+
+import logging
+import math
+from inspect import isawaitable
+from time import monotonic
+from typing import Any
+
+import numpy as np
+from xxhash import xxh3_64_intdigest
+
+from envpod import vitals as v
+from envpod.worker import answers, envs
+from envpod.worker.failures import ENV_ERRORS, check_fits, describe_failure
+from envpod.worker.host import run_blocking
+from envpod.worker.instance import Instance
+from envpod.worker.libraries.base import resolved
+from envshard.wire import columns, layouts, values
+from envshard.wire import messages as m
+from envshard.wire.layouts import EMPTY_DICT, NO_LAYOUT
+from envshard.wire.native import Result
+
+log = logging.getLogger("envpod")
+
+Order = Any
+"""What one slot is to do: a reset, any of `Asked`, or else an action. An action of the type `bytes`
+is still encoded, since one that came as a record is made of numbers and arrays."""
+
+_STEPS, _RESETS, _ERRORS = v.STEPS, v.RESETS, v.ERRORS
+_Reset, _PLAIN_RESET = m.Reset, m.PLAIN_RESET
+# Discrete actions recur and are immutable, so each is decoded once.
+_known_actions: dict[bytes, Any] = {}
+
+
+class Counts:
+    """What all of a shard's runners have done, and the vitals do not show yet."""
+
+    def __init__(self, vitals: v.Vitals) -> None:
+        self.steps = self.resets = self.errors = 0
+        self.snapshots: list[tuple[float, int]] = []  # Seconds and bytes.
+        self._vitals = vitals
+
+    def flush(self) -> None:
+        steps, resets, errors = self.steps, self.resets, self.errors
+        self._vitals[_STEPS] += steps
+        self._vitals[_RESETS] += resets
+        self._vitals[_ERRORS] += errors
+        self.steps -= steps  # Another thread may have counted more meanwhile.
+        self.resets -= resets
+        self.errors -= errors
+        while self.snapshots:
+            seconds, size = self.snapshots.pop()
+            self._vitals[v.SNAPSHOTS] += 1
+            self._vitals[v.SNAPSHOT_SECONDS] += seconds
+            self._vitals[v.SNAPSHOT_BYTES] += size
+
+
+class Runner:
+    def __init__(self, instance: Instance, counts: Counts, replayable: bool, reuse: bool) -> None:
+        self.instance, self.counts, self.replayable = instance, counts, replayable
+        self.reusable = reuse
+        self.result = Result()  # Each step and reset writes it anew.
+        self.is_handed_over = False  # Another shard has its env now, with whatever that owns.
+        self.checksum = self.count = 0  # Of the episode's results, and of its journal's entries.
+        self._start = b""  # Of the reset that is running.
+        self._follows_spaces, self._encoded_spaces = not reuse, b""
+        self._observation_space = self._action_space = None
+        self._layout = self._info_layout = NO_LAYOUT  # The last ones, which are tried first.
+
+    def advance(self, env: Any, order: Order, then_reset: bool) -> Result | m.SlotReply:
+        try:
+            if type(order) is _Reset:
+                self._after_reset(env, _blocking(self._call_reset(env, order)))
+                return self.result
+            returned = env.step(_decode(order) if type(order) is bytes else order)
+            has_ended = self._after_step(
+                returned if type(returned) is tuple else _blocking(returned)
+            )
+            if has_ended and then_reset:
+                self._after_restart(env, _blocking(self._call_restart(env)))
+            return self.result
+        except ENV_ERRORS as error:
+            return self.failure(error)
+
+    async def run(self, order: Order, then_reset: bool = False) -> Result | m.SlotReply:
+        try:
+            if (env := self.instance.env) is None:
+                env = await self.instance.make()
+            if isinstance(order, m.Asked):
+                return await answers.answer(self, env, order)
+            return await self.move(env, order, then_reset)
+        except ENV_ERRORS as error:
+            return self.failure(error, isinstance(order, m.Call))
+
+    async def move(self, env: Any, order: Order, then_reset: bool = False) -> Result:
+        """A step or a reset. It raises what the env raises."""
+        is_reset = type(order) is _Reset
+        if is_reset:
+            returned = self._call_reset(env, order)
+        else:
+            returned = env.step(_decode(order) if type(order) is bytes else order)
+        if type(returned) is not tuple and isawaitable(returned):
+            returned = await returned
+        if is_reset:
+            self._after_reset(env, returned)
+        elif self._after_step(returned) and then_reset:
+            returned = self._call_restart(env)
+            self._after_restart(env, await returned if isawaitable(returned) else returned)
+        return self.result
+
+    def failure(self, error: BaseException, in_call: bool = False) -> m.Failed:
+        kind, message, trace = describe_failure(error, in_call)
+        if kind == "action":  # The env has refused it, and is as it was.
+            return m.Failed(0, 0, kind, message)
+        return self.failed(kind, message, trace)
+
+    def failed(self, kind: Any, message: str, trace: str = "") -> m.Failed:
+        self.reusable = False
+        self.counts.errors += 1
+        if kind != "attribute":  # Callers ask for attributes only to see whether they exist.
+            log.warning("slot %s failed: %r", self.instance.streams.slot, message[:1000])
+        return m.Failed(0, 0, kind, message, trace)
+
+    def changed_spaces(self, env: Any) -> bytes | None:
+        """Spaces that are still the same objects are taken to be unchanged."""
+        observation_space = getattr(env, "observation_space", None)
+        action_space = getattr(env, "action_space", None)
+        if observation_space is self._observation_space and action_space is self._action_space:
+            return None
+        self._observation_space, self._action_space = observation_space, action_space
+        before = self._encoded_spaces
+        self._encoded_spaces = values.encode(envs.describe_spaces(env))
+        return None if before == self._encoded_spaces else self._encoded_spaces
+
+    def _call_reset(self, env: Any, reset: m.Reset) -> Any:
+        start, seed, options = self.instance.start, None, None
+        if reset is not _PLAIN_RESET:
+            if reset.start:
+                start.restore(reset.start)
+            if reset.seed != values.NONE:
+                self.instance.streams.seed(seed := values.decode(reset.seed))
+                if reset.drawn and not getattr(env, "takes_drawn_seeds", True):
+                    seed = None
+            options = values.decode(reset.options)
+        self._start = start.save(seed is not None) if self.replayable else b""
+        return env.reset(seed=seed, options=options)
+
+    def _call_restart(self, env: Any) -> Any:
+        self.instance.pulse[v.BEAT] = monotonic()
+        return self._call_reset(env, _PLAIN_RESET)
+
+    def _after_reset(self, env: Any, returned: Any) -> None:
+        if not isinstance(returned, (tuple, list)) or len(returned) != 2:
+            raise TypeError(
+                f"reset must return (observation, info), not a {type(returned).__name__}"
+            )
+        self.counts.resets += 1
+        self.checksum, self.count = 0, 1
+        self.result.set_score(0.0, False, False)
+        self._pack(returned[0], returned[1])
+        self.result.start, self.result.start_checksum = self._start, self.checksum
+        changed = self.changed_spaces(env) if self._follows_spaces else None
+        self.result.event = None if changed is None else m.Event(0, False, spaces=changed)
+
+    def _after_step(self, returned: Any) -> bool:
+        """Returns whether the episode has ended."""
+        observation, reward, terminated, truncated, info = returned
+        self.counts.steps += 1
+        self.count += 1
+        result = self.result
+        result.start = result.event = None
+        try:
+            has_ended = result.set_score(float(reward), terminated, truncated)
+        except (TypeError, ValueError, RuntimeError):  # The last is from a tensor.
+            has_ended = result.set_score(math.nan, terminated, truncated)
+            result.event = self._odd_reward(reward, terminated, truncated)
+        self._pack(observation, info)
+        return has_ended
+
+    def _after_restart(self, env: Any, returned: Any) -> None:
+        """The result has the last step's score, and the next episode's observation and info."""
+        last, self.result = self.result, Result()
+        self._after_reset(env, returned)
+        self.result.keep_score_of(last)
+        observation = columns.encoded_record(last.layout, last.record)
+        info = columns.encoded_record(last.info_layout, last.info_record)
+        check_fits(sum(map(len, (observation, info, self.result.record, self.result.info_record))))
+        self.result.event = event = self.result.event or m.Event(0, False)
+        event.final, event.score = (observation, info), last.event and last.event.score
+
+    def _odd_reward(self, reward: Any, terminated: Any, truncated: Any) -> m.Event:
+        """A reward that is no number travels beside the score."""
+        by_agent = (dict(terminated), dict(truncated)) if isinstance(terminated, dict) else ()
+        odd = values.encode((reward, *by_agent))
+        check_fits(len(odd))
+        self.checksum = xxh3_64_intdigest(odd, self.checksum) if self.replayable else 0
+        return m.Event(0, False, score=odd)
+
+    def _pack(self, observation: Any, info: Any) -> None:
+        """Copies both, since the env may change them at its next call."""
+        result, layout = self.result, self._layout
+        if (record := layout.pack(observation)) is None:
+            layout, record = layouts.pack(observation)
+            self._layout = layout
+            record = values.encode(observation) if record is None else record
+            check_fits(len(record))
+        result.layout, result.record = layout, record
+        if type(info) is dict and not info:
+            result.info_layout, result.info_record = EMPTY_DICT, b""
+        else:
+            result.info_record = self._pack_info(info, len(record))
+            result.info_layout = self._info_layout
+        if self.replayable:  # The checksum covers the encoded observation, whatever its layout.
+            encoded = record if layout.header or layout is NO_LAYOUT else values.encode(observation)
+            self.checksum = result.extend_checksum(self.checksum, layout.header, encoded)
+
+    def _pack_info(self, info: Any, beside: int) -> bytes:
+        if not isinstance(info, dict):
+            raise TypeError(f"info must be a dict, not a {type(info).__name__}")
+        if (record := self._info_layout.pack(info)) is None:
+            self._info_layout, record = layouts.pack(info)
+            record = values.encode_info(info) if record is None else record
+            check_fits(beside + len(record))
+        return record
+
+
+def _blocking(returned: Any) -> Any:
+    """A library's adapter may return a coroutine, which does not suspend for a blocking env."""
+    is_pending = type(returned) is not tuple and isawaitable(returned)
+    return run_blocking(resolved(returned)) if is_pending else returned
+
+
+def _decode(order: bytes) -> Any:
+    if (action := _known_actions.get(order)) is not None:
+        return action
+    action = values.decode(order)
+    if len(order) < 32 and isinstance(action, int | np.integer) and len(_known_actions) < 4096:
+        _known_actions[order] = action
+    return action

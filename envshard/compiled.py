@@ -1,0 +1,86 @@
+"""Chooses between the data plane's modules as they are written and as Cython compiled them.
+
+The binaries lie in a folder that is named after their sources. So after an edit none is found, and
+an editable install runs the edited source. The build uses this file too, so it imports nothing of
+ours.
+"""
+
+import hashlib
+import os
+import sys
+from collections.abc import Sequence
+from importlib.machinery import EXTENSION_SUFFIXES, ModuleSpec
+from importlib.util import spec_from_file_location
+from pathlib import Path
+
+MODULES = (
+    "envpod.worker.host",
+    "envpod.worker.hosts.serial",
+    "envpod.worker.jobs",
+    "envpod.worker.runner",
+    "envpod.worker.server",
+    "envpod.worker.start",
+    "envshard.core.blocks",
+    "envshard.driver",
+    "envshard.net.calls",
+    "envshard.net.stream",
+    "envshard.signals",
+    "envshard.sync.results",
+    "envshard.sync.session",
+    "envshard.wire.blocks",
+    "envshard.wire.frames",
+    "envshard.wire.layouts",
+    "envshard.wire.native",
+)
+"""Each has a `.pxd` beside it, which types it. They call each other in C, so it is all or none."""
+
+VARIABLE = "ENVSHARD_NO_EXTENSIONS"
+ROOT = Path(__file__).parents[1]
+SUFFIX = EXTENSION_SUFFIXES[0]
+
+
+def is_unwanted() -> bool:
+    return os.environ.get(VARIABLE, "") not in ("", "0")
+
+
+def sources(module: str) -> list[Path]:
+    """What Cython reads: the module, or its twin in C if it has one, and its types."""
+    plain = ROOT.joinpath(*module.split(".")).with_suffix(".py")
+    twin = plain.with_suffix(".pyx")
+    return [twin if twin.exists() else plain, plain.with_suffix(".pxd")]
+
+
+def folder() -> Path:
+    """Where the binaries of these sources, for this Python, are if they have been built."""
+    digest = hashlib.sha256()
+    for module in MODULES:
+        for path in sources(module):
+            digest.update(path.read_bytes())
+    return ROOT / "envshard" / "_binaries" / f"{digest.hexdigest()[:16]}{SUFFIX}.d"
+
+
+class _Finder:
+    def __init__(self, binaries: Path) -> None:
+        self._binaries = binaries
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: object = None
+    ) -> ModuleSpec | None:
+        if name not in MODULES:
+            return None
+        return spec_from_file_location(name, self._binaries / f"{name}{SUFFIX}")
+
+
+def _install() -> str:
+    if is_unwanted():
+        return f"uncompiled: {VARIABLE} is set"
+    if not (ROOT / "envshard" / "_binaries").is_dir():
+        return "uncompiled: it was installed without a C compiler"
+    if not (binaries := folder()).is_dir():
+        return "uncompiled: its source or its Python has changed since it was installed"
+    sys.meta_path.insert(0, _Finder(binaries))
+    return "compiled"
+
+
+STATE = _install() if __package__ else ""
+"""Which it is, and why."""

@@ -1,0 +1,110 @@
+"""A slot's way into a new home: the grant, the replay of its journal, and the check of that."""
+
+import logging
+
+from envshard.core import outcomes
+from envshard.core.blocks import Request
+from envshard.core.homes import enter
+from envshard.core.journal import Run
+from envshard.core.link import Link
+from envshard.core.rebuild import Reason, Rebuild
+from envshard.core.slots import Slots
+from envshard.core.state import Claim, Home, Nowhere, Placing, Replaying, Slot
+from envshard.core.versions import Versions
+from envshard.errors import EpisodeLost
+from envshard.wire import messages as m
+
+log = logging.getLogger("envshard")
+
+
+def on_opened(slots: Slots, versions: Versions, link: Link, reply: m.Opened) -> None:
+    home = slots.placement.homes.get(reply.slot)
+    if not (home and home.link is link and home.opening):
+        return
+    assert isinstance(home.slot.state, Placing)
+    claim = home.slot.state.claim
+    if not reply.granted:
+        refused(slots, claim)
+        return
+    slots.warn(versions.adopt(link))
+    home.opening = None
+    claim.unconfirmed -= 1
+    for granted in [] if claim.unconfirmed else claim.homes:
+        slot, placing = granted.slot, granted.slot.state
+        assert isinstance(placing, Placing)
+        if placing.rebuild:
+            replay(slots, slot, Replaying(granted, placing.rebuild, placing.former))
+        else:
+            _settle(slot, granted)
+            slots.arrived.append(slot)
+
+
+def become_copy(slots: Slots, slot: Slot) -> None:
+    """For a slot that has been asked nothing, and has just been given another's journal."""
+    if isinstance(home := slot.state, Home):
+        replay(slots, slot, Replaying(home, Rebuild(Reason.FORK, slot.journal.replay()), None))
+    else:
+        slots.homes.evict(slot)
+        slots.find_home(slot, Reason.FORK)
+
+
+def refused(slots: Slots, claim: Claim) -> None:
+    if not claim.optional:
+        slots.placement.retry(claim)
+        return
+    for slot in slots.placement.cancel(claim):
+        assert isinstance(slot.state, Placing) and slot.state.former
+        enter(slot, slot.state.former)
+        slots.proceed(slot)
+
+
+def replay(slots: Slots, slot: Slot, state: Replaying) -> None:
+    home, rebuild = state.home, state.rebuild
+    if item := rebuild.next_request():
+        enter(slot, state)
+        if isinstance(item.entries[0], m.LoadSnapshot) and home.link.snapshots == "never":
+            problem = f"{home.link.name} (release {home.link.release}) has no snapshots on"
+            rebuild_failed(slots, slot, state, problem)
+        else:
+            slots.homes.send(Request(item), home)
+        return
+    if state.former:
+        slots.homes.close(state.former)
+    if calls := sorted(rebuild.failed_calls):
+        slots.warn(
+            f"{slot} was rebuilt without its calls of {calls} in earlier episodes, which now "
+            'raise; put them in `read_only` if they change nothing, or use snapshots="periodic"'
+        )
+    if rebuild.reason in (Reason.RECOVERY, Reason.MOVE):
+        slots.stats.replayed += rebuild.reason is Reason.RECOVERY
+        slots.stats.moved += rebuild.reason is Reason.MOVE
+        message = "%s was %s from %s to %s: %d journal entries checked"
+        names = slot.shard_name, home.link.name
+        log.info(message, slot, rebuild.reason.value, *names, rebuild.entries)
+    _settle(slot, home)
+    slots.proceed(slot)
+
+
+def _settle(slot: Slot, home: Home) -> None:
+    enter(slot, home)
+    slot.shard_name = home.link.name
+
+
+def rebuild_failed(slots: Slots, slot: Slot, state: Replaying, problem: str) -> None:
+    slots.homes.close(state.home)
+    enter(slot, state.former or Nowhere.HOMELESS)
+    slot.suspicion, reason = None, state.rebuild.reason
+    if reason is Reason.MOVE and slot.journal.runs:
+        slot.pinned = True
+        log.warning("%s stays on %s: %s", slot, slot.shard_name, problem)
+    elif reason is Reason.RECOVERY:
+        slots.lose(slot, f"{slot.shard_name} lost its env, and {problem}")
+    elif reason.is_copy:
+        what = "fork" if reason is Reason.FORK else f"restored {slot}"
+        error = EpisodeLost(f"the {what} is not exact: {problem}", **outcomes.evidence(slot))
+        slot.journal.forget_episodes()
+        outcomes.answer(slot, error)
+    else:
+        slots.warn(f"the fresh env of {slot} lacks its earlier set_attr and call: {problem}")
+        slot.journal.prologue = Run()
+    slots.proceed(slot)

@@ -1,0 +1,76 @@
+"""What becomes of slots whose homes are gone: each is recovered, or its episode is lost."""
+
+from collections.abc import Sequence
+
+from envshard.core import blame, outcomes
+from envshard.core.arrivals import rebuild_failed, refused
+from envshard.core.homes import enter
+from envshard.core.slots import Slots, recovery_of
+from envshard.core.state import Claim, Home, Nowhere, Placing, Replaying, Saving, Slot
+from envshard.errors import EnvError
+
+
+def on_homes_gone(
+    slots: Slots, homes: Sequence[Home], cause: str, culprit: int | None, were_closed: bool = False
+) -> None:
+    """`culprit` is the home whose call was running: 0 if none of these, None if unknown."""
+    in_flight = {home: block for home in homes if (block := home.flight)}
+    suspicions = blame.after_death(
+        {home.number: home.slot.suspicion for home in in_flight},
+        [home.number for home, block in in_flight.items() if block.is_running],
+        culprit,
+        any(home.link.overlaps for home in in_flight),
+    )
+    claims: dict[Claim, None] = {}
+    for home in homes:
+        home.slot.suspicion = suspicions.get(home.number, home.slot.suspicion)
+        slots.homes.close(home)
+        if isinstance(state := home.slot.state, Placing) and state.former is not home:
+            claims[state.claim] = None
+    for claim in claims:
+        refused(slots, claim)
+    for home in homes:
+        slot, state = home.slot, home.slot.state
+        is_deadly = slot.suspicion and slot.suspicion.is_proven
+        offence = f"ended a worker twice: {cause}" if is_deadly else None
+        if isinstance(state, Replaying) and state.home is home:
+            _lose_new_home(slots, slot, state, offence)
+        elif isinstance(state, Replaying) and state.former is home:
+            state.former, state.rebuild.reason = None, recovery_of(slot)  # It goes on.
+        elif isinstance(state, Saving) and state.home is home:
+            lose_home(slots, slot, cause, None, is_untouched=not (were_closed or is_deadly))
+        elif state is home or (isinstance(state, Placing) and state.former is home):
+            lose_home(slots, slot, cause, offence, not (were_closed or home in in_flight))
+
+
+def lose_home(
+    slots: Slots, slot: Slot, cause: str, offence: str | None, is_untouched: bool = False
+) -> None:
+    """`offence` is what the slot's own request did, if that is why. The env `is_untouched` if
+    nothing can have reached it since its last answer."""
+    slots.homes.evict(slot)
+    what, journal = outcomes.what_is_asked(slot), slot.journal
+    if offence and what != "step":
+        error = EnvError(f"the {what} of {slot} {offence}", **outcomes.evidence(slot))
+        outcomes.answer(slot, error)
+    needs_replay = journal.has_begun and not (is_untouched and journal.is_at_snapshot)
+    if offence and what == "step":
+        slots.lose(slot, f"its action {offence}")
+    elif needs_replay and not slots.replayable:
+        hint = "" if journal.marks else ' (snapshots="step" would keep it between steps)'
+        slots.lose(slot, f"{cause}, and the env is not replayable{hint}")
+    elif slot.pinned:
+        slots.lose(slot, f"{cause}, and an earlier replay of it gave other results")
+    elif journal.gap:
+        slots.lose(slot, f"{cause}, and {journal.gap}")
+    slots.proceed(slot)
+
+
+def _lose_new_home(slots: Slots, slot: Slot, state: Replaying, offence: str | None) -> None:
+    if offence:
+        rebuild_failed(slots, slot, state, f"its replay {offence}")
+        return
+    enter(slot, state.former or Nowhere.HOMELESS)
+    if state.rebuild.reason.is_copy:
+        slots.find_home(slot, state.rebuild.reason)
+    slots.proceed(slot)

@@ -1,0 +1,100 @@
+"""Takes in what shards say of slots, other than plain results."""
+
+from envshard.core import arrivals, losses, outcomes
+from envshard.core.blocks import Request, Rows
+from envshard.core.homes import enter
+from envshard.core.link import Link
+from envshard.core.slots import Slots
+from envshard.core.state import Home, Replaying, Saving, Slot
+from envshard.core.versions import Versions
+from envshard.errors import ProtocolError
+from envshard.wire import messages as m
+from envshard.wire.blocks import Frame, read_starts
+
+
+class Replies:
+    def __init__(self, slots: Slots, versions: Versions) -> None:
+        self._slots, self._versions, self._flights = slots, versions, slots.homes.flights
+
+    def on_events(self, link: Link, rows: Rows, reply: Frame, restarts: bool) -> None:
+        slots, first, holder = self._slots, rows.slots[0], rows.holder
+        was_suspect, first.suspicion = first.suspicion, None  # A suspect is always asked alone.
+        saved = []
+        for event in reply.events or ():
+            if event.snapshot and rows.indices[event.at] in holder.slots:
+                position = holder.log.position - reply.count + event.at
+                self._add_snapshot(rows.slots[event.at], event.snapshot, position)
+                saved.append(event.at)
+        outcomes.deliver(rows, reply, restarts)
+        if link.load.draining or first.request or was_suspect:
+            slots.placement.is_due |= bool(slots.homes.next_waves)
+            for slot in rows.slots:
+                slots.proceed(slot)
+        elif link.is_crowded:  # Those that have just begun or been saved are cheap to move.
+            begun = read_starts(reply.data.take(reply.starts_at, reply.starts_size))
+            for at in sorted({*saved, *(start[0] for start in begun)}):
+                slots.even_out(rows.slots[at])
+
+    def on_reply(self, link: Link, reply: m.SlotReply) -> None:
+        if not (block := self._flights.find(link, reply.seq)):
+            return  # A repeat, or from a former home.
+        if isinstance(reply, m.Running):
+            block.is_running = True
+            return
+        if block.ops_at and not isinstance(reply, m.Failed):
+            raise ProtocolError(f"the shard answered a step with {type(reply).__name__}")
+        if rows := block.find([reply.slot]):
+            self._slots.placement.is_due |= bool(self._slots.homes.next_waves)
+            self._on_answer(block.slots[rows[0]], self._flights.take(block, rows[0]), reply)
+
+    def _on_answer(self, slot: Slot, request: Request, reply: m.SlotReply) -> None:
+        slots = self._slots
+        if isinstance(state := slot.state, Replaying):
+            if problem := state.rebuild.check(reply):
+                arrivals.rebuild_failed(slots, slot, state, problem)
+            else:
+                arrivals.replay(slots, slot, state)
+            return
+        if not isinstance(state, Saving):
+            slot.request = request
+        if isinstance(reply, m.Failed) and reply.kind == "timeout":  # Its env has been dropped.
+            offence = f"{reply.message} on {slot.shard_name}"
+            is_callers = not isinstance(state, Saving)
+            losses.lose_home(slots, slot, f"a call {offence}", offence if is_callers else None)
+        elif isinstance(state, Saving):
+            self._on_saved(state.home, reply)
+        else:
+            self._answer_caller(slot, request, reply)
+
+    def _answer_caller(self, slot: Slot, request: Request, reply: m.SlotReply) -> None:
+        changed = isinstance(reply, m.Returned | m.Failed) and reply.changed
+        if isinstance(request.item, m.Call) and changed and not request.item.read_only:
+            slot.journal.add_call(request.item)
+            if isinstance(reply, m.Returned) and reply.snapshot:
+                self._add_snapshot(slot, reply.snapshot)
+            slot.holder.log.trim(slot.index)
+        outcomes.answer(slot, outcomes.error_for(slot, reply) if type(reply) is m.Failed else reply)
+        self._slots.proceed(slot)
+
+    def _on_saved(self, home: Home, reply: m.SlotReply) -> None:
+        slot, problem = home.slot, getattr(reply, "message", "the shard gave none")
+        self._add_snapshot(slot, getattr(reply, "snapshot", None) or m.Snapshot(problem=problem))
+        enter(slot, home)
+        if not home.link.draining:
+            self._slots.even_out(slot, is_saved=True)
+        self._slots.proceed(slot, is_saved=True)
+
+    def _add_snapshot(self, slot: Slot, snapshot: m.Snapshot, position: int | None = None) -> None:
+        """With a `position`, it came with that row of the log."""
+        self._versions.has_snapshots = True
+        slots, log = self._slots, slot.holder.log
+        is_periodic = isinstance(slot.state, Home) and slot.state.link.snapshots == "periodic"
+        stands_alone = not (is_periodic and slots.replayable)
+        if position is not None and not snapshot.problem:
+            log.add_snapshot(slot.index, position, snapshot, stands_alone)
+            return
+        if snapshot.problem and not slot.journal.unsaved:
+            slots.warn(
+                f"{slot} cannot be recovered until a snapshot of it succeeds: {snapshot.problem}"
+            )
+        slot.journal.add_snapshot(snapshot, log.position, stands_alone)

@@ -1,0 +1,82 @@
+"""The system calls of a step. These are the plain twins of calls.pyx, which makes them from C."""
+
+import os
+import select
+import socket
+import ssl
+import time
+from collections.abc import Iterable
+from typing import Any
+
+from envshard.net.poller import MAX_EVENTS, Ready
+from envshard.wire.native import Buffer
+
+WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
+
+monotonic = time.monotonic
+
+
+def send(sock: socket.socket, fd: int, data: Buffer) -> int:
+    """Returns how much the socket took. `fd` is its descriptor, or -1 if that must not be used."""
+    try:
+        return sock.send(data.view(0, data.size))
+    except OSError:
+        return 0
+
+
+def receive(sock: socket.socket, fd: int, data: Buffer) -> int:
+    """Appends into the spare capacity. Returns how much, which is -1 if nothing has come."""
+    try:
+        count = sock.recv_into(data.view(data.size, data.capacity - data.size))
+    except WOULD_BLOCK:
+        return -1
+    data.resize(data.size + count)
+    return count
+
+
+def await_readable(fd: int, timeout: float) -> None:
+    one = select.poll()
+    one.register(fd, select.POLLIN)
+    one.poll(1000 * max(0, timeout))
+
+
+def current_cpu() -> int:
+    """Python cannot tell, and -1 is no CPU's number."""
+    return -1
+
+
+class Waiter:
+    """Waits on a poller, and holds what was ready.
+
+    With as many local workers as CPUs, Linux often wakes two on one CPU, where they run in turn.
+    So a worker names a `cpu`. It is bound to that only while it sleeps, so that envs, their threads
+    and their children use any.
+    """
+
+    def __init__(self, poller: Any, cpu: int | None = None) -> None:
+        self._poller, self._cpu = poller, cpu
+        self._ready: Ready = []
+
+    def wait(self, timeout: float) -> int:
+        """Returns how many descriptors are ready."""
+        cpu, poll = self._cpu, self._poller.poll
+        self._ready = poll(timeout if cpu is None else 0, MAX_EVENTS)
+        if cpu is not None and timeout and not self._ready:
+            allowed = os.sched_getaffinity(0)
+            _bind({cpu} & allowed or allowed)
+            self._ready = poll(timeout, MAX_EVENTS)
+            _bind(allowed)
+        return len(self._ready)
+
+    def fd(self, at: int) -> int:
+        return self._ready[at][0]
+
+    def events(self, at: int) -> int:
+        return self._ready[at][1]
+
+
+def _bind(cpus: Iterable[int]) -> None:
+    try:  # noqa: SIM105 (twice a step, and `suppress` costs more than the call)
+        os.sched_setaffinity(0, cpus)
+    except OSError:
+        pass

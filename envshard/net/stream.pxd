@@ -1,0 +1,25 @@
+cimport cython
+
+from envshard.net.calls cimport receive, send
+from envshard.wire.frames cimport FrameReader
+from envshard.wire.native cimport Buffer, append_websocket_header
+
+cdef Py_ssize_t _JOINED_BYTES, BINARY
+
+@cython.final
+cdef class Stream:
+    cdef readonly object socket
+    cdef readonly FrameReader reader
+    cdef readonly Py_ssize_t unsent
+    cdef readonly bint said_goodbye
+    cdef object _tls, _output
+    cdef Buffer _joined
+    cdef bint _client
+    cdef readonly int fd
+
+    @cython.locals(joined=Buffer, frame=Buffer, sent=Py_ssize_t)
+    cpdef int send(self, list messages) except -1
+    cpdef flush(self)
+    cpdef bint fill(self) except -1
+    cpdef bint next(self) except -1
+    cdef bint peek(self) except -1

@@ -1,0 +1,54 @@
+"""A vector's latest results, as a checkpoint holds them."""
+
+from collections.abc import Sequence
+
+from envshard.core.blocks import Holder
+from envshard.errors import UsageError
+from envshard.sync.results import Receipt, Results
+from envshard.wire import checkpoints, columns, values
+
+
+def save(holder: Holder, receipts: list[Receipt]) -> list[checkpoints.Row]:
+    """A signal handler may save when results have been handed over, and not yet returned."""
+    results: Results = holder.inbox
+    for receipt in receipts:
+        results.take_back(receipt)
+    try:
+        return _rows(results, holder)
+    finally:
+        for indices, _ in receipts:
+            results.hand_over(indices)
+
+
+def restore(holder: Holder, rows: Sequence[checkpoints.Row]) -> None:
+    results: Results = holder.inbox
+    for index, row in enumerate(rows):
+        results.put_saved(index, row.observation, row.score, row.info)
+        if row.next == "reset":
+            holder.stopped.add(index)
+        elif row.next == "autoreset" and holder.resets_next:
+            holder.ended.write(index, 1, 1)
+        if row.owed:
+            results.expect([index])
+            results.ready.append(index)
+            results.finals.update({index: row.final} if row.final else {})
+
+
+def _rows(results: Results, holder: Holder) -> list[checkpoints.Row]:
+    for error in (*results.errors.values(), *results.losses.values()):
+        raise UsageError(f"take this with recv or reset before save: {error}")
+    scores = results.score_rows.tolist()
+    everyone = [*range(len(scores))]
+    infos = columns.encoded(results.infos(everyone) or [values.EMPTY_DICT] * len(everyone))
+    observations = columns.encoded(results.observations.get())
+    return [
+        checkpoints.Row(
+            "reset" if i in holder.stopped else "autoreset" if holder.has_ended(i) else "step",
+            observations[i],
+            scores[i],
+            infos[i],
+            results.finals.get(i),
+            i in results.owed,
+        )
+        for i in everyone
+    ]
