@@ -12,7 +12,7 @@ from gymnasium.vector import SyncVectorEnv
 
 import envshard
 from tests.support.compare import assert_same
-from tests.support.envs import make
+from tests.support.envs import any_env
 from tests.support.shards import ENVIRON, ROOT
 
 TRACED = '''
@@ -91,7 +91,7 @@ def arrays_of(batch):
 def test_without_copy_observations_come_in_the_same_arrays_as_gymnasiums_do(pool, space):
     kwargs = {"id": "Sampler", "space": space}
     envs = pool.vector(4, kwargs=kwargs, copy=False)
-    plain = SyncVectorEnv([lambda: make(**kwargs)] * 4, copy=False)
+    plain = SyncVectorEnv([lambda: any_env(**kwargs)] * 4, copy=False)
     first, rewards = envs.reset(seed=0), []
     assert_same(first, plain.reset(seed=0))
     for _ in range(30):

@@ -27,7 +27,7 @@ def request(seq=1, slots=(1,), ops=b"\1", layout=b"", records=b"", tail=b"", cou
 def opened(shard):  # noqa: F811
     peer = Peer(shard)
     kwargs = pack({"id": "CartPole-v1"})
-    peer.send([*peer.hello, ["columns", "blocks"]], ["open", 1, kwargs, False])
+    peer.send([*peer.hello, ["columns", "blocks"]], ["open", 1, kwargs, True])
     assert "blocks" in peer.expect("welcome")[9]
     return peer
 
