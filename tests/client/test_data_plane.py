@@ -1,5 +1,6 @@
 """What a steady step touches, which way it was built, and arrays that are reused."""
 
+import copy
 import re
 import shutil
 import subprocess
@@ -91,7 +92,7 @@ def arrays_of(batch):
 def test_without_copy_observations_come_in_the_same_arrays_as_gymnasiums_do(pool, space):
     kwargs = {"id": "Sampler", "space": space}
     envs = pool.vector(4, kwargs=kwargs, copy=False)
-    plain = SyncVectorEnv([lambda: any_env(**kwargs)] * 4, copy=False)
+    plain = SyncVectorEnv([lambda: any_env(**copy.deepcopy(kwargs))] * 4, copy=False)
     first, rewards = envs.reset(seed=0), []
     assert_same(first, plain.reset(seed=0))
     for _ in range(30):
