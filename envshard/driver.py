@@ -113,6 +113,13 @@ class Driver:
         self.flights.stirred, self.wake_at = False, core.wake_at
         self._send()
 
+    def flush_steps(self) -> None:
+        """As `flush`, for a caller that has asked nothing of the control plane."""
+        if self.flights.stirred or self._unread or monotonic() >= self.wake_at:
+            self.flush()
+        else:
+            self._send()
+
     def can_hurry(self, holder: Holder, indices: list[int]) -> bool:
         """Whether this step needs only the data plane, and sockets that C code can use."""
         if self.closed or self._opener != _pid or self._unread:
@@ -154,8 +161,14 @@ class Driver:
                 self.flights.stirred = True
 
     def show_warnings(self) -> None:
+        if not self._warnings:
+            return
+        # The caller's frame is looked for, since compiled functions have none to count.
+        level, frame = 1, sys._getframe()
+        while frame.f_back and frame.f_globals.get("__name__", "").startswith("envshard."):
+            level, frame = level + 1, frame.f_back
         while self._warnings:
-            warnings.warn(self._warnings.popleft(), RuntimeWarning, stacklevel=_callers_level())
+            warnings.warn(self._warnings.popleft(), RuntimeWarning, stacklevel=level)
 
     def close(self) -> None:
         """Say goodbye, so that the shards free our slots without waiting for the lease."""
@@ -238,12 +251,3 @@ class Driver:
             self.poller.register(sock.fileno(), READ)
         else:
             sock.close()
-
-
-def _callers_level() -> int:
-    """The `stacklevel` of the first frame that is not ours. Compiled functions have no frame."""
-    level, frame = 0, sys._getframe()
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith("envshard."):
-        level, frame = level + 1, frame.f_back
-    # Uncompiled, this function's own frame was counted, and it is gone when `warn` counts.
-    return level if sys._getframe().f_code.co_name == "_callers_level" else level + 1

@@ -45,6 +45,7 @@ with atheris.instrument_imports(include=["envshard", "envpod"]):
     from envshard.wire import messages as m
     from envshard.wire import spaces as space_format
     from envshard.wire import values as value_format
+    from envshard.wire.batches import Joiner
 
 from tests.recovery.simulation import Wire, in_buffer, new_shard
 from tests.support.projects import write
@@ -124,7 +125,8 @@ def reply_frames(data):
         on_events=lambda _, rows, reply, __: results.put(rows, reply),
         on_items=lambda *_: None,
     )
-    flights = Flights(control)
+    flights, results.merges_infos = Flights(control), True
+    results.observations.bind = Joiner(gym_spaces.Box(0, 9, (2,))).plan
     flights.step(holder, [0, 1], [b"\x01", b"\x01"])
     with suppress(ProtocolError):
         flights.receive(link, *in_buffer(data))

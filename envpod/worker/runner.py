@@ -168,6 +168,8 @@ class Runner:
 
     def _after_step(self, returned: Any) -> bool:
         """Returns whether the episode has ended."""
+        if type(returned) is tuple and len(returned) != 5:  # Compiled, unpacking would say less.
+            raise ValueError(f"step's values do not fit: expected 5, got {len(returned)}")
         observation, reward, terminated, truncated, info = returned
         self.counts.steps += 1
         self.count += 1

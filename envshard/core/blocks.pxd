@@ -28,6 +28,7 @@ cdef class Actions:
     cdef Layout _array_layout
 
     cpdef bint load_array(self, object batch) except -1
+    cdef bint load_alike(self, object batch) except -1
     cpdef bint is_too_large(self) except -1
 
 cdef class Rounds:
@@ -57,6 +58,7 @@ cdef class Holder:
     cdef readonly Buffer ended
     cdef readonly set stopped
     cdef readonly Actions actions
+    cdef public bint is_unsettled
     cdef public list blocks, indices
 
 cdef class Rows:
@@ -99,7 +101,7 @@ cdef class Flights:
     cpdef send(self, Block block, object request, bint announce)
     @cython.locals(block=Block, reply=Frame, rows=Rows, places=Places, holder=Holder)
     cpdef receive(self, Lane lane, Buffer data, Py_ssize_t at, Py_ssize_t stop)
-    @cython.locals(is_free=bint)
+    @cython.locals(is_free=bint, fits=bint)
     cdef bint is_steady(self, Holder holder, list indices) except -1
     @cython.locals(reply=Frame)
     cdef bint take_plain(self, Block block, Buffer data, Py_ssize_t at, Py_ssize_t stop) except -1

@@ -81,21 +81,25 @@ class Actions:
         self.layout: Layout = NO_LAYOUT
         self.records = Buffer()
         self.loose: list[bytes] | None = None
-        self.resets: dict[int, m.Reset] | None = (
-            None  # By row. If there are any, all rows have one.
-        )
+        self.resets: dict[int, m.Reset] | None = None  # For all rows, or for none.
         self._dtype: Any = None  # Of the last array, as are its shape and the layout of its rows.
-        self._shape: tuple[int, ...] = ()
+        self._shape: tuple[int, ...] = (-1,)
         self._array_layout: Layout = NO_LAYOUT
 
     def load_array(self, batch: Any) -> bool:
         """Returns False if the array's rows have no layout."""
+        if self.load_alike(batch):
+            return True
+        if (layout := layouts.of_rows(batch)) is NO_LAYOUT:
+            return False
+        self._dtype, self._shape, self._array_layout = batch.dtype, batch.shape, layout
+        return self.load_alike(batch)
+
+    def load_alike(self, batch: Any) -> bool:
+        """Returns False unless it is an array of the last one's dtype and shape."""
         self.records.resize(0)
         if not self.records.append_array(batch, self._dtype, self._shape):
-            if (layout := layouts.of_rows(batch)) is NO_LAYOUT:
-                return False
-            self._dtype, self._shape, self._array_layout = batch.dtype, batch.shape, layout
-            self.records.append(batch.tobytes())
+            return False
         self.layout, self.loose, self.resets = self._array_layout, None, None
         self.count, self.size = self._shape[0], self.records.size
         return True
@@ -220,6 +224,7 @@ class Holder:
         self.ended = Buffer(inbox.count if self.resets_next else 0)
         self.stopped: set[int] = set()  # They take no step until they are reset.
         self.actions = Actions()
+        self.is_unsettled = False  # An interrupted call may have left a request in flight.
         # Of the last request, unless one of its slots has done something else since.
         self.blocks: list[Block] | None = None
         self.indices: list[int] = []
@@ -403,8 +408,11 @@ class Flights:
 
     def is_steady(self, holder: Holder, indices: list[int]) -> bool:
         """Whether a step of the holder's blocks would leave the control plane out."""
-        is_free = not (self.stirred or holder.stopped or holder.log.is_full())
-        return is_free and holder.indices is indices and not holder.actions.is_too_large()
+        is_free = not (
+            self.stirred or holder.stopped or holder.is_unsettled or holder.log.is_full()
+        )
+        fits = holder.actions.count == len(indices) and not holder.actions.is_too_large()
+        return is_free and fits and holder.indices is indices
 
     def take_plain(self, block: Block, data: Buffer, at: int, stop: int) -> bool:
         """As `receive`, if this is the block's whole reply and needs only copying. If not, it

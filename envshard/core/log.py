@@ -54,7 +54,7 @@ class Log(Rounds):
             self.cut()
 
     def cut(self) -> None:
-        if not self.rounds:
+        if not (self.rounds or self._snapshots):
             return
         self.close_records(NO_LAYOUT)
         indices, is_reset = _array(self.indices, "<i8"), _array(self.ops, "?")

@@ -5,12 +5,12 @@ from envshard.wire.native cimport Buffer
 @cython.final
 cdef class Waiter:
     cdef object _poller
-    cdef int _fd, _cpu, _count, _waits_to_sleep
+    cdef int _fd, _cpu, _count, _shared_waits
     cdef bint _was_brief
     cdef int[128] _fds, _events
 
     cpdef int wait(self, double timeout) except -1
-    cdef int _linger(self, double until) noexcept nogil
+    cdef int _wait_in_c(self, int milliseconds) noexcept nogil
     cpdef int fd(self, int at) except -1
     cpdef int events(self, int at) except -1
 

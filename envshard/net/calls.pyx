@@ -118,13 +118,8 @@ cdef class Waiter:
                 self._fds[count], self._events[count] = fd, events
                 count += 1
         else:
-            began = time.monotonic()
             with nogil:
-                if self._cpu >= 0 and milliseconds:
-                    count = self._linger(began + LINGER_SECONDS * self._was_brief)
-                if not count:
-                    count = wait_ready(self._fd, milliseconds, self._cpu, self._fds, self._events)
-            self._was_brief = time.monotonic() < began + LINGER_SECONDS
+                count = self._wait_in_c(milliseconds)
         if count < 0 and errno != EINTR:
             PyErr_SetFromErrno(OSError)
         self._count = max(count, 0)
@@ -132,19 +127,29 @@ cdef class Waiter:
             PyErr_CheckSignals()
         return self._count
 
-    cdef int _linger(self, double until) noexcept nogil:
-        """Going to sleep and waking costs more than a cheap step. So on its own CPU, a worker whose
-        last request came at once looks for the next for a moment, while nobody else wants to run."""
-        cdef int count = wait_ready(self._fd, 0, -1, self._fds, self._events)
-        cdef double before = time.monotonic(), after
-        self._waits_to_sleep = max(0, self._waits_to_sleep - 1)
-        while not (count or self._waits_to_sleep) and before < until and sched_getcpu() == self._cpu:
+    cdef int _wait_in_c(self, int milliseconds) noexcept nogil:
+        """Going to sleep on a CPU and waking there cost more than a cheap step. So a worker whose
+        last request came at once looks for the next for a moment, unless the trainer wants its CPU.
+        """
+        cdef double began, now, before
+        cdef int count, is_at_home = self._cpu >= 0 and sched_getcpu() == self._cpu
+        if self._cpu < 0 or not milliseconds:
+            return wait_ready(self._fd, milliseconds, -1, self._fds, self._events)
+        if self._shared_waits and is_at_home:  # The trainer wakes it here, with no binding.
+            self._shared_waits = self._shared_waits - 1
+            return wait_ready(self._fd, milliseconds, -1, self._fds, self._events)
+        began = now = time.monotonic()
+        count, self._shared_waits = wait_ready(self._fd, 0, -1, self._fds, self._events), 0
+        while not count and is_at_home and self._was_brief and now < began + LINGER_SECONDS:
             sched_yield()
-            after = time.monotonic()
-            if after > before + YIELDED_SECONDS:  # The trainer has run here, and will again.
-                self._waits_to_sleep = 256
-            before = after
+            before, now = now, time.monotonic()
             count = wait_ready(self._fd, 0, -1, self._fds, self._events)
+            if now > before + YIELDED_SECONDS:  # Another has run here.
+                self._shared_waits = 64
+                break
+        if not count:
+            count = wait_ready(self._fd, milliseconds, self._cpu, self._fds, self._events)
+        self._was_brief = time.monotonic() < began + LINGER_SECONDS
         return count
 
     cpdef int fd(self, int at) except -1:

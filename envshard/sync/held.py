@@ -21,7 +21,6 @@ class Held:
     ) -> None:
         self._pool = pool  # A pool closes when it is dropped, which it must not while in use.
         self.session, self.holder = session, holder
-        self.interrupted = False  # Whether a request may have been left in flight.
         core, answers = session.core, Answers()
         self._finalizer = weakref.finalize(
             self, session.driver.post, lambda: core.slots.release([*holder.slots.values()])
@@ -71,10 +70,10 @@ class Held:
             self.settle(indices)
             for index, call in zip(indices, calls, strict=True):
                 self.session.core.ask(self.holder.slots[index], call, answers)
-            before, self.interrupted = self.interrupted, True
+            before, self.holder.is_unsettled = self.holder.is_unsettled, True
             self.session.wait(lambda: len(answers) == len(calls) or not self.holder.slots)
             self.check_open()  # A signal handler may have closed it.
-            self.interrupted = before
+            self.holder.is_unsettled = before
         self.session.driver.show_warnings()
         return [answers[index] for index in indices]
 

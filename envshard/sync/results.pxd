@@ -1,6 +1,6 @@
 cimport cython
 
-from envshard.core.blocks cimport Holder, Inbox, Rows
+from envshard.core.blocks cimport Inbox, Rows
 from envshard.wire.blocks cimport Frame
 from envshard.wire.layouts cimport Layout
 from envshard.wire.native cimport Buffer, Places, copy_array, unpack_scores
@@ -27,13 +27,12 @@ cdef class Results(Inbox):
     cdef readonly dict errors, losses, finals
     cdef readonly Store observations
     cdef readonly Py_ssize_t count
-    cdef public bint takes_array
+    cdef public bint merges_infos
     cdef Store _infos
     cdef set _with_info
     cdef object _everyone
     cdef Buffer _scores
 
-    cpdef bint load_all(self, Holder holder, object batch) except -1
     cpdef expect(self, list indices)
     cpdef put(self, Rows rows, Frame reply)
     cdef bint takes_in_place(self, Frame reply) except -1
@@ -41,6 +40,8 @@ cdef class Results(Inbox):
     cpdef put_restart(self, Rows rows, Frame reply)
     cpdef bint are_all_ready(self) except -1
     cpdef tuple whole_batch(self)
+    @cython.locals(batch=tuple)
+    cdef tuple take_whole(self, list indices, list receipts)
     cpdef tuple receipt(self, list indices)
     cpdef hand_over(self, object indices)
     cdef _put_infos(self, Rows rows, Frame reply)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from envshard.core.blocks import Holder, Inbox, Rows
+from envshard.core.blocks import Inbox, Rows
 from envshard.errors import EnvError, EpisodeLost
 from envshard.sync.infos import plan_merge
 from envshard.wire import columns, values
@@ -89,9 +89,7 @@ class Store:
 class Results(Inbox):
     def __init__(self, count: int) -> None:
         self.count = count
-        self.takes_array = (
-            False  # Whether a batch of actions is an array, with a row for each slot.
-        )
+        self.merges_infos = False  # If so, each slot is also one row.
         self.owed = _NOBODY  # Sent, and not yet handed to the caller.
         self._everyone = frozenset(range(count))
         self.ready: list[int] = []  # Of those, the ones that have ended, in the order of arrival.
@@ -103,12 +101,6 @@ class Results(Inbox):
         self._with_info: set[int] = set()  # The rows whose latest info is the one in the store.
         self._scores = Buffer(count * _SCORE_BYTES)
         self.score_rows = np.frombuffer(self._scores.view(0, self._scores.size), SCORE)
-
-    def load_all(self, holder: Holder, batch: Any) -> bool:
-        """Whether all slots are free, and the holder has loaded this array as their actions."""
-        if self.owed or not self.takes_array or not holder.slots:
-            return False
-        return holder.actions.load_array(batch) and holder.actions.count == self.count
 
     def expect(self, indices: list[int]) -> None:
         if len(indices) == self.count:
@@ -186,7 +178,7 @@ class Results(Inbox):
 
     def whole_batch(self) -> Batch | None:
         """All rows' results, with merged infos, if they lie in columns and need no other care."""
-        if len(self.ready) < self.count:
+        if not self.merges_infos or len(self.ready) < self.count:
             return None
         observe, plan = self.observations.plan(), None
         if observe is None or self.finals or self.losses or self.errors:
@@ -197,6 +189,14 @@ class Results(Inbox):
                 return None
         rewards, terminated, truncated = unpack_scores(self._scores)
         return follow(observe), rewards, terminated, truncated, {} if plan is None else follow(plan)
+
+    def take_whole(self, indices: list[int], receipts: list[Receipt]) -> Batch | None:
+        """Hands the `whole_batch` over, if there is one."""
+        if (batch := self.whole_batch()) is None or not self.owed:
+            return None
+        receipts.append((indices, None))
+        self.hand_over(indices)
+        return batch
 
     def receipt(self, indices: list[int]) -> Receipt:
         """What `take_back` needs, if these are handed over next."""

@@ -25,10 +25,10 @@ cdef class Session:
 
     cdef object _enter(self)
     @cython.locals(driver=Driver, results=Results)
-    cdef bint _hurry(self, Holder holder, list indices) except -1
+    cdef bint _hurry(self, Holder holder, list indices, object actions) except -1
     cdef _leave(self, object thread)
-    @cython.locals(results=Results, driver=Driver, began=double, is_sent=bint, batch=tuple)
-    cpdef tuple step(self, Holder holder, list indices, bint merges_infos, list receipts)
+    @cython.locals(results=Results, driver=Driver, began=double, is_sent=bint)
+    cpdef tuple step(self, Holder holder, list indices, object actions, object load, list receipts)
     @cython.locals(
         driver=Driver, began=double, now=double, deadline=double, left=double, expired=bint,
         is_done=bint,

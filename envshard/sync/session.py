@@ -67,34 +67,38 @@ class Session:
         return is_done
 
     def step(
-        self, holder: Holder, indices: list[int], merges_infos: bool, receipts: list[Receipt]
+        self,
+        holder: Holder,
+        indices: list[int],
+        actions: Any,
+        load: Callable[[list[int], Any], None],
+        receipts: list[Receipt],
     ) -> Batch | None:
-        """Steps all of a vector's slots with the actions that it has loaded, and waits for them.
+        """Steps all of a vector's slots, and waits for them. `load` gives the holder the actions.
 
         Returns None, and leaves the results ready, if they need more care than `whole_batch`'s.
         """
-        driver, results, began = self.driver, holder.inbox, monotonic()
-        is_sent = self._was_brief and began < driver.wake_at and self._hurry(holder, indices)
+        results: Results = holder.inbox
+        driver, began = self.driver, monotonic()
+        is_sent = (
+            self._was_brief and began < driver.wake_at and self._hurry(holder, indices, actions)
+        )
         if is_sent and results.are_all_ready():
             self.waited_seconds += monotonic() - began
-        else:
-            thread = self._enter()
-            try:
-                if not is_sent:
-                    driver.flights.step(holder, indices)
-                    results.expect(indices)
-                driver.flush()
-                self.waited_seconds += monotonic() - began
-                self._has_flushed = self._wait(None, results, _FOREVER)
-            finally:
-                self._leave(thread)
+            return results.take_whole(indices, receipts)
+        thread = self._enter()
+        try:
+            if not is_sent:
+                load(indices, actions)
+                driver.flights.step(holder, indices)
+                results.expect(indices)
+            driver.flush_steps()
+            self.waited_seconds += monotonic() - began
+            self._has_flushed = self._wait(None, results, _FOREVER)
             self._was_brief = _IS_COMPILED and monotonic() - began < _BRIEF_SECONDS
-        batch: Batch | None = results.whole_batch() if merges_infos else None
-        if batch is None or not results.owed:
-            return None
-        receipts.append(results.receipt(indices))
-        results.hand_over(indices)
-        return batch
+            return results.take_whole(indices, receipts)
+        finally:
+            self._leave(thread)
 
     def tend(self) -> None:
         """Take what has come, for the keeper, while nobody else uses the pool."""
@@ -139,21 +143,22 @@ class Session:
             if thread == self._main_thread:
                 deferral.end()
 
-    def _hurry(self, holder: Holder, indices: list[int]) -> bool:
+    def _hurry(self, holder: Holder, indices: list[int], actions: Any) -> bool:
         """Sends a brief step, and takes the replies that need only the data plane.
 
         Deferring signal handlers costs a tenth of such a step. Python runs them only between
         bytecodes, so this goes without: it is called only when compiled, and calls nothing that is
         not. Returns False if it has done nothing. What it leaves is for `_wait`.
         """
-        driver = self.driver
-        if self._inside or not driver.can_hurry(holder, indices) or not self._acquire(False):
+        driver, results = self.driver, holder.inbox
+        if self._inside or results.owed or not holder.actions.load_alike(actions):
+            return False
+        if not (driver.can_hurry(holder, indices) and self._acquire(False)):
             return False
         self._hurrier = get_ident()
         try:
             self.uses += 1
             driver.flights.step(holder, indices)
-            results = holder.inbox
             results.expect(indices)
             driver.hurry(holder, _BRIEF_SECONDS)
         finally:

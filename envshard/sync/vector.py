@@ -45,8 +45,8 @@ class RemoteVectorEnv(VectorEnv[Any, Any, Any]):
         self._settings = replace(settings, rows=[], read_only=self._read_only)
         self._merges_infos, self._flights = settings.merge_infos, held.session.core.flights
         slots_are_rows = held.holder.kind is Kind.VECTOR
-        self._results.takes_array = slots_are_rows and self._splitter.takes_array
-        self._merges_columns = slots_are_rows and settings.merge_infos
+        self._takes_array = slots_are_rows and self._splitter.takes_array
+        self._results.merges_infos = slots_are_rows and settings.merge_infos
         self._loaded, self._warnings = held.holder.actions, held.session.core.slots.warnings
         self._receipts: list[Receipt] = []  # Of results that are on their way to the caller.
 
@@ -79,11 +79,10 @@ class RemoteVectorEnv(VectorEnv[Any, Any, Any]):
             self._receipts = []
 
     def step(self, actions: Any) -> Batch:
-        if self._held.interrupted or not self._results.load_all(self._holder, actions):
-            self._load(self._all, actions)
+        outer = self._receipts  # A signal handler may step in the middle of a step.
         receipts = self._receipts = []
         try:
-            batch = self._session.step(self._holder, self._all, self._merges_columns, receipts)
+            batch = self._session.step(self._holder, self._all, actions, self._load, receipts)
             if batch is None:
                 with self._session:
                     batch = self._take(self._all, True, receipts)
@@ -94,7 +93,7 @@ class RemoteVectorEnv(VectorEnv[Any, Any, Any]):
             self._keep_for_recv(receipts, error)
             raise
         finally:
-            self._receipts = []
+            self._receipts = outer
 
     def async_reset(self, seed: Any = None, options: Any = None, env_id: Any = None) -> None:
         """Start resets, for `recv` to return. Lists hold one value for each of `env_id`."""
@@ -107,8 +106,8 @@ class RemoteVectorEnv(VectorEnv[Any, Any, Any]):
     def send(self, actions: Any, env_id: Any = None) -> None:
         """Start steps, for `recv` to return. `actions` has one row for each of `env_id`."""
         slots = self._slots_for(env_id)
-        self._load(slots, actions)
         with self._session:
+            self._load(slots, actions)
             self._flights.step(self._holder, slots)
             self._results.expect(slots)
 
@@ -216,7 +215,7 @@ class RemoteVectorEnv(VectorEnv[Any, Any, Any]):
     def _batch(self, slots: list[int], whole: bool) -> Batch:
         """These slots' results, in rows of their own or, if `whole`, among those of all envs."""
         results, rows = self._results, None if whole else slots
-        if self._merges_infos and len(slots) == self.num_envs and (batch := results.whole_batch()):
+        if len(slots) == self.num_envs and (batch := results.whole_batch()):
             return batch
         column = results.observations.get(rows)
         plan = self._joiner.plan(column, whole) if type(column) is columns.Packed else None
@@ -255,17 +254,16 @@ class RemoteVectorEnv(VectorEnv[Any, Any, Any]):
             raise UsageError(f"envs {busy} have a result that was not taken; call recv or reset")
 
     def _load(self, slots: list[int], actions: Any) -> None:
-        """Gives the holder the actions for these slots, which must be free to take them."""
-        if self._results.owed or not self._holder.slots:
+        """Gives the holder these slots' actions. Call it in the session, so that no signal handler
+        replaces them, and Gymnasium takes no handler's error for a bad action."""
+        holder, loaded = self._holder, self._loaded
+        if self._results.owed or holder.is_unsettled or not holder.slots:
             self._check_idle(slots)
-        loaded = self._loaded
-        if self._held.interrupted or not (self._results.takes_array and loaded.load_array(actions)):
-            # In the session, since Gymnasium would take a signal handler's error for a bad action.
-            with self._session:
-                column = self._actions(slots, actions)
-                if self._held.interrupted:
-                    self._held.settle(slots)
-                loaded.load(column)
+            if holder.is_unsettled:
+                self._held.settle(slots)
+                self._check_idle(slots)
+        if not (self._takes_array and loaded.load_array(actions)):
+            loaded.load(self._actions(slots, actions))
         if loaded.count != len(slots):
             raise ValueError(f"got {loaded.count} actions for {len(slots)} envs")
 

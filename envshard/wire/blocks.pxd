@@ -38,6 +38,6 @@ cpdef stamp(Buffer frame, uint64_t seq, int flags)
 cpdef append_start(Buffer frame, Py_ssize_t row, bytes start, uint64_t checksum)
 
 @cython.locals(
-    result=Result, layout=Layout, info_layout=Layout, begun=list, events=list, tail=bytes, frame=Buffer, at=Py_ssize_t, has_infos=bint
+    result=Result, row_bytes=int64_t, layout=Layout, info_layout=Layout, begun=list, events=list, tail=bytes, frame=Buffer, at=Py_ssize_t, has_infos=bint
 )
 cpdef object write_reply(uint64_t seq, bytes numbers, list results)

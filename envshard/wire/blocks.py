@@ -111,6 +111,8 @@ def write_reply(seq: int, numbers: bytes, results: list[Result]) -> Message:
             result.event.at = at
             events.append(result.event)
     frame, has_infos = Buffer(), info_layout is not EMPTY_DICT
+    row_bytes = 2 * _NUMBER_BYTES + _SCORE_BYTES + info_layout.width
+    frame.reserve(512 + len(results) * (row_bytes + layout.width * (layout.width <= _LARGE_RECORD)))
     append_head(frame, seq, numbers, layout.name, info_layout.name if has_infos else b"")
     append_scores(frame, results)
     for at in begun:

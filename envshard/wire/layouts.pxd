@@ -1,10 +1,11 @@
 cimport cython
 
-from envshard.wire.native cimport Buffer, pack_array, pack_float, unpack_arrays, unpack_scalars
+from envshard.wire.native cimport Buffer, pack_array, pack_float, pack_floats, unpack_arrays, unpack_scalars
 
 cdef class Layout:
     cdef public bytes name, header
     cdef readonly Py_ssize_t width
+    cdef readonly object float_kind
 
     cpdef bytes pack(self, object value)
     cpdef list unpack(self, Buffer data, Py_ssize_t at, Py_ssize_t count)
@@ -22,7 +23,6 @@ cdef class Array(Leaf):
 
 cdef class Scalar(Leaf):
     cdef object _type
-    cdef bint _is_float64
 
     cpdef bytes pack(self, object value)
     cpdef list unpack(self, Buffer data, Py_ssize_t at, Py_ssize_t count)
@@ -42,6 +42,7 @@ cdef class Tuple(Layout):
 
 cdef class Dict(Tuple):
     cdef readonly list keys
+    cdef list _floats
 
     @cython.locals(given=dict, members=list)
     cpdef bytes pack(self, object value)

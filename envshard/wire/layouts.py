@@ -6,6 +6,7 @@ own. So a value comes out of its record exactly as it went in.
 
 import math
 import struct
+import sys
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
@@ -15,7 +16,14 @@ import numpy as np
 
 from envshard.errors import ProtocolError
 from envshard.wire import MAX_MESSAGE_BYTES, check_size, values
-from envshard.wire.native import Buffer, pack_array, pack_float, unpack_arrays, unpack_scalars
+from envshard.wire.native import (
+    Buffer,
+    pack_array,
+    pack_float,
+    pack_floats,
+    unpack_arrays,
+    unpack_scalars,
+)
 
 Bytes = bytes | bytearray | memoryview
 Description = tuple[Any, ...]
@@ -36,6 +44,7 @@ class Layout:
         check_size(width, "a record", ValueError)
         self.name = b""  # The description, as it travels.
         self.width = width
+        self.float_kind: type | None = None  # Its type, if it is one little-endian double.
         self.header = b""  # If not empty, `header + record` is the value as `values.encode` has it.
 
     def pack(self, value: Any) -> bytes | None:
@@ -90,14 +99,14 @@ class Scalar(Leaf):
 
     def __init__(self, dtype: np.dtype[Any]) -> None:
         super().__init__(dtype)
-        self._type, self._is_float64 = dtype.type, dtype.str == "<f8"
+        self._type, self.float_kind = dtype.type, np.float64 if dtype.str == "<f8" else None
         if self._type is not np.float64:  # That one has an encoding of its own.
             self.header = values.array_header(dtype, None)
 
     def pack(self, value: Any) -> bytes | None:
         if type(value) is not self._type:
             return None
-        record: bytes = pack_float(value) if self._is_float64 else value.tobytes()
+        record: bytes = pack_float(value) if self.float_kind is not None else value.tobytes()
         return record
 
     def members(self, view: Any, count: int) -> list[Any]:
@@ -113,6 +122,7 @@ class Number(Leaf):
     def __init__(self, kind: type, code: str) -> None:
         super().__init__(np.dtype(code))
         self._type, self._to_bytes = kind, struct.Struct(code).pack
+        self.float_kind = float if kind is float else None
 
     def pack(self, value: Any) -> bytes | None:
         try:
@@ -156,11 +166,16 @@ class Dict(Tuple):
         if len(keys) != len(parts) or not all(type(key) is str for key in keys):
             raise ValueError("a dict has a text key for each part")
         super().__init__(parts)
-        self.keys = list(keys)
+        self.keys = [*map(sys.intern, keys)]
+        # Most infos are all floats, which are packed in one go.
+        kinds: list[Any] = [part.float_kind for part in parts]
+        self._floats = None if None in kinds else kinds
 
     def pack(self, value: Any) -> bytes | None:
         if type(value) is not dict or len(value) != len(self.keys):
             return None
+        if self._floats is not None:
+            return pack_floats(value, self.keys, self._floats)
         given = value
         members: list[Any] = []
         for key, member in given.items():

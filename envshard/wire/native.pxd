@@ -61,6 +61,7 @@ cpdef int append_records(Buffer target, list results, bint of_infos) except -1
 cpdef bint has_ending(Buffer source, Py_ssize_t at, Py_ssize_t count) except -1
 cpdef bytes pack_float(double value)
 cpdef bytes pack_array(object value, object dtype, tuple shape)
+cpdef bytes pack_floats(dict value, list keys, list kinds)
 cpdef list unpack_scalars(Buffer source, Py_ssize_t at, Py_ssize_t count, object dtype)
 cpdef list unpack_arrays(Buffer source, Py_ssize_t at, Py_ssize_t count, object like)
 cpdef tuple unpack_scores(Buffer source)

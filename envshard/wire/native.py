@@ -209,6 +209,13 @@ def pack_array(value: Any, dtype: Any, shape: tuple[int, ...]) -> bytes | None:
     return value.tobytes() if value.dtype is dtype or value.dtype == dtype else None
 
 
+def pack_floats(value: dict[Any, Any], keys: list[str], kinds: list[type]) -> bytes | None:
+    """The record of a dict with exactly these keys, whose values are floats of these types."""
+    members = [*value.values()]
+    fits = [*value] == keys and [*map(type, members)] == kinds
+    return struct.pack(f"<{len(keys)}d", *members) if fits else None
+
+
 def unpack_scalars(source: Buffer, at: int, count: int, dtype: Any) -> list[Any]:
     return [*np.frombuffer(source._memory, dtype, count, at).flat]
 

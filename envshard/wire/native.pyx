@@ -6,6 +6,7 @@ cimport numpy as cnp
 from cpython.buffer cimport PyBUF_SIMPLE, PyBuffer_Release, PyObject_GetBuffer
 from cpython.bytearray cimport PyByteArray_AS_STRING, PyByteArray_FromStringAndSize
 from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
+from cpython.float cimport PyFloat_AS_DOUBLE
 from cpython.mem cimport PyMem_Free, PyMem_Malloc
 from libc.string cimport memcmp, memcpy, memmove, memset
 
@@ -312,6 +313,21 @@ cpdef bytes pack_array(object value, object dtype, tuple shape):
     if not cnp.PyArray_IS_C_CONTIGUOUS(array):
         return value.tobytes()
     return PyBytes_FromStringAndSize(cnp.PyArray_BYTES(array), cnp.PyArray_NBYTES(array))
+
+
+cpdef bytes pack_floats(dict value, list keys, list kinds):
+    cdef Py_ssize_t at = 0, count = len(keys)
+    cdef double number
+    cdef bytes record = PyBytes_FromStringAndSize(NULL, 8 * count)
+    for key, member in value.items():
+        if at == count or type(member) is not kinds[at] or not isinstance(member, float):
+            return None
+        if key is not keys[at] and key != keys[at]:
+            return None
+        number = PyFloat_AS_DOUBLE(member)
+        memcpy(PyBytes_AS_STRING(record) + 8 * at, &number, 8)
+        at += 1
+    return record if at == count else None
 
 
 cpdef list unpack_scalars(Buffer source, Py_ssize_t at, Py_ssize_t count, object dtype):

@@ -6,7 +6,7 @@ import random
 import signal
 import sys
 import threading
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 
 import numpy as np
 import pytest
@@ -137,7 +137,7 @@ def test_a_handler_that_a_handler_sets_stays(pool):
 def test_wherever_a_handler_saves_the_checkpoint_is_from_before_the_step_or_has_its_results(pool):
     envs, saved, outcomes = pool.vector(2), [], set()
     with handling(lambda *_: saved.append(envs.save())):
-        for count in range(0, 400, 3):
+        for count in range(400):
             envs.reset()
             with signal_at_call(count):
                 envs.step([0, 0])
@@ -147,3 +147,23 @@ def test_wherever_a_handler_saves_the_checkpoint_is_from_before_the_step_or_has_
                         assert restored.recv()[0].tolist() == [1, 1]
                     outcomes.add(has_moved)
     assert outcomes == {False, True}
+
+
+def test_wherever_a_handler_steps_the_same_vector_no_step_takes_the_others_actions():
+    with envshard.local("tests.support.envs:Recorder", shards=1) as own:
+        envs, lengths = own.vector(2), set()
+
+        def step_too(*_):
+            with suppress(RuntimeError):  # The other step is in flight.
+                envs.step(np.array([2, 2]))
+
+        with handling(step_too):
+            for count in range(300):
+                envs.reset()
+                envs.step(np.array([0, 0]))
+                with signal_at_call(count):
+                    envs.step(np.array([1, 1]))
+                for actions in envs.get_attr("actions"):
+                    assert sorted(actions) in ([0, 1], [0, 1, 2])
+                    lengths.add(len(actions))
+    assert lengths == {2, 3}

@@ -80,6 +80,7 @@ class SimulatedDriver(Driver):
         self.wires, self._errands, self._world = {}, [], world
         self.flights, self._warnings = self.core.flights, self.core.slots.warnings
         self.waiter, self.wake_at = Waiter(self), 0.0  # So it flushes at every turn.
+        self._unread = []
         self._opener, self._posted, self._reported_keys = os.getpid(), deque(), set()
         self._always_readable, other_end = os.pipe()
         os.close(other_end)

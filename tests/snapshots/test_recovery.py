@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import threading
 from collections import Counter
 
 import gymnasium
@@ -13,7 +14,7 @@ import envshard
 from envshard import aio
 from envshard.core import journal
 from tests.support.compare import Twins, assert_same
-from tests.support.envs import Gate
+from tests.support.envs import Gate, Puppet
 from tests.support.shards import free_port, kill_worker, local_shard, until, wait_until
 from tests.support.stateful import stateful
 
@@ -243,3 +244,21 @@ def test_the_key_is_kept_for_the_user_alone_and_hidden_from_the_env(monkeypatch,
     path = tmp_path / "envshard/snapshot-key"
     assert path.stat().st_mode & 0o777 == 0o600
     assert "PATH" in variables and path.read_text().strip() not in str(variables)
+
+
+class Spoilable(Puppet):
+    def step(self, action):
+        self.lock = threading.Lock() if action == 1 else None  # A lock does not pickle.
+        return super().step(0)
+
+
+def test_a_snapshot_that_fails_costs_its_neighbour_nothing(shards):
+    shard = shards.start(f"{__name__}:Spoilable", "--snapshots", "step", "--no-replayable")
+    with envshard.connect(shard.url) as pool, pytest.warns(RuntimeWarning):
+        envs = pool.vector(2)
+        envs.reset()
+        envs.step([1, 0])
+        shard.kill_worker()
+        wait_until(lambda: pool.shards is not None and pool.stats.lost)
+        observations, _, _, truncated, _ = envs.step([0, 0])
+    assert truncated.tolist() == [True, False] and observations[1] == 2

@@ -155,6 +155,20 @@ class Sampler(gymnasium.Env):
         return self.observation_space.sample(), reward, *map(bool, ended), info
 
 
+class Recorder(gymnasium.Env):
+    """Keeps the actions of its episode."""
+
+    observation_space = action_space = gymnasium.spaces.Discrete(3)
+
+    def reset(self, *, seed=None, options=None):
+        self.actions = []
+        return 0, {}
+
+    def step(self, action):
+        self.actions.append(int(action))
+        return 0, 0.0, False, False, {}
+
+
 class Frames(gymnasium.Env):
     def __init__(self, size):
         self.observation_space = spaces.Box(0, 255, (size,), np.uint8)
