@@ -12,7 +12,7 @@ from gymnasium import spaces
 from gymnasium.vector import SyncVectorEnv
 
 import envshard
-from tests.support.compare import assert_same
+from tests.support.compare import Twins, assert_same
 from tests.support.envs import any_env
 from tests.support.shards import ENVIRON, ROOT
 
@@ -112,3 +112,12 @@ def test_a_native_vector_reuses_its_arrays_too():
         before = observations.copy()
         assert envs.step(np.zeros(4, int))[0] is observations
         assert not np.array_equal(observations, before)
+
+
+def test_action_arrays_may_change_their_dtype_and_strides_from_step_to_step(pool):
+    with Twins(pool, 4, {"id": "Pendulum-v1"}) as twins:
+        with pytest.raises(TypeError):
+            twins.remote.step(np.array(1.0))
+        wide = np.linspace(-1, 1, 8).reshape(4, 2)
+        for actions in (wide[:, :1], wide[:, 1:].astype("f4"), wide[::-1, :1], wide[:, :1] > 0):
+            twins.step(3, actions)

@@ -54,7 +54,6 @@ def test_recv_returns_the_first_results_and_leaves_the_rest_in_flight(pool):
     ("call", "error"),
     [
         (lambda envs: envs.step([0]), ValueError),
-        (lambda envs: envs.step(np.array(1.0)), TypeError),
         (lambda envs: envs.step([0, threading.Lock()]), TypeError),
         (lambda envs: envs.send([0, 0], env_id=[1, 1]), ValueError),
         (lambda envs: envs.send([0], env_id=[2]), ValueError),

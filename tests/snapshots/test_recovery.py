@@ -253,7 +253,7 @@ class Spoilable(Puppet):
 
 
 def test_a_snapshot_that_fails_costs_its_neighbour_nothing(shards):
-    shard = shards.start(f"{__name__}:Spoilable", "--snapshots", "step", "--no-replayable")
+    shard = shards.start(f"{__name__}:Spoilable", "--snapshots", "step", "--no-replay")
     with envshard.connect(shard.url) as pool, pytest.warns(RuntimeWarning):
         envs = pool.vector(2)
         envs.reset()
