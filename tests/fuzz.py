@@ -1,6 +1,7 @@
 """`make fuzz`: each of our parsers must refuse bad input with its own error, and nothing else.
 
-hack/fuzz builds the data plane with AddressSanitizer for it, in a copy of the source.
+Each is searched uncompiled, where atheris sees what an input covers. Those that reach C are then
+run again from the inputs found, on the data plane that hack/fuzz builds with AddressSanitizer.
 """
 
 import gzip
@@ -46,6 +47,7 @@ with atheris.instrument_imports(include=["envshard", "envpod"]):
     from envshard.wire import spaces as space_format
     from envshard.wire import values as value_format
     from envshard.wire.batches import Joiner
+    from envshard.wire.native import Buffer
 
 from tests.recovery.simulation import Wire, in_buffer, new_shard
 from tests.support.projects import write
@@ -230,7 +232,7 @@ def old_replies(data):
 
 
 def _as_frame(message):
-    frame = blocks.Buffer()
+    frame = Buffer()
     frame.append(message)
     return frame
 
@@ -278,21 +280,28 @@ def seeds():
     }
 
 
+def search(parser, corpus, **variables):
+    limits = f"-max_total_time={SECONDS}", f"-rss_limit_mb={MEMORY_MIB}", "-timeout=10"
+    flags = *limits, "-verbosity=0", "-print_final_stats=1", "-artifact_prefix=build/"
+    command = sys.executable, "-m", "tests.fuzz", "--run", parser.__name__, corpus, *flags
+    subprocess.check_call(command, env=os.environ | variables)
+
+
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     if sys.argv[1:2] == ["--run"]:
+        assert (compiled.STATE == "compiled") == ("libasan" in os.environ.get("LD_PRELOAD", ""))
         del sys.argv[1]
         atheris.Setup(sys.argv[1:], globals()[sys.argv[1]])
         atheris.Fuzz()
-    assert compiled.STATE == "compiled", compiled.STATE
     Path("build").mkdir(exist_ok=True)
     for parser, examples in seeds().items():
         if parser.__name__ in sys.argv[1:] or not sys.argv[1:]:
             with tempfile.TemporaryDirectory() as corpus:
                 for number, example in enumerate(examples):
                     Path(corpus, str(number)).write_bytes(example)
-                limits = f"-max_total_time={SECONDS}", f"-rss_limit_mb={MEMORY_MIB}", "-timeout=10"
-                flags = *limits, "-verbosity=0", "-print_final_stats=1", "-artifact_prefix=build/"
-                subprocess.check_call(
-                    [sys.executable, "-m", "tests.fuzz", "--run", parser.__name__, corpus, *flags]
-                )
+                search(parser, corpus)
+                if parser in (frames, request_frames, reply_frames, messages, old_replies, records):
+                    sanitized = {"LD_PRELOAD": os.environ["SANITIZER"], compiled.VARIABLE: ""}
+                    # Python's own allocator would hide small overruns.
+                    search(parser, corpus, **sanitized, PYTHONMALLOC="malloc")

@@ -14,7 +14,7 @@ import envshard
 from envshard import aio
 from envshard.core import journal
 from tests.support.compare import Twins, assert_same
-from tests.support.envs import Gate, Puppet
+from tests.support.envs import Gate, Recorder
 from tests.support.shards import free_port, kill_worker, local_shard, until, wait_until
 from tests.support.stateful import stateful
 
@@ -246,10 +246,10 @@ def test_the_key_is_kept_for_the_user_alone_and_hidden_from_the_env(monkeypatch,
     assert "PATH" in variables and path.read_text().strip() not in str(variables)
 
 
-class Spoilable(Puppet):
+class Spoilable(Recorder):
     def step(self, action):
         self.lock = threading.Lock() if action == 1 else None  # A lock does not pickle.
-        return super().step(0)
+        return len(self.actions), *super().step(action)[1:]
 
 
 def test_a_snapshot_that_fails_costs_its_neighbour_nothing(shards):
@@ -261,4 +261,4 @@ def test_a_snapshot_that_fails_costs_its_neighbour_nothing(shards):
         shard.kill_worker()
         wait_until(lambda: pool.shards is not None and pool.stats.lost)
         observations, _, _, truncated, _ = envs.step([0, 0])
-    assert truncated.tolist() == [True, False] and observations[1] == 2
+    assert truncated.tolist() == [True, False] and observations[1] == 1
