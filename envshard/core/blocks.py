@@ -380,8 +380,8 @@ class Flights:
             return
         reply = lane.reply
         reply.read_reply(data, at, stop)
-        block = self.find(lane, reply.seq)
-        if block is None:
+        block = self._blocks.get(reply.seq)
+        if block is None or block.lane is not lane:
             return  # A repeat, or from a former home.
         if not block.ops_at:
             raise ProtocolError("the shard answered a request that is no step with a result")

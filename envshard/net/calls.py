@@ -1,9 +1,11 @@
 """The system calls of a step. These are the plain twins of calls.pyx, which makes them from C."""
 
+import ctypes
 import os
 import select
 import socket
 import ssl
+import sys
 import time
 from collections.abc import Iterable
 from typing import Any
@@ -14,6 +16,7 @@ from envshard.wire.native import Buffer
 WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 
 monotonic = time.monotonic
+_get_cpu = ctypes.PyDLL(None).sched_getcpu if sys.platform == "linux" else lambda: -1
 
 
 def send(sock: socket.socket, fd: int, data: Buffer) -> int:
@@ -41,8 +44,8 @@ def await_readable(fd: int, timeout: float) -> None:
 
 
 def current_cpu() -> int:
-    """Python cannot tell, and -1 is no CPU's number."""
-    return -1
+    """It is -1, which is no CPU's number, where the system does not tell."""
+    return int(_get_cpu())
 
 
 class Waiter:

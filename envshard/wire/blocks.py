@@ -156,8 +156,8 @@ class Frame:
 
     def read_request(self, data: Buffer, at: int, stop: int) -> None:
         self._read_head(data, at, stop)
-        self.ops_at = self._skip(self.count)
-        self.records_at = self._skip(self.count * self.layout.width)
+        self.ops_at = self._skip(self.count * (1 + self.layout.width))
+        self.records_at = self.ops_at + self.count
         self.listed = self.loose = None
         if self._at < stop:
             self.listed, self.loose = self._decode_tail(_request_tail)
@@ -169,16 +169,16 @@ class Frame:
 
     def read_reply(self, data: Buffer, at: int, stop: int) -> None:
         self._read_head(data, at, stop)
-        self.scores_at = self._skip(self.count * _SCORE_BYTES)
-        self.checksums_at = self._skip(self.count * _NUMBER_BYTES)
+        self.scores_at = self._skip(self.count * (_SCORE_BYTES + _NUMBER_BYTES))
+        self.checksums_at = self.scores_at + self.count * _SCORE_BYTES
         self.starts_at = self._at
         while self._at < self.starts_at + self.starts_size:
             start = self._skip(_START_BYTES)
             self._skip(data.read(start + 4, 4))
             if data.read(start, 4) >= self.count or self._at > self.starts_at + self.starts_size:
                 raise ProtocolError("malformed message: a start is for no slot, or is truncated")
-        self.infos_at = self._skip(self.count * self.info_layout.width)
-        self.records_at = self._skip(self.count * self.layout.width)
+        self.infos_at = self._skip(self.count * (self.info_layout.width + self.layout.width))
+        self.records_at = self.infos_at + self.count * self.info_layout.width
         self.events = self.loose = self.loose_infos = None
         if self._at < stop:
             self.events, self.loose, self.loose_infos = self._decode_tail(_reply_tail)

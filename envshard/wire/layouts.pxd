@@ -1,11 +1,11 @@
 cimport cython
 
-from envshard.wire.native cimport Buffer, pack_array, pack_float, pack_floats, unpack_arrays, unpack_scalars
+from envshard.wire.native cimport Buffer, NumberPacker, pack_array, unpack_arrays, unpack_scalars
 
 cdef class Layout:
     cdef public bytes name, header
     cdef readonly Py_ssize_t width
-    cdef readonly object float_kind
+    cdef readonly object kind
 
     cpdef bytes pack(self, object value)
     cpdef list unpack(self, Buffer data, Py_ssize_t at, Py_ssize_t count)
@@ -22,13 +22,11 @@ cdef class Array(Leaf):
     cpdef list unpack(self, Buffer data, Py_ssize_t at, Py_ssize_t count)
 
 cdef class Scalar(Leaf):
-    cdef object _type
-
     cpdef bytes pack(self, object value)
     cpdef list unpack(self, Buffer data, Py_ssize_t at, Py_ssize_t count)
 
 cdef class Number(Leaf):
-    cdef object _type, _to_bytes
+    cdef object _to_bytes
 
     cpdef bytes pack(self, object value)
 
@@ -42,7 +40,7 @@ cdef class Tuple(Layout):
 
 cdef class Dict(Tuple):
     cdef readonly list keys
-    cdef list _floats
+    cdef NumberPacker _numbers
 
     @cython.locals(given=dict, members=list)
     cpdef bytes pack(self, object value)

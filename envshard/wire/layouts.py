@@ -18,9 +18,8 @@ from envshard.errors import ProtocolError
 from envshard.wire import MAX_MESSAGE_BYTES, check_size, values
 from envshard.wire.native import (
     Buffer,
+    NumberPacker,
     pack_array,
-    pack_float,
-    pack_floats,
     unpack_arrays,
     unpack_scalars,
 )
@@ -44,7 +43,7 @@ class Layout:
         check_size(width, "a record", ValueError)
         self.name = b""  # The description, as it travels.
         self.width = width
-        self.float_kind: type | None = None  # Its type, if it is one little-endian double.
+        self.kind: Any = None  # The type of its values, if each is a single number.
         self.header = b""  # If not empty, `header + record` is the value as `values.encode` has it.
 
     def pack(self, value: Any) -> bytes | None:
@@ -99,14 +98,14 @@ class Scalar(Leaf):
 
     def __init__(self, dtype: np.dtype[Any]) -> None:
         super().__init__(dtype)
-        self._type, self.float_kind = dtype.type, np.float64 if dtype.str == "<f8" else None
-        if self._type is not np.float64:  # That one has an encoding of its own.
+        self.kind = dtype.type
+        if self.kind is not np.float64:  # That one has an encoding of its own.
             self.header = values.array_header(dtype, None)
 
     def pack(self, value: Any) -> bytes | None:
-        if type(value) is not self._type:
+        if type(value) is not self.kind:
             return None
-        record: bytes = pack_float(value) if self.float_kind is not None else value.tobytes()
+        record: bytes = value.tobytes()
         return record
 
     def members(self, view: Any, count: int) -> list[Any]:
@@ -121,12 +120,11 @@ class Number(Leaf):
 
     def __init__(self, kind: type, code: str) -> None:
         super().__init__(np.dtype(code))
-        self._type, self._to_bytes = kind, struct.Struct(code).pack
-        self.float_kind = float if kind is float else None
+        self.kind, self._to_bytes = kind, struct.Struct(code).pack
 
     def pack(self, value: Any) -> bytes | None:
         try:
-            return self._to_bytes(value) if type(value) is self._type else None
+            return self._to_bytes(value) if type(value) is self.kind else None
         except struct.error:  # An integer of more than 64 bits.
             return None
 
@@ -167,15 +165,16 @@ class Dict(Tuple):
             raise ValueError("a dict has a text key for each part")
         super().__init__(parts)
         self.keys = [*map(sys.intern, keys)]
-        # Most infos are all floats, which are packed in one go.
-        kinds: list[Any] = [part.float_kind for part in parts]
-        self._floats = None if None in kinds else kinds
+        are_numbers = all(each.kind is not None and each.width <= 8 for each in parts)
+        self._numbers = (
+            NumberPacker(self.keys, [each.kind for each in parts]) if are_numbers else None
+        )
 
     def pack(self, value: Any) -> bytes | None:
         if type(value) is not dict or len(value) != len(self.keys):
             return None
-        if self._floats is not None:
-            return pack_floats(value, self.keys, self._floats)
+        if self._numbers is not None:
+            return self._numbers.pack(value)
         given = value
         members: list[Any] = []
         for key, member in given.items():

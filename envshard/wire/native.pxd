@@ -47,6 +47,14 @@ cdef class Result:
     cpdef uint64_t extend_checksum(self, uint64_t before, bytes header, bytes encoded) except? 0xDEAD
 
 @cython.final
+cdef class NumberPacker:
+    cdef list _keys, _kinds
+    cdef bytes _widths
+    cdef Py_ssize_t _size
+
+    cpdef bytes pack(self, dict value)
+
+@cython.final
 cdef class GeneratorState:
     cdef object _bits
     cdef void *_state
@@ -59,9 +67,7 @@ cpdef int append_websocket_header(Buffer target, int opcode, uint64_t length, bi
 cpdef int append_scores(Buffer target, list results) except -1
 cpdef int append_records(Buffer target, list results, bint of_infos) except -1
 cpdef bint has_ending(Buffer source, Py_ssize_t at, Py_ssize_t count) except -1
-cpdef bytes pack_float(double value)
 cpdef bytes pack_array(object value, object dtype, tuple shape)
-cpdef bytes pack_floats(dict value, list keys, list kinds)
 cpdef list unpack_scalars(Buffer source, Py_ssize_t at, Py_ssize_t count, object dtype)
 cpdef list unpack_arrays(Buffer source, Py_ssize_t at, Py_ssize_t count, object like)
 cpdef tuple unpack_scores(Buffer source)

@@ -12,13 +12,13 @@ MARK = 0xC1  # A frame's first byte, with which no MessagePack begins.
 SCORE = np.dtype([("reward", "<f8"), ("terminated", "?"), ("truncated", "?")])
 
 _SMALL_BYTES = 2**12
+_NOTHING = memoryview(bytearray())
 _ARRAY = np.ndarray
 _pack_score = struct.Struct("<d??").pack
+_CODES = {np.dtype("<" + code).str[1:]: code for code in "?bBhHiIqQefd"}
 _HEAD = struct.Struct("<BBxxIQIII")
 _score, _checksum = attrgetter("score"), attrgetter("checksum")
 _record, _info_record = attrgetter("record"), attrgetter("info_record")
-
-pack_float: Any = struct.Struct("<d").pack
 
 
 class Buffer:
@@ -28,14 +28,15 @@ class Buffer:
 
     def __init__(self, size: int = 0) -> None:
         """It begins with this many zeros."""
-        self._memory = memoryview(bytearray(size))
+        self._memory = memoryview(bytearray(size)) if size else _NOTHING
         self.size = self.capacity = size
 
     def reserve(self, capacity: int) -> None:
         if capacity > self.capacity:
             self.capacity = max(capacity, 2 * self.capacity, 256)
             larger = memoryview(bytearray(self.capacity))
-            larger[: self.size] = self._memory[: self.size]
+            if self.size:
+                larger[: self.size] = self._memory[: self.size]
             self._memory = larger
 
     def resize(self, size: int) -> None:
@@ -101,11 +102,14 @@ class Places:
 
     def gather(self, target: Buffer, source: Buffer, at: int, width: int) -> None:
         """Appends these rows of the column that begins at `at` in `source`."""
-        if self._rows is None or not width:
-            at += self._first * width
-            target.append(source._memory[at : at + self.count * width])
-        else:
+        if self._rows is not None and width:
             target.append(_records(source, at, width)[self._rows].tobytes())
+            return
+        first, size, at = target.size, self.count * width, at + self._first * width
+        if first + size > target.capacity:
+            target.reserve(first + size)
+        target._memory[first : first + size] = source._memory[at : at + size]
+        target.size = first + size
 
     def scatter(self, target: Buffer, source: Buffer, at: int, width: int) -> None:
         """Fills these rows of `target` with the records that begin at `at` in `source`."""
@@ -209,13 +213,6 @@ def pack_array(value: Any, dtype: Any, shape: tuple[int, ...]) -> bytes | None:
     return value.tobytes() if value.dtype is dtype or value.dtype == dtype else None
 
 
-def pack_floats(value: dict[Any, Any], keys: list[str], kinds: list[type]) -> bytes | None:
-    """The record of a dict with exactly these keys, whose values are floats of these types."""
-    members = [*value.values()]
-    fits = [*value] == keys and [*map(type, members)] == kinds
-    return struct.pack(f"<{len(keys)}d", *members) if fits else None
-
-
 def unpack_scalars(source: Buffer, at: int, count: int, dtype: Any) -> list[Any]:
     return [*np.frombuffer(source._memory, dtype, count, at).flat]
 
@@ -234,6 +231,25 @@ def unpack_scores(source: Buffer) -> tuple[Any, Any, Any]:
 
 def copy_array(view: Any) -> Any:
     return view.copy()
+
+
+class NumberPacker:
+    """Packs a dict of single numbers, as most infos are, in one go."""
+
+    def __init__(self, keys: list[str], kinds: list[type]) -> None:
+        self._keys, self._kinds = keys, kinds
+        dtypes = [np.dtype(np.int64 if kind is int else kind) for kind in kinds]
+        self._pack = struct.Struct("<" + "".join(_CODES[each.str[1:]] for each in dtypes)).pack
+
+    def pack(self, value: dict[Any, Any]) -> bytes | None:
+        """None unless it has exactly these keys and types, and its integers fit."""
+        members = [*value.values()]
+        if [*value] != self._keys or [*map(type, members)] != self._kinds:
+            return None
+        try:
+            return self._pack(*members)
+        except struct.error:
+            return None
 
 
 class GeneratorState:

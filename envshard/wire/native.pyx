@@ -7,6 +7,7 @@ from cpython.buffer cimport PyBUF_SIMPLE, PyBuffer_Release, PyObject_GetBuffer
 from cpython.bytearray cimport PyByteArray_AS_STRING, PyByteArray_FromStringAndSize
 from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
 from cpython.float cimport PyFloat_AS_DOUBLE
+from cpython.long cimport PyLong_AsLongLongAndOverflow
 from cpython.mem cimport PyMem_Free, PyMem_Malloc
 from libc.string cimport memcmp, memcpy, memmove, memset
 
@@ -25,6 +26,7 @@ cdef extern from "numpy/arrayobject.h":
     #endif
     """
     object PyArray_Scalar(void *source, cnp.dtype dtype, void *base)
+    void PyArray_ScalarAsCtype(object scalar, void *target)
 
 cnp.import_array()
 
@@ -302,10 +304,6 @@ cpdef bint has_ending(Buffer source, Py_ssize_t at, Py_ssize_t count) except -1:
     return False
 
 
-cpdef bytes pack_float(double value):
-    return PyBytes_FromStringAndSize(<char *>&value, 8)
-
-
 cpdef bytes pack_array(object value, object dtype, tuple shape):
     if not _is_like(value, dtype, shape):
         return None
@@ -313,21 +311,6 @@ cpdef bytes pack_array(object value, object dtype, tuple shape):
     if not cnp.PyArray_IS_C_CONTIGUOUS(array):
         return value.tobytes()
     return PyBytes_FromStringAndSize(cnp.PyArray_BYTES(array), cnp.PyArray_NBYTES(array))
-
-
-cpdef bytes pack_floats(dict value, list keys, list kinds):
-    cdef Py_ssize_t at = 0, count = len(keys)
-    cdef double number
-    cdef bytes record = PyBytes_FromStringAndSize(NULL, 8 * count)
-    for key, member in value.items():
-        if at == count or type(member) is not kinds[at] or not isinstance(member, float):
-            return None
-        if key is not keys[at] and key != keys[at]:
-            return None
-        number = PyFloat_AS_DOUBLE(member)
-        memcpy(PyBytes_AS_STRING(record) + 8 * at, &number, 8)
-        at += 1
-    return record if at == count else None
 
 
 cpdef list unpack_scalars(Buffer source, Py_ssize_t at, Py_ssize_t count, object dtype):
@@ -377,6 +360,46 @@ cpdef object copy_array(object view):
         for row in range(source.shape[0]):
             memcpy(into + row * width, cnp.PyArray_BYTES(source) + row * source.strides[0], width)
     return copy
+
+
+ctypedef union Number:
+    double real
+    long long integer
+    long double widest
+
+
+@cython.final
+cdef class NumberPacker:
+    def __cinit__(self, list keys, list kinds):
+        self._keys, self._kinds = keys, kinds
+        dtypes = [np.dtype(np.int64 if kind is int else kind) for kind in kinds]
+        self._widths = bytes([_number_width(dtype) for dtype in dtypes])
+        self._size = sum(self._widths)
+
+    cpdef bytes pack(self, dict value):
+        cdef bytes record = PyBytes_FromStringAndSize(NULL, self._size)
+        cdef char *into = PyBytes_AS_STRING(record)
+        cdef Py_ssize_t at = 0, count = len(self._widths)
+        cdef unsigned char width
+        cdef Number number
+        cdef int overflow = 0
+        for key, member in value.items():
+            if at == count or type(member) is not self._kinds[at]:
+                return None
+            if key is not self._keys[at] and key != self._keys[at]:
+                return None
+            if isinstance(member, float):
+                number.real = PyFloat_AS_DOUBLE(member)
+            elif isinstance(member, int):
+                number.integer = PyLong_AsLongLongAndOverflow(member, &overflow)
+            else:
+                PyArray_ScalarAsCtype(member, &number)
+            if overflow:
+                return None
+            width = self._widths[at]
+            memcpy(into, &number, width)
+            into, at = into + width, at + 1
+        return record if at == count else None
 
 
 ctypedef struct Pcg64:  # What `ctypes.state_address` points to.

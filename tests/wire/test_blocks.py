@@ -10,6 +10,7 @@ import xxhash
 from hypothesis import given
 from hypothesis import strategies as st
 
+from envshard.wire import layouts
 from envshard.wire.native import Buffer, GeneratorState, Places, Result
 from tests.support.strategies import seeded
 from tests.wire.test_stream import Peer, bystander, shard  # noqa: F401 (fixtures)
@@ -114,3 +115,13 @@ def test_a_generators_state_is_numpys_own_after_any_draw():
         state = generator.bit_generator.state
         words = [state["state"][name].to_bytes(16) for name in ("state", "inc")]
         assert reader.read() == (*words, state["has_uint32"], state["uinteger"])
+
+
+def test_a_dict_of_numbers_has_the_record_that_numpy_gives_each():
+    kinds = [np.dtype(code).type for code in "?bBhHiIlLefd"] + [int, float, bool]
+    info = {str(at): kind(at + 1) for at, kind in enumerate(kinds)}
+    layout, record = layouts.pack(info)
+    assert record == b"".join(np.array(each).tobytes() for each in info.values())
+    for other in ({"12": 2**63}, {"12": 1.0}, {"0": True}, {"more": 1}):
+        assert layout.pack(info | other) is None
+    assert layout.pack(dict(reversed(info.items()))) is None
