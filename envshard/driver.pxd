@@ -23,7 +23,8 @@ cdef class Driver:
     cpdef check_open(self)
     @cython.locals(stream=Stream)
     cpdef flush(self)
-    cdef flush_steps(self)
+    @cython.locals(last=int)
+    cdef flush_steps(self, double patience)
     @cython.locals(block=Block, lane=Lane, stream=Stream)
     cdef bint can_hurry(self, Holder holder, list indices) except -1
     @cython.locals(block=Block, stream=Stream, reader=FrameReader, deadline=double, has_message=bint)

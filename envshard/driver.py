@@ -113,12 +113,16 @@ class Driver:
         self.flights.stirred, self.wake_at = False, core.wake_at
         self._send()
 
-    def flush_steps(self) -> None:
-        """As `flush`, for a caller that has asked nothing of the control plane."""
+    def flush_steps(self, patience: float) -> None:
+        """As `flush`, for a caller that has asked nothing of the control plane.
+
+        A wake-up costs as much as a cheap step, and the last shard asked is the last to answer. So
+        it then waits for that one alone, for as long as it has `patience`.
+        """
         if self.flights.stirred or self._unread or monotonic() >= self.wake_at:
             self.flush()
-        else:
-            self._send()
+        elif (last := self._send()) >= 0 and patience and not self._writing:
+            await_readable(last, patience)
 
     def can_hurry(self, holder: Holder, indices: list[int]) -> bool:
         """Whether this step needs only the data plane, and sockets that C code can use."""
@@ -134,9 +138,8 @@ class Driver:
 
     def hurry(self, holder: Holder, patience: float) -> None:
         """Sends the holder's frames, and takes the plain replies that come in time."""
-        deadline, last = monotonic() + patience, self._send()
-        # A wake-up costs as much as a cheap step, and the last shard asked is the last to answer.
-        await_readable(last, patience)
+        deadline = monotonic() + patience
+        await_readable(self._send(), patience)
         for block in holder.blocks or ():
             stream = self._streams[block.lane]
             reader, has_message = stream.reader, stream.peek()

@@ -27,7 +27,7 @@ cdef class Session:
     @cython.locals(driver=Driver, results=Results)
     cdef bint _hurry(self, Holder holder, list indices, object actions) except -1
     cdef _leave(self, object thread)
-    @cython.locals(results=Results, driver=Driver, began=double, is_sent=bint)
+    @cython.locals(results=Results, driver=Driver, began=double, may_hurry=bint, is_sent=bint, is_alone=bint)
     cpdef tuple step(self, Holder holder, list indices, object actions, object load, list receipts)
     @cython.locals(
         driver=Driver, began=double, now=double, deadline=double, left=double, expired=bint,

@@ -14,6 +14,7 @@ from envshard.core.blocks import Holder
 from envshard.driver import Driver
 from envshard.errors import UsageError
 from envshard.net.calls import monotonic
+from envshard.net.stream import IS_UNIX
 from envshard.signals import deferral
 from envshard.sync.keeper import Keeper
 from envshard.sync.results import Batch, Receipt, Results
@@ -80,9 +81,8 @@ class Session:
         """
         results: Results = holder.inbox
         driver, began = self.driver, monotonic()
-        is_sent = (
-            self._was_brief and began < driver.wake_at and self._hurry(holder, indices, actions)
-        )
+        may_hurry = _IS_COMPILED and self._was_brief and began < driver.wake_at
+        is_sent = may_hurry and self._hurry(holder, indices, actions)
         if is_sent and results.are_all_ready():
             self.waited_seconds += monotonic() - began
             return results.take_whole(indices, receipts)
@@ -92,10 +92,11 @@ class Session:
                 load(indices, actions)
                 driver.flights.step(holder, indices)
                 results.expect(indices)
-            driver.flush_steps()
+            is_alone = len(self._inside) == 1  # Or the wait would hold up another thread.
+            driver.flush_steps(_BRIEF_SECONDS if self._was_brief and is_alone else 0)
             self.waited_seconds += monotonic() - began
             self._has_flushed = self._wait(None, results, _FOREVER)
-            self._was_brief = _IS_COMPILED and monotonic() - began < _BRIEF_SECONDS
+            self._was_brief = IS_UNIX and monotonic() - began < _BRIEF_SECONDS
             return results.take_whole(indices, receipts)
         finally:
             self._leave(thread)
