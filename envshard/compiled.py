@@ -18,6 +18,7 @@ MODULES = (
     "envpod.worker.hosts.serial",
     "envpod.worker.jobs",
     "envpod.worker.runner",
+    "envpod.worker.saving_runner",
     "envpod.worker.server",
     "envpod.worker.start",
     "envshard.core.blocks",

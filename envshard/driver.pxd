@@ -15,7 +15,8 @@ cdef class Driver:
     cdef public bint closed
     cdef public double wake_at
     cdef public long _opener
-    cdef object _source, _startup, _dialer, _woken, _waker
+    cdef readonly object _source
+    cdef object _startup, _dialer, _woken, _waker
     cdef dict _streams, _by_fd
     cdef set _writing
     cdef public list _unread

@@ -36,7 +36,7 @@ class SavingRunner(Runner):
 
     def advance(self, env: Any, order: Order, then_reset: bool) -> Result | m.SlotReply:
         began, self.is_handed_over = monotonic(), False
-        return self._with_snapshot(super().advance(env, order, then_reset), began)
+        return self._with_snapshot(Runner.advance(self, env, order, then_reset), began)
 
     async def run(self, order: Order, then_reset: bool = False) -> Result | m.SlotReply:
         began, self.is_handed_over, kind = monotonic(), False, type(order)
@@ -46,13 +46,14 @@ class SavingRunner(Runner):
             return m.Saved(0, 0, snapshot)
         if kind is m.Replay and m.LoadSnapshot in map(type, order.entries[:1]):
             return await self._load(order.entries[0])
-        return self._with_snapshot(await super().run(order, then_reset), began)
+        return self._with_snapshot(await Runner.run(self, order, then_reset), began)
 
     def _with_snapshot(self, reply: Result | m.SlotReply, began: float) -> Result | m.SlotReply:
-        if isinstance(reply, Result) and self._is_due(began):
-            reply.event = reply.event or m.Event(0, False)
-            reply.event.snapshot = self._take()
-        if type(reply) is m.Returned and reply.changed and self._is_due(began):
+        if isinstance(reply, Result):
+            if self._is_due(began):
+                reply.event = reply.event or m.Event(0, False)
+                reply.event.snapshot = self._take()
+        elif type(reply) is m.Returned and reply.changed and self._is_due(began):
             reply.snapshot = self._take()
         return reply
 
