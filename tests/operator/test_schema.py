@@ -1,3 +1,7 @@
+import re
+
+import yaml
+
 from tests.operator.sets import ROOT, SCHEMA
 
 REQUIRED = "env.id", "maxShards", "digest", "configMaps"
@@ -21,3 +25,16 @@ def test_the_reference_gives_each_setting_with_its_default():
             # A field that came after the first release has its default in the shard.
             default = field.get("default", "required" if path.endswith(REQUIRED) else "unset")
             assert str(default).lower() in row.lower()
+
+
+def test_the_stored_sets_have_every_field_of_their_release_and_the_schema_still_has_each():
+    def paths(value, prefix=""):
+        for name, part in value.items() if isinstance(value, dict) else ():
+            yield prefix + name
+            yield from paths(part, f"{prefix}{name}.")
+
+    stored = yaml.safe_load_all((ROOT / "tests/stored/0.4.0/sets.yaml").read_text())
+    held = {path for each in stored for path in paths(each["spec"])}
+    pinned = "\n".join(path.read_text() for path in ROOT.glob("tests/surface/surface*.txt"))
+    released = set(re.findall(r"^v1alpha1\.spec\.(\S+)", pinned, re.M))
+    assert released <= held and released <= dict(fields(SCHEMA["properties"]["spec"])).keys()

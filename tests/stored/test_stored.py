@@ -1,0 +1,44 @@
+"""What earlier releases stored opens whole. Other suites have the envs of other libraries."""
+
+import asyncio
+
+import gymnasium
+import pytest
+
+import envshard
+from tests.stored.cases import CASES, HERE, assert_goes_on, describe, stored
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "files"), stored("base"))
+def test_a_checkpoint_goes_on_as_its_original_did(name, files):
+    assert_goes_on("base", name, files)
+
+
+def test_an_episodes_checkpoint_goes_on_as_a_local_env_does():
+    local = gymnasium.make("FrozenLake-v1")
+    local.reset(seed=5)
+    wanted = [local.step(action)[0] for action in (0, 3, 3, 3)]
+
+    async def go_on(pool, path):
+        async with pool.restore(path.read_bytes()) as episode:
+            return [episode.observation] + [(await episode.step(3))[0] for _ in range(3)]
+
+    async def main():
+        async with envshard.aio.local("FrozenLake-v1", shards=1) as pool:
+            return [await go_on(pool, path) for path in HERE.glob("*/episode.bin")]
+
+    assert asyncio.run(main()) == [wanted] * 2
+
+
+@pytest.mark.parametrize("folder", [*HERE.glob("*/recording")], ids=lambda path: path.parent.name)
+def test_a_recording_tells_what_it_told_and_its_steps_can_be_opened(folder):
+    run = envshard.recording.open(folder)
+    assert [*map(describe, run)] == (folder / "episodes.txt").read_text().splitlines()
+
+    walks = [each for each in run if each.has_steps and str(each.observations[0]) == "start"]
+    with CASES["base"]["plain"].pool("never") as pool:
+        for each in (whole := [each for each in walks if each.length > 2]):
+            env = pool.restore(each.checkpoint(2))
+            assert env.step(each.actions[2])[:2] == (each.observations[3], each.rewards[2])
+    assert len(whole) >= 3
