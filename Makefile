@@ -2,12 +2,11 @@ PYTHON ?= python3
 BIN := .venv/bin
 HELM ?= helm
 FAULTS ?= 2000
-FIRST_RELEASE := 2d3fcaa
 # Compiling every file of every package takes minutes, and few of them are ever imported.
 INSTALL = -m pip install --quiet --no-compile
 PIP = $(INSTALL) --constraint constraints.txt
 PYTEST := -m pytest -q -n 3 --dist worksteal \
-	$(addprefix --ignore tests/,cluster compat libraries llm sandbox trainers peers)
+	$(addprefix --ignore tests/,cluster libraries llm sandbox soak trainers peers)
 
 # What Cython reads. After an edit of one of these, the next target compiles it again.
 TYPED := $(basename $(shell find envshard envpod -name '*.pxd'))
@@ -16,7 +15,7 @@ DATA_PLANE := $(wildcard $(foreach suffix,.py .pyx .pxd,$(addsuffix $(suffix),$(
 # The tests start hundreds of processes, and each would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-uncompiled test-slow test-cluster test-compat test-libraries test-trainers test-peers \
+.PHONY: demo test test-uncompiled test-slow test-cluster test-soak test-libraries test-trainers test-peers \
 	test-sandbox test-oldest lint soak fuzz \
 	bench bench-cluster constraints
 
@@ -39,7 +38,7 @@ lint: .venv/.dev
 	$(BIN)/lint-imports --no-cache
 	$(HELM) lint charts/envshard
 
-soak: .venv/.dev .venv-first/.installed
+soak: .venv/.dev
 	$(BIN)/python -m tests.soak --faults $(FAULTS)
 
 fuzz: .venv/.dev
@@ -49,8 +48,8 @@ fuzz: .venv/.dev
 test-cluster: .venv/.dev .venv-trainers/.ready
 	hack/test-cluster
 
-test-compat: .venv/.dev .venv-first/.installed
-	$(BIN)/pytest -q tests/compat
+test-soak: .venv/.dev
+	$(BIN)/pytest -q tests/soak
 
 # Torch's threads spin, which is many times slower on a busy machine.
 test-trainers: export OMP_NUM_THREADS := 1
@@ -77,7 +76,7 @@ test-oldest:
 		$$(sed -n '/^dependencies/,/^]/s/ *"\(.*\)>=\([^,"]*\).*/\1==\2/p' pyproject.toml)
 	.venv-oldest/bin/python $(PYTEST) -m 'not slow' --ignore tests/operator
 
-bench: .venv-peers/.bench .venv-first/.installed
+bench: .venv-peers/.bench
 	.venv-peers/bin/python -m benchmarks $(ONLY)
 
 bench-cluster: .venv/.dev
@@ -96,14 +95,6 @@ constraints:
 
 .venv/.dev: .venv/.base requirements/dev.txt
 	$(BIN)/python $(PIP) --editable '.[operator]' --requirement requirements/dev.txt
-	touch $@
-
-# The first release, from this repository's history.
-.venv-first/.installed:
-	$(PYTHON) -m venv --clear $(@D)
-	mkdir $(@D)/source
-	git archive $(FIRST_RELEASE) | tar -x -C $(@D)/source
-	$(@D)/bin/python $(PIP) $(@D)/source
 	touch $@
 
 # Trainers and peers bring hundreds of packages and pins of their own, so they are kept apart.

@@ -1,7 +1,4 @@
-"""Prints the calling thread's CPU time for a step, in µs, for each case that it reads.
-
-It is run as a script, so that an earlier release's Python finds its own `envshard`.
-"""
+"""Prints the calling thread's CPU time for a step, in µs, for each case that it reads."""
 
 import os
 import sys

@@ -4,7 +4,6 @@ import sys
 from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -37,36 +36,28 @@ def shards() -> None:
 
 
 def cpu() -> None:
-    """The client's own time, beside the first release's client on that release's shards."""
+    """The client's own time."""
     script = Path(__file__).with_name("client_cost.py")
-    first_python = script.parents[1] / ".venv-first/bin/python"
-    with (
-        running(sys.executable, script, ends_with_input=True) as now,
-        running(first_python, script, ends_with_input=True) as first,
-    ):
+    with running(sys.executable, script, ends_with_input=True) as client:
 
-        def ask(client: Any, *case: object) -> float:
+        def ask(*case: object) -> float:
             print(*case, file=client.stdin, flush=True)
             return float(client.stdout.readline())
 
         sizes = (1, 64), (8, 64), (8, 640), (8, 6400)
-        cases = {(who, *size, "plain"): 0 for size in sizes for who in (now, first)}
-        cases |= {(now, *size, way): 0 for size in sizes[1:3] for way in ("send", "dict")}
+        cases = {(*size, "plain"): 0 for size in sizes}
+        cases |= {(*size, way): 0 for size in sizes[1:3] for way in ("send", "dict")}
         costs = race({case: partial(ask, *case) for case in cases})
 
-    def slope(who: Any, low: tuple[int, int], high: tuple[int, int], span: int) -> Any:
-        return (np.array(costs[who, *high, "plain"]) - costs[who, *low, "plain"]) / span
-
-    for unit, arguments, target in (
-        ("env", ((8, 640), (8, 6400), 5760), "at most 0.20x"),
-        ("shard", ((1, 64), (8, 64), 7), "at most 0.50x"),
+    for unit, low, high, span in (
+        ("env", (8, 640), (8, 6400), 5760),
+        ("shard", (1, 64), (8, 64), 7),
     ):
-        ours, theirs = slope(now, *arguments), slope(first, *arguments)
-        row("idle envs", f"client's CPU time for a step, for each {unit}", ours, "{:.3g} µs")
-        row("", f"against 0.1.0 ({np.median(theirs):.3g} µs)", ours / theirs, "{:.2f}x", target)
+        slope = (np.array(costs[*high, "plain"]) - costs[*low, "plain"]) / span
+        row("idle envs", f"client's CPU time for a step, for each {unit}", slope, "{:.3g} µs")
     for size in sizes[1:3]:
         for way, name in (("send", "by `send(env_id=...)` and `recv`"), ("dict", "with a Dict")):
-            ratios = np.divide(costs[now, *size, way], costs[now, *size, "plain"])
+            ratios = np.divide(costs[*size, way], costs[*size, "plain"])
             work = f"{size[1]} idle envs on 8 shards"
             row(
                 work, f"client's CPU time {name}, against plain", ratios, "{:.2f}x", "at most 1.25x"

@@ -14,7 +14,7 @@ Tokens = Sequence[str]
 """There are none without auth, and two while the token is being rotated."""
 
 REFUSAL = f"the token is missing or wrong; send it as a Bearer token or in {TOKEN_HEADER}"
-NEEDS_TLS = "this server needs TLS: use https, or a client of release 0.4.0 or later"
+NEEDS_TLS = "this server needs TLS: use https"
 
 
 def is_authorized(headers: Iterable[tuple[str, str]], tokens: Tokens, caller: object) -> bool:

@@ -22,7 +22,7 @@ from envshard.cli.running import new_app, run_app
 from envshard.discovery import snapshot_key
 from envshard.discovery.local import listen
 from envshard.env_settings import EnvSettings, parse_names
-from envshard.errors import EnvError
+from envshard.errors import EnvError, StartFailure
 from envshard.net.stream import require_unix
 
 app = new_app("Serve envs. The token comes from ENVSHARD_TOKEN.")
@@ -65,7 +65,7 @@ def serve(
     except EnvError as error:
         if parent:  # It shows the error, so that many shards do not each print it.
             with suppress(OSError):
-                parent.sendall(json.dumps([str(error), error.remote_traceback]).encode())
+                parent.sendall(json.dumps(StartFailure.of(error)).encode())
             sys.exit(1)
         if path := os.environ.get("ENVSHARD_TERMINATION_LOG"):
             print(error.remote_traceback, end="", file=sys.stderr)

@@ -14,14 +14,18 @@ from importlib.util import spec_from_file_location
 from pathlib import Path
 
 MODULES = (
+    "envpod.worker.counts",
     "envpod.worker.host",
     "envpod.worker.hosts.serial",
     "envpod.worker.jobs",
     "envpod.worker.runner",
-    "envpod.worker.saving_runner",
+    "envpod.worker.stepper",
+    "envpod.worker.scheduler",
     "envpod.worker.server",
     "envpod.worker.start",
     "envshard.core.blocks",
+    "envshard.core.flights",
+    "envshard.core.rounds",
     "envshard.core.tape",
     "envshard.driver",
     "envshard.net.calls",
@@ -33,6 +37,7 @@ MODULES = (
     "envshard.wire.frames",
     "envshard.wire.layouts",
     "envshard.wire.native",
+    "envshard.wire.requests",
 )
 """Each has a `.pxd` beside it, which types it. They call each other in C, so it is all or none."""
 

@@ -1,6 +1,7 @@
 cimport cython
 
-from envshard.core.blocks cimport Block, Flights, Holder, Lane, take_messages
+from envshard.core.blocks cimport Block, Holder, Lane
+from envshard.core.flights cimport Flights, take_messages
 from envshard.net.calls cimport Waiter, await_readable, current_cpu, monotonic
 from envshard.net.stream cimport Stream
 from envshard.wire.frames cimport FrameReader

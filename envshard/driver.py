@@ -14,7 +14,9 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from envshard.core.blocks import Holder, take_messages
+from envshard.blob_file import BlobFile
+from envshard.core.blocks import Holder
+from envshard.core.flights import take_messages
 from envshard.core.link import Endpoint, Link, Order
 from envshard.core.pool import Core
 from envshard.dialer import Dialer
@@ -46,6 +48,7 @@ class Driver:
     def __init__(self, source: Source, options: PoolOptions) -> None:
         self.core = core = Core(
             options.wait_timeout,
+            BlobFile(),
             accepts_new_code=options.on_new_code == "warn",
             name=options.client_name(),
         )
@@ -134,7 +137,7 @@ class Driver:
             return False
         for block in holder.blocks:
             lane, stream = block.lane, self._streams.get(block.lane)
-            if stream is None or stream.fd < 0 or stream.unsent or lane.outbox or lane.old_shard:
+            if stream is None or stream.fd < 0 or stream.unsent or lane.outbox:
                 return False
         return True
 

@@ -7,6 +7,7 @@ The flags, their variables and the fields that `deploy` writes are made from thi
 import json
 import math
 import re
+import sys
 import typing
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -26,15 +27,15 @@ class About:
     least: float | None = None
     choices: dict[str, str] | None = None  # Each with its spelling in a spec.
     opposite: str | None = None  # The name of its flag, if that turns it off.
-    is_later: bool = False  # It came after the first release, so a spec leaves out its default.
+    is_optional: bool = False  # The CRD has no default for it, so a spec leaves its default out.
 
 
 def _seconds(field: str, help: str, least: float = 0.001) -> About:
     return About(field, help, "SECONDS", least)
 
 
-def _later(field: str, help: str, **rest: Any) -> About:
-    return About(field, help, is_later=True, **rest)
+def _optional(field: str, help: str, **rest: Any) -> About:
+    return About(field, help, is_optional=True, **rest)
 
 
 class EnvSettings(msgspec.Struct, frozen=True, kw_only=True):
@@ -48,7 +49,7 @@ class EnvSettings(msgspec.Struct, frozen=True, kw_only=True):
         int, About("slotsPerShard", "How many envs a shard holds at most.", least=1)
     ] = 1024
     slots_per_client: Annotated[
-        int | None, _later("slotsPerClient", "How many of them one client may hold.", least=1)
+        int | None, _optional("slotsPerClient", "How many of them one client may hold.", least=1)
     ] = None
     start_timeout: Annotated[float, _seconds("startTimeoutSeconds", "For making one env.")] = 600
     step_timeout: Annotated[float, _seconds("stepTimeoutSeconds", "For any other env call.")] = 60
@@ -65,25 +66,29 @@ class EnvSettings(msgspec.Struct, frozen=True, kw_only=True):
             "env.replayable", "Never run an action twice; lose the episode.", opposite="no_replay"
         ),
     ] = True
-    vectorized: Annotated[bool, _later("env.vectorized", "The env is a native vector env.")] = False
+    vectorized: Annotated[bool, _optional("env.vectorized", "The env is a native vector env.")] = (
+        False
+    )
     concurrency: Annotated[
         int | None,
-        _later("env.concurrency", "Env calls at once (default: 1; for an async env, all slots)."),
+        _optional(
+            "env.concurrency", "Env calls at once (default: 1; for an async env, all slots)."
+        ),
     ] = None
     snapshots: Annotated[
         str,
-        _later(
+        _optional(
             "env.snapshots",
             "When envs are saved for recovery.",
             choices={"never": "Never", "periodic": "Periodic", "step": "EveryStep"},
         ),
     ] = "never"
     reuse: Annotated[
-        bool, _later("env.reuse", "Make a fresh instance for each episode.", opposite="no_reuse")
+        bool, _optional("env.reuse", "Make a fresh instance for each episode.", opposite="no_reuse")
     ] = True
     isolation: Annotated[
         str,
-        _later(
+        _optional(
             "env.isolation",
             "Whether each instance has a process of its own.",
             choices={"none": "None", "process": "Process"},
@@ -91,24 +96,28 @@ class EnvSettings(msgspec.Struct, frozen=True, kw_only=True):
     ] = "none"
     instance_memory: Annotated[
         str | None,
-        _later("env.instanceMemory", "The most for an isolated instance.", metavar="SIZE"),
+        _optional("env.instanceMemory", "The most for an isolated instance.", metavar="SIZE"),
     ] = None
     sandbox: Annotated[
-        bool, _later("sandbox.enabled", "Serve only where a sandbox can be made.")
+        bool, _optional("sandbox.enabled", "Serve only where a sandbox can be made.")
     ] = False
     sandbox_images: Annotated[
         list[str],
-        _later("sandbox.images", "Repositories, or prefixes with /, for sandboxes.", metavar="a,b"),
+        _optional(
+            "sandbox.images", "Repositories, or prefixes with /, for sandboxes.", metavar="a,b"
+        ),
     ] = []
     sandbox_hosts: Annotated[
         list[str],
-        _later("sandbox.hosts", "Hosts that sandboxes may reach; * is public ones.", metavar="a,b"),
+        _optional(
+            "sandbox.hosts", "Hosts that sandboxes may reach; * is public ones.", metavar="a,b"
+        ),
     ] = []
     sandbox_memory: Annotated[
-        str, _later("sandbox.memory", "The most memory for a sandbox.", metavar="SIZE")
+        str, _optional("sandbox.memory", "The most memory for a sandbox.", metavar="SIZE")
     ] = "2Gi"
     sandbox_disk: Annotated[
-        str, _later("sandbox.disk", "The most disk for a sandbox.", metavar="SIZE")
+        str, _optional("sandbox.disk", "The most disk for a sandbox.", metavar="SIZE")
     ] = "1Gi"
 
     def __post_init__(self) -> None:
@@ -119,6 +128,8 @@ class EnvSettings(msgspec.Struct, frozen=True, kw_only=True):
                 f"{'isolation' if self.is_isolated else 'concurrency'} cannot go with vectorized: "
                 "a native vector env steps all its rows in one call; drop one of them"
             )
+        if self.instance_bytes and sys.platform != "linux":
+            raise ValueError("instance_memory needs Linux, whose /proc tells what a process holds")
         if self.instance_bytes and not self.is_isolated:
             raise ValueError(
                 'instance_memory needs isolation="process": the memory of instances that share a '
@@ -205,7 +216,7 @@ class Setting:
         return not given if self.about.opposite else given
 
     def in_spec(self, value: Any) -> Any:
-        if self.about.is_later and value == self.default:
+        if self.about.is_optional and value == self.default:
             return None
         if self.kind is float:
             return math.ceil(min(value, _LONGEST_IN_A_SPEC))

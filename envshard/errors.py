@@ -1,7 +1,7 @@
 """Everything that a pool raises, apart from ValueError and TypeError for a wrong argument."""
 
 from collections.abc import Sequence
-from typing import Any, Literal, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
 import gymnasium
 
@@ -48,6 +48,34 @@ class EnvError(EpisodeError):
             self.add_note(f"On the shard:\n{remote_traceback.rstrip()}")
 
 
+class WrongSetting(EnvError):
+    """The env cannot be served with the value that `setting` has."""
+
+    def __init__(self, message: str, setting: str = "", reason: str = "", **rest: Any) -> None:
+        super().__init__(message, **rest)
+        self.setting, self.reason = setting, reason
+
+
+class StartFailure(NamedTuple):
+    """Why a shard cannot serve its env, as it is passed from one process to another."""
+
+    message: str
+    traceback: str = ""
+    setting: str = ""  # As in `WrongSetting`.
+    reason: str = ""
+
+    @classmethod
+    def of(cls, error: EnvError) -> "StartFailure":
+        setting = (error.setting, error.reason) if isinstance(error, WrongSetting) else ()
+        return cls(str(error), error.remote_traceback, *setting)
+
+    def error(self, shard: str) -> EnvError:
+        rest: dict[str, Any] = {"shard": shard, "remote_traceback": self.traceback}
+        if self.setting:
+            return WrongSetting(self.message, self.setting, self.reason, **rest)
+        return EnvError(self.message, **rest)
+
+
 class EpisodeLost(EpisodeError):
     """An episode could not be rebuilt exactly, or its own call ended it. `cause` says which."""
 
@@ -55,6 +83,14 @@ class EpisodeLost(EpisodeError):
 
     def __init__(self, message: str, *, cause: Cause = "shard", **evidence: Any) -> None:
         super().__init__(message, cause=cause, **evidence)
+
+
+class NotSaved(EpisodeLost):
+    """No exact checkpoint can be made."""
+
+    def __init__(self, message: str, reason: str = "", **evidence: Any) -> None:
+        super().__init__(message, **evidence)
+        self.reason = reason
 
 
 class LoseEpisode(EnvShardError):

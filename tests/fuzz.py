@@ -16,6 +16,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import atheris
+import gymnasium
 import msgspec
 import numpy as np
 from gymnasium import spaces as gym_spaces
@@ -27,11 +28,12 @@ with atheris.instrument_imports(include=["envshard", "envpod"]):
     from envpod.gateway import forwarding
     from envpod.settings import Settings
     from envpod.worker import shard as _  # noqa: F401 (to instrument it)
-    from envpod.worker.libraries import tools
+    from envpod.worker.libraries import tool_schemas
     from envshard import InvalidAction, ProtocolError, compiled
     from envshard.adapters import chat
     from envshard.core import saving
-    from envshard.core.blocks import Block, Flights, Holder
+    from envshard.core.blocks import Block, Holder
+    from envshard.core.flights import Flights
     from envshard.core.journal import Journal, Keep
     from envshard.core.link import Endpoint, Link
     from envshard.core.log import Log
@@ -40,20 +42,55 @@ with atheris.instrument_imports(include=["envshard", "envpod"]):
     from envshard.net import proxies
     from envshard.rollout import View
     from envshard.sync.results import Results
-    from envshard.wire import blocks, columns, layouts, legacy
+    from envshard.wire import blocks, columns, layouts
     from envshard.wire import checkpoints as checkpoint_format
     from envshard.wire import frames as framing
     from envshard.wire import messages as m
     from envshard.wire import spaces as space_format
     from envshard.wire import values as value_format
     from envshard.wire.batches import Joiner
-    from envshard.wire.native import Buffer
+    from envshard.wire.entries import Call, Reset
+    from envshard.wire.requests import Actions, RequestFrame
 
-from tests.recovery.simulation import Wire, in_buffer, new_shard
+from tests.recovery.simulation import Wire, hello, in_buffer, new_shard
 from tests.support.projects import write
-from tests.surface.test_protocol_v1 import EVERY_TAG, RECORDING, Echo
+from tests.support.shards import ROOT
 
 SECONDS, MEMORY_MIB = int(os.environ.get("FUZZ_SECONDS", 120)), 1024
+
+
+EVERY_TAG = {
+    "a": [(1.5,), {2}, frozenset(), {3: None}, np.float32(1), 2**70, "\ud83d", bytearray(1), 1j],
+    "b": [
+        np.array([None]),
+        gym_spaces.GraphInstance(np.ones(1), None, None),
+        np.random.default_rng(0),
+    ],
+    "c": gym_spaces.Tuple(
+        [gym_spaces.Text(2, charset="a"), gym_spaces.Dict(x=gym_spaces.MultiBinary(2))]
+    ),
+    "d": np.float64(1),
+    "unknown": Ellipsis,
+}
+
+
+class Echo(gymnasium.Env):
+    def __init__(self):
+        self.metadata = {"render_modes": []}
+        self.observation_space, self.action_space = (
+            gym_spaces.Box(0, 9, (2,)),
+            gym_spaces.Discrete(3),
+        )
+        for each in (self.observation_space, self.action_space):
+            each.seed(0)
+        super().reset(seed=0)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return np.zeros(2, np.float32), EVERY_TAG if options else {}
+
+    def step(self, action):
+        return np.full(2, action, np.float32), 0.5, action == 2, False, {}
 
 
 def frames(data):
@@ -77,7 +114,7 @@ def messages(data):
         shard.receive(
             wire,
             [
-                m.Hello(1, "c" * 16, [], m.FEATURES * (len(data) % 2)),
+                hello(),
                 m.Open(1, b"\x80", False),
                 *requests,
             ],
@@ -88,7 +125,7 @@ def messages(data):
 def _greeted(shard, client):
     wire = Wire(None)
     opens = [m.Open(slot, b"\x80", False) for slot in (1, 2)]
-    shard.receive(wire, [m.Hello(1, client * 16, [], m.FEATURES), *opens])
+    shard.receive(wire, [hello(client), *opens])
     return wire
 
 
@@ -101,9 +138,11 @@ def _ask(shard, wire, message):
 
 
 def _request(seq, actions=None, then_reset=False):
-    resets = {} if actions else dict.fromkeys((0, 1), m.Reset(0, 0, False, b"\x01", b"\xc0"))
-    advance = m.Advance(seq, blocks.pack_integers([1, 2]), False, actions, resets, then_reset)
-    return blocks.to_bytes(blocks.write_request(advance))
+    frame, loaded = RequestFrame([1, 2], [0, 1]), Actions()
+    loaded.load(actions, None if actions else dict.fromkeys((0, 1), Reset(seed=b"\x01")))
+    frame.write(loaded, None, None)
+    blocks.stamp(frame.data, seq, blocks.pack_flags(False, then_reset))
+    return blocks.to_bytes(frame.data)
 
 
 def request_frames(data):
@@ -161,7 +200,9 @@ def checkpoints(data):
     except ValueError:
         return
     for slot in checkpoint.slots:
-        list(saving.fill(Journal(Keep.LAST), slot, 0).replay())
+        if not any(mark.roots for mark in slot.marks):
+            saving.fill(journal := Journal(Keep.LAST), slot, 0, "never", {})
+            list(journal.replay())
 
 
 def targets(data):
@@ -219,22 +260,7 @@ def docstrings(data):
     def tool(amount: int) -> int: ...
 
     tool.__doc__ = data.decode(errors="replace")
-    tools._schema("tool", tool)
-
-
-def old_replies(data):
-    with suppress(ProtocolError):
-        old = legacy.OldShard([m.COLUMNS] * (len(data) % 2))
-        old.to_messages([_as_frame(_request(1))])
-        for reply in old.incoming(m.decode_replies(data)):
-            if not isinstance(reply, m.Item):
-                blocks.Frame().read_reply(reply, 0, reply.size)
-
-
-def _as_frame(message):
-    frame = Buffer()
-    frame.append(message)
-    return frame
+    tool_schemas.schema("tool", tool)
 
 
 def seeds():
@@ -244,8 +270,14 @@ def seeds():
     box, discrete = gym_spaces.Box(0, 1, (2,)), gym_spaces.Discrete(3)
     parts = [gym_spaces.Sequence(box, stack=True), gym_spaces.Graph(box, discrete), EVERY_TAG["c"]]
     parts += [gym_spaces.OneOf([box]), gym_spaces.MultiDiscrete([2]), box, discrete]
-    step = columns.pack(layouts.pack(np.int64(1))[0], 1, bytes(8))
-    recorded = [bytes.fromhex(line.split()[1]) for line in RECORDING.read_text().splitlines()]
+    replay = m.Replay(1, 2, False, [Reset(), b"\x01", Call(name="render", arguments=b"\xc0")])
+    items = (
+        hello(),
+        m.Describe(1, 1, False),
+        replay,
+        m.Save(1, 2, False),
+        m.Failed(1, 1, "raised", ""),
+    )
     kinds = np.int64(2), np.ones((2, 1), ">f4"), {"a": (1, 2.0)}
     packed_steps = [layouts.pack(each) for each in kinds]
     steps = [columns.pack(kind, 2, 2 * record) for kind, record in packed_steps] + [[b"\x02"] * 2]
@@ -258,19 +290,15 @@ def seeds():
         request_frames: asked,
         reply_frames: answers,
         frames: [framing.header(2, size, True) + bytes(size) for size in (2, 200)],
-        messages: recorded
-        + m.encode(
-            [m.Advance(1, blocks.pack_integers([1]), False, step, {}, True), m.Save(1, 2, False)]
-        ),
+        messages: [m.encode([item])[0] for item in items],
         values: [*map(value_format.encode_info, [*EVERY_TAG["a"], *EVERY_TAG["b"], np.eye(2)])],
         spaces: [
             msgspec.msgpack.encode(msgspec.msgpack.decode(value_format.encode(p))[1]) for p in parts
         ],
         records: [layouts.pack({"a": (1, 2.0, np.eye(2)), "b": np.int8(1)})[0].name],
-        checkpoints: [path.read_bytes()[19:-32] for path in RECORDING.parent.glob("*.bin")],
+        checkpoints: [path.read_bytes()[19:-32] for path in ROOT.glob("tests/*/**/*.bin")],
         model_outputs: [b'<tool_call>{"name": "a", "arguments": {}}</tool_call>', b"So [0.5, 1]"],
         docstrings: [b"Add.\n\nArgs:\n    amount (int): How much.\n\nReturns:\n    The sum."],
-        old_replies: recorded,
         archives: [packed, gzip.decompress(packed)[:3072]],
         gitignores: [b"*.py\n!a/**\n/c\n[a-c]?\\ "],
         proxy_settings: [b"http://u:p@h:1", b".a.test,10.0.0.0/8,[fd00::1]:443"],
@@ -301,7 +329,7 @@ if __name__ == "__main__":
                 for number, example in enumerate(examples):
                     Path(corpus, str(number)).write_bytes(example)
                 search(parser, corpus)
-                if parser in (frames, request_frames, reply_frames, messages, old_replies, records):
+                if parser in (frames, request_frames, reply_frames, messages, records):
                     sanitized = {"LD_PRELOAD": os.environ["SANITIZER"], compiled.VARIABLE: ""}
                     # Python's own allocator would hide small overruns.
                     search(parser, corpus, **sanitized, PYTHONMALLOC="malloc")

@@ -150,7 +150,7 @@ class Peers:
 
     async def _greet(self, url: str) -> None:
         request = relay.Message((b"POST", _PATH.encode()), body=self._greeting())
-        with suppress(OSError, msgspec.DecodeError):  # It may be starting, gone or of an old image.
+        with suppress(OSError, msgspec.DecodeError):  # It may be starting or gone.
             async with asyncio.timeout(_PATIENCE_SECONDS):
                 response = await self._exchange(url, request)
             self._note(url, msgspec.json.decode(response.body, type=Greeting))

@@ -33,15 +33,13 @@ class _Metrics(Collector):
         yield responses
 
 
-def probe_routes(
-    episodes: Episodes, traffic: Traffic, is_ready: Callable[[], bool], drains: bool
-) -> APIRouter:
+def probe_routes(episodes: Episodes, traffic: Traffic, is_ready: Callable[[], bool]) -> APIRouter:
     router, registry = APIRouter(include_in_schema=False), CollectorRegistry()
     registry.register(_Metrics(episodes, traffic))
 
     @router.get("/healthz")
     async def healthz() -> dict[str, str | bool]:
-        return {"status": "ok", "drains": drains}
+        return {"status": "ok"}
 
     @router.get("/readyz")
     async def readyz() -> Response:

@@ -65,7 +65,7 @@ async def run_gateway(
         settings.peers, tokens, port, lambda: is_ready() and not traffic.is_draining, trust
     )
     routes = create_app(episodes)
-    routes.include_router(probe_routes(episodes, traffic, is_ready, drains=bool(settings.peers)))
+    routes.include_router(probe_routes(episodes, traffic, is_ready))
     routes.include_router(peers.routes())
     app = Guard(Forwarding(routes, episodes, peers, traffic), tokens, needs_tls=bool(certificate))
 

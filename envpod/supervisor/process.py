@@ -12,9 +12,9 @@ from contextlib import suppress
 import msgspec
 import psutil
 
-from envpod import family
 from envpod.settings import Settings
 from envpod.worker import SECRETS, Report
+from envshard import processes
 
 # If the supervisor is killed outright, the shell's input ends. It then has the worker's descendants
 # and orphans ended, and kills the worker's whole group.
@@ -30,7 +30,7 @@ class WorkerProcess:
         self._orders: deque[tuple[bytes, socket.socket | None]] = deque()
         self._cpu_seconds = 0.0
         self._pid: int | None = None
-        self._folder = family.Folder()
+        self._folder = processes.Folder()
         settings = msgspec.structs.replace(settings, folder=self._folder.path)
         self._control, theirs = socket.socketpair()
         self._control.setblocking(False)
@@ -100,7 +100,7 @@ class SpawnedWorker(WorkerProcess):
     def kill(self) -> None:
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(self._worker.pid, signal.SIGKILL)
-        family.kill_descendants(os.getpid())
+        processes.kill_descendants(os.getpid())
 
     def close(self) -> None:
         super().close()
@@ -118,11 +118,11 @@ class SpawnedWorker(WorkerProcess):
             [sys.executable, "-m", "envpod.worker", incarnation, *map(str, fds)],
             stdin=subprocess.PIPE,
             pass_fds=[*fds, *settings.inherited_fds],
-            env=environ | {family.MARK: incarnation},
+            env=environ | {processes.MARK: incarnation},
             process_group=0,
         )
         self._pid = self._worker.pid
-        sweep = sys.executable, "-P", family.__file__, str(self._pid), incarnation
+        sweep = sys.executable, "-P", processes.__file__, str(self._pid), incarnation
         self._guard = subprocess.Popen(
             ["/bin/sh", "-c", _GUARD, *sweep, settings.folder or ""],
             stdin=subprocess.PIPE,

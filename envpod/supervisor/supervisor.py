@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import secrets
+import signal
 import socket
 import tempfile
 from collections import deque
@@ -11,15 +12,15 @@ from time import monotonic
 
 from msgspec.structs import replace
 
-from envpod import family
 from envpod import vitals as v
 from envpod.settings import Settings
 from envpod.supervisor.meter import Meter
 from envpod.supervisor.process import ForkedWorker, SpawnedWorker, WorkerProcess
 from envpod.worker import CONNECTION, DRAIN, OUT_OF_DESCRIPTORS, STOP
-from envshard.errors import EnvError
+from envshard import processes
+from envshard.errors import Cause, StartFailure
 from envshard.fingerprint import Code
-from envshard.wire import RELEASE
+from envshard.wire import RELEASE, VERSION
 from envshard.wire.messages import Death, Health, Holding
 
 log = logging.getLogger("envpod")
@@ -51,16 +52,14 @@ class Supervisor:
         self.cpu, self.calls = Meter(), Meter()  # Of one core, and of `concurrency`.
 
     def health(self) -> Health:
-        explained = [death for death in self._deaths if death.client != v.UNKNOWN]
-        rest = [Death(d.incarnation, d.cause) for d in self._deaths if d.client == v.UNKNOWN]
         return Health(
             self.name,
             self._incarnation,
             self.serving,
             self._call_seconds(),
-            explained,
-            rest,
+            [*self._deaths],
             RELEASE,
+            VERSION,
             self.code.package,
         )
 
@@ -96,7 +95,7 @@ class Supervisor:
 
     async def run(self) -> None:
         """Returns when the shard should exit. Raises EnvError if the env cannot be made."""
-        family.adopt_orphans()
+        processes.adopt_orphans()
         while not self.draining:
             self.vitals[v.BEAT], self.vitals[v.ACTIVITY] = monotonic(), v.MAKING
             for field in (v.CLIENT, v.USED, v.WANTED, v.CONNECTIONS, v.RUNNING, v.STUCK):
@@ -117,7 +116,7 @@ class Supervisor:
     async def _run_worker(self, worker: WorkerProcess) -> None:
         self._is_blameless = False
         starting = asyncio.create_task(self._await_start(worker))
-        cause = await self._watch(worker)
+        ending = await self._watch(worker)
         if self.draining:
             starting.cancel()
             worker.send(STOP)
@@ -125,15 +124,13 @@ class Supervisor:
             return
         worker.kill()
         code = await worker.exited
-        if code == OUT_OF_DESCRIPTORS:
-            cause = "ran out of file descriptors, which the env may be leaking"
-        cause = cause or family.describe_exit(code)
+        cause, kind = ending or _ending_of(code)
         failure = await starting
         if failure or not (self.serving or self.restarts):
-            line, trace = failure or (f"the worker {cause}", "")
-            message = f"cannot make the env {self.settings.env!r}: {line}"
-            raise EnvError(message, shard=self.name, remote_traceback=trace)
-        death = Death(self._incarnation, cause)
+            failure = failure or StartFailure(f"the worker {cause}")
+            message = f"cannot make the env {self.settings.env!r}: {failure.message}"
+            raise failure._replace(message=message).error(self.name)
+        death = Death(self._incarnation, cause, kind)
         if self.vitals[v.ACTIVITY] != v.IDLE and not self._is_blameless:
             death.client, death.slot = int(self.vitals[v.CLIENT]), int(self.vitals[v.SLOT])
         self._deaths.append(death)
@@ -141,17 +138,17 @@ class Supervisor:
         self.restarts += 1
         log.warning("the worker %s; starting another", cause)
 
-    async def _await_start(self, worker: WorkerProcess) -> tuple[str, str] | None:
+    async def _await_start(self, worker: WorkerProcess) -> StartFailure | None:
         try:
             report = await worker.report()
         except EOFError:
             return None
         if report.failure is None:
-            self.serving, self.code = True, Code(report.code, report.fingerprint)
+            self.serving, self.code = True, Code.parse(report.code)
             log.info("serving %r with %d slots", self.settings.env, self.settings.slots)
         return report.failure
 
-    async def _watch(self, worker: WorkerProcess) -> str | None:
+    async def _watch(self, worker: WorkerProcess) -> tuple[str, Cause] | None:
         """Wait until the worker exits or the shard must stop, or return why to kill the worker."""
         timed_since = last = monotonic()
         worker.exited.add_done_callback(lambda _: self._woken.set())
@@ -169,14 +166,18 @@ class Supervisor:
             self._measure(now, worker)
             if 0 < self.vitals[v.CONCURRENCY] <= 2 * self.vitals[v.STUCK]:
                 self._is_blameless = True
-                return f"had {self.vitals[v.STUCK]:.0f} threads stuck, half of its concurrency"
+                stuck = self.vitals[v.STUCK]
+                return f"had {stuck:.0f} threads stuck, half of its concurrency", "shard"
             name, limit = {
                 v.IDLE: ("stall limit", _STALL_SECONDS),
                 v.CALLING: ("step timeout", self.settings.step_timeout),
                 v.MAKING: ("start timeout", self.settings.start_timeout),
-            }[self.vitals[v.ACTIVITY]]
+            }[activity := self.vitals[v.ACTIVITY]]
             if now - max(self.vitals[v.BEAT], timed_since) > limit:
-                return f"passed the {name} of {limit:g} s"
+                return (
+                    f"passed the {name} of {limit:g} s",
+                    "shard" if activity == v.IDLE else "timeout",
+                )
         return None
 
     def _measure(self, now: float, worker: WorkerProcess) -> None:
@@ -195,3 +196,11 @@ class Supervisor:
             return 0.0
         began = self.vitals[v.OLDEST_CALL if self.vitals[v.RUNNING] else v.BEAT]
         return float(max(0.0, monotonic() - began))
+
+
+def _ending_of(code: int) -> tuple[str, Cause]:
+    """A signal from outside says nothing of the call that was running."""
+    if code == OUT_OF_DESCRIPTORS:
+        return "ran out of file descriptors, which the env may be leaking", "shard"
+    is_from_outside = -code in (signal.SIGKILL, signal.SIGTERM)
+    return processes.describe_exit(code), "shard" if is_from_outside else "crash"

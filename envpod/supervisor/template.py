@@ -18,11 +18,12 @@ from typing import Any
 
 import msgspec
 
-from envpod import family
 from envpod.settings import Settings
-from envpod.worker import SECRETS, own_code
+from envpod.worker import SECRETS
 from envpod.worker.loading import Given
 from envpod.worker.main import run_worker
+from envshard import processes
+from envshard.fingerprint import sources
 
 _REAPING_SECONDS = 0.02
 
@@ -30,7 +31,7 @@ _REAPING_SECONDS = 0.02
 def serve(requests: socket.socket, given: Given) -> None:
     """Returns when the trainer and all its shards have hung up."""
     _leave_the_trainer()
-    own_code.freeze_files()
+    sources.freeze_files()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # So that keepers need no reaping.
     while fds := socket.recv_fds(requests, 1, 3)[1]:
         _fork(partial(_keep, requests, given, *fds))
@@ -56,7 +57,7 @@ def _leave_the_trainer() -> None:
 def _keep(requests: socket.socket, given: Given, link: int, control: int, vitals: int) -> None:
     requests.close()
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    family.adopt_orphans()
+    processes.adopt_orphans()
     supervisor = socket.socket(fileno=link)
     with supervisor.makefile("rb") as stream:
         incarnation, encoded = msgspec.json.decode(stream.readline(), type=tuple[str, bytes])
@@ -65,7 +66,7 @@ def _keep(requests: socket.socket, given: Given, link: int, control: int, vitals
     def work() -> None:
         supervisor.close()
         os.setpgid(0, 0)
-        family.after_fork()
+        processes.after_fork()
         run_worker(settings, incarnation, control, vitals, given)
 
     worker = _fork(work)
@@ -75,9 +76,9 @@ def _keep(requests: socket.socket, given: Given, link: int, control: int, vitals
     code = _wait_for(worker, supervisor)
     with suppress(OSError):
         os.killpg(worker, signal.SIGKILL)
-    family.kill_descendants(os.getpid())
+    processes.kill_descendants(os.getpid())
     if settings.folder:
-        family.remove(settings.folder)
+        processes.remove(settings.folder)
     with suppress(OSError):
         supervisor.sendall(b"%d\n" % code)
 
@@ -91,7 +92,7 @@ def _wait_for(worker: int, supervisor: socket.socket) -> int:
         if pid == worker:
             return os.waitstatus_to_exitcode(status)
         if not pid and hang_up.poll(1000 * _REAPING_SECONDS):
-            family.kill(worker)
+            processes.kill(worker)
             return os.waitstatus_to_exitcode(os.waitpid(worker, 0)[1])
 
 

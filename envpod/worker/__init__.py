@@ -2,6 +2,8 @@
 
 import msgspec
 
+from envshard.errors import StartFailure
+
 # What a supervisor sends on the control socket, one byte each. A connection comes with its socket.
 CONNECTION, DRAIN, STOP = b"c", b"d", b"s"
 
@@ -13,6 +15,5 @@ OUT_OF_DESCRIPTORS = 124  # The exit code of a worker that can take no more stre
 class Report(msgspec.Struct):
     """The one line that a worker sends back, once it has made the env or has failed to."""
 
-    failure: tuple[str, str] | None  # The error, and its traceback.
-    code: str | None = None
-    fingerprint: str | None = None
+    failure: StartFailure | None
+    code: str = ""  # The text of a `Code`.

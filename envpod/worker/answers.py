@@ -4,17 +4,17 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from time import monotonic
-from typing import Any, Protocol
+from typing import Any
 
 from envpod import vitals as v
 from envpod.worker import envs
 from envpod.worker.failures import ENV_ERRORS, check_fits
-from envpod.worker.instance import Instance
 from envpod.worker.libraries.base import Env, resolved
+from envpod.worker.stepper import Stepper
 from envshard.errors import ProtocolError
 from envshard.wire import CONTAINS, OBSERVATION, columns, is_served, values
 from envshard.wire import messages as m
-from envshard.wire.native import Result
+from envshard.wire.entries import FAILED_MOVE, Call, read_failed_move
 
 TURN_SECONDS = 0.02
 
@@ -22,27 +22,7 @@ _READS = frozenset({"render", "get_wrapper_attr", "has_wrapper_attr"})
 _NO_SNAPSHOTS = "this shard has snapshots off, or the snapshot is not first in its replay"
 
 
-class Mover(Protocol):
-    """What is needed here of a `Runner`."""
-
-    instance: Instance
-    reusable: bool
-    counts_failures: bool
-    checksum: int
-    count: int
-    is_replaying: bool
-    result: Result
-
-    def count_call(self, env: Any, name: str, value: Any) -> None: ...
-
-    async def move(self, env: Any, order: Any, then_reset: bool = False) -> object: ...
-
-    def failure(self, error: BaseException, in_call: bool) -> m.Failed: ...
-
-    def changed_spaces(self, env: Any) -> object: ...
-
-
-async def answer(runner: Mover, env: Env, request: m.Asked) -> m.SlotReply:
+async def answer(runner: Stepper, env: Env, request: m.Asked) -> m.SlotReply:
     if isinstance(request, m.Save):
         raise ProtocolError(_NO_SNAPSHOTS)
     if isinstance(request, m.Replay):
@@ -53,18 +33,17 @@ async def answer(runner: Mover, env: Env, request: m.Asked) -> m.SlotReply:
             runner.is_replaying = False
     if isinstance(request, m.Describe):
         runner.changed_spaces(env)
-        parts = envs.encode_spaces(env), envs.encode_details(env), envs.encode_more(env)
-        return m.Described(0, 0, *parts)
-    method, changed = _find(runner, env, request)
+        return m.Described(0, 0, envs.encode_spaces(env), envs.encode_details(env))
+    method, changed = _find(runner, env, request.call)
     try:
         value = await resolved(method())
     except ENV_ERRORS as error:
         failed = runner.failure(error, in_call=True)
-        failed.changed = changed and runner.counts_failures and failed.kind != "timeout"
+        failed.changed = changed and failed.kind != "timeout"
         runner.count += failed.changed
         return failed
     runner.count += changed
-    runner.count_call(env, request.name, value)
+    runner.count_call(env, request.call.name, value)
     try:
         encoded = values.encode(value)
         check_fits(len(encoded))
@@ -73,7 +52,7 @@ async def answer(runner: Mover, env: Env, request: m.Asked) -> m.SlotReply:
     return m.Returned(0, 0, encoded, changed)
 
 
-def _find(runner: Mover, env: Env, call: m.Call) -> tuple[Callable[[], Any], bool]:
+def _find(runner: Stepper, env: Env, call: Call) -> tuple[Callable[[], Any], bool]:
     """What makes the call, and whether that may change the env."""
     args, kwargs = values.decode(call.arguments)
     if call.name == CONTAINS:
@@ -98,7 +77,7 @@ def _check_is_served(name: object) -> None:
         raise AttributeError(f"{name!r} is private: names that start with _ are not served")
 
 
-async def _replay(runner: Mover, env: Env, request: m.Replay) -> m.SlotReply:
+async def _replay(runner: Stepper, env: Env, request: m.Replay) -> m.SlotReply:
     """Runs entries for one turn, so that a long replay does not hold up the other slots."""
     count, began = 0, monotonic()
     for entry in request.entries:
@@ -107,8 +86,8 @@ async def _replay(runner: Mover, env: Env, request: m.Replay) -> m.SlotReply:
             break
         if isinstance(entry, m.LoadSnapshot):
             raise ProtocolError(_NO_SNAPSHOTS)
-        if not isinstance(entry, m.Call):
-            await runner.move(env, entry)
+        if not isinstance(entry, Call):
+            await resolved(runner.move(env, entry, False))
         elif entry.raised:
             await _fail_again(runner, env, entry)
         else:
@@ -119,12 +98,12 @@ async def _replay(runner: Mover, env: Env, request: m.Replay) -> m.SlotReply:
     return m.Replayed(0, 0, count, runner.checksum)
 
 
-async def _fail_again(runner: Mover, env: Env, call: m.Call) -> None:
+async def _fail_again(runner: Stepper, env: Env, call: Call) -> None:
     """For what it did to the env before it raised."""
     checksum, count = runner.checksum, runner.count
     with suppress(*ENV_ERRORS):
-        if call.name == m.FAILED_MOVE:
-            await runner.move(env, *m.read_failed_move(call))
+        if call.name == FAILED_MOVE:
+            await resolved(runner.move(env, *read_failed_move(call)))
         else:
             await resolved(_find(runner, env, call)[0]())
     runner.checksum, runner.count, runner.reusable = checksum, count + 1, False

@@ -6,7 +6,7 @@ from operator import attrgetter
 
 from envpod import vitals as v
 from envpod.settings import Settings
-from envpod.worker.jobs import Client, Ledger
+from envpod.worker.jobs import Client
 from envpod.worker.waitlist import Waitlist
 from envshard.wire import messages as m
 
@@ -15,7 +15,7 @@ _SECONDS_FOR_A_CLIENT = 0.002  # Or more seldom, so that the cost does not grow 
 _PUBLISHED, _TOLD = 256, 8  # How many of the largest holders.
 
 
-class Capacity(Ledger):
+class Capacity:
     def __init__(
         self,
         settings: Settings,
@@ -24,7 +24,7 @@ class Capacity(Ledger):
         clock: Callable[[], float],
     ) -> None:
         """`clients` is a live view."""
-        super().__init__()
+        self.has_changed = self.draining = False
         self.used = 0
         self.publish: Callable[[list[m.Holding]], None] = lambda _: None
         self._slots, self._share = settings.slots, settings.slots_per_client or settings.slots
@@ -63,8 +63,7 @@ class Capacity(Ledger):
     def news(self, client: Client) -> list[m.Item]:
         """Its load, unless that is the one that it was last sent."""
         held = client.held
-        is_curious = client.mark in self._waitlist and not client.translate
-        holdings = self._holdings[:_TOLD] if is_curious else []
+        holdings = self._holdings[:_TOLD] if client.mark in self._waitlist else []
         load = m.Load(self.used - held, held + self.room(client), self.draining, holdings)
         if load == client.load:
             return []

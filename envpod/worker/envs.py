@@ -19,7 +19,7 @@ from envpod.worker.libraries import (
     tianshou,
     tools,
 )
-from envpod.worker.libraries.base import Env, Plain, Unservable, is_from, signature_of
+from envpod.worker.libraries.base import Env, IsVectorEnv, Plain, Unservable, is_from, signature_of
 from envshard.wire import foreign, spaces, values
 
 Factory = Callable[..., Any]
@@ -50,7 +50,7 @@ def is_async(env: Any) -> bool:
 def adapt(made: Any, num_players: int = 1, **classes: Any) -> Env:
     name = type(made).__name__
     if isinstance(made, gymnasium.vector.VectorEnv) or is_from(made, "envpool"):
-        raise Unservable.vector_env(f"it makes a {name}")
+        raise IsVectorEnv(f"it makes a {name}")
     if isinstance(made, gymnasium.Env):
         return made
     if is_from(made, "openenv", "Environment"):
@@ -97,21 +97,12 @@ def spaces_of(env: Env | None) -> list[Any]:
 
 
 def encode_spaces(env: Env | None) -> bytes:
-    """In the first release's form, since a client compares old and new shards by these bytes."""
-    return values.encode([spaces.describe_roughly(space) for space in spaces_of(env)])
-
-
-def describe_spaces(env: Env | None) -> list[spaces.Description]:
-    return [spaces.describe(foreign.from_gym(space)) for space in spaces_of(env)]
-
-
-def encode_more(env: Env) -> bytes:
-    spec = foreign.spec_fields(env.spec) if isinstance(env.spec, EnvSpec) else None
-    return values.encode_info({"spaces": describe_spaces(env), "spec": spec})
+    return values.encode([spaces.describe(foreign.from_gym(space)) for space in spaces_of(env)])
 
 
 def encode_details(env: Env) -> bytes:
-    details = {"metadata": dict(env.metadata), "render_mode": env.render_mode}
+    spec = foreign.spec_fields(env.spec) if isinstance(env.spec, EnvSpec) else None
+    details = {"metadata": dict(env.metadata), "render_mode": env.render_mode, "spec": spec}
     wrappers = []
     while isinstance(env, gymnasium.Wrapper):
         wrappers.append(type(env).__name__)

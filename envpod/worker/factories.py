@@ -16,9 +16,9 @@ import gymnasium
 from envpod.worker import native
 from envpod.worker.envs import HINTS, Factory, adapt, is_async
 from envpod.worker.libraries import gem, reasoning_gym, skyrl, textarena
-from envpod.worker.libraries.base import Unservable, accepts, is_from, read_signature
-from envshard import fingerprint
+from envpod.worker.libraries.base import IsVectorEnv, Unservable, accepts, is_from, read_signature
 from envshard.discovery.trainer_state import is_shared
+from envshard.fingerprint import sources
 
 _LIBRARIES = {
     "gem": gem.make,
@@ -60,7 +60,7 @@ class Maker:
         self._withheld = [name for name in HINTS if signature and not accepts(found, name)]
         size = None if vectorized or not signature else signature.parameters.get("num_envs")
         if size and size.default is size.empty and "num_envs" not in kwargs:
-            raise Unservable.vector_env("it needs `num_envs`")
+            raise IsVectorEnv("it needs `num_envs`")
 
     def __call__(self, **given: Any) -> Any:
         kwargs = copy.deepcopy(self._kwargs, dict(self._shared)) | given
@@ -91,7 +91,7 @@ def _no_loop_message() -> str:
 def _resolve(env: str | Factory, vectorized: bool) -> tuple[Factory, str]:
     if not isinstance(env, str):
         is_skyrl = isinstance(env, type) and is_from(env, "skyrl_gym")
-        return partial(skyrl.SkyRL, env) if is_skyrl else env, fingerprint.module_of(env)
+        return partial(skyrl.SkyRL, env) if is_skyrl else env, sources.module_of(env)
     library, _, name = env.partition(":")
     module_name, _, name = (library, "", name) if library in _LIBRARIES else env.rpartition(":")
     if module_name:
@@ -109,9 +109,7 @@ def _resolve(env: str | Factory, vectorized: bool) -> tuple[Factory, str]:
         raise Unservable(f"{module_name} has no {name!r}, and registers no such id{hint}")
     spec = gymnasium.registry.get(name)
     entry = (spec.entry_point or spec.vector_entry_point) if spec else None
-    module = (
-        fingerprint.module_of(entry) if callable(entry) else (entry or "gymnasium").split(":")[0]
-    )
+    module = sources.module_of(entry) if callable(entry) else (entry or "gymnasium").split(":")[0]
     if not callable(entry):
         importlib.import_module(module)
     return partial(native.registered if vectorized else gymnasium.make, name), module

@@ -3,7 +3,7 @@
 import traceback
 from typing import Any
 
-from envshard.errors import InvalidAction, ProtocolError
+from envshard.errors import InvalidAction, ProtocolError, StartFailure
 from envshard.wire import MAX_MESSAGE_BYTES, values
 
 ENV_ERRORS = (BaseException,)
@@ -13,7 +13,7 @@ _LARGEST_REPLY = MAX_MESSAGE_BYTES - 2**16
 
 
 class Reported(Exception):
-    """An error from another process. Its arguments are what `explain` gave there."""
+    """An error from another process. Its argument is what `start_failure` gave there."""
 
 
 def describe_failure(error: BaseException, in_call: bool) -> tuple[Any, str, str]:
@@ -28,13 +28,20 @@ def describe_failure(error: BaseException, in_call: bool) -> tuple[Any, str, str
 
 def explain(error: BaseException) -> tuple[str, str]:
     """A line that names the error, and its traceback, both short enough to travel."""
-    if isinstance(error, Reported):
-        return error.args[0], error.args[1]
     line = traceback.format_exception_only(error)[0].strip()[:4000]
     if isinstance(error, SyntaxError):
         line = f"SyntaxError: {error}"
     trace = "".join(traceback.format_exception(error))[-30_000:]
     return values.printable(line), values.printable(trace)
+
+
+def start_failure(error: BaseException) -> StartFailure:
+    """An error that only another value of a setting avoids names that `setting`."""
+    if isinstance(error, Reported):
+        return StartFailure(*error.args[0])
+    is_ours = type(error).__module__.startswith("envpod.")
+    setting = getattr(error, "setting", "") if is_ours else ""
+    return StartFailure(*explain(error), setting, values.printable(str(error)) if setting else "")
 
 
 def check_fits(size: int) -> None:

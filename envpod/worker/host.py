@@ -1,7 +1,8 @@
 """The interface of a host, which runs a shard's env calls. `hosts/` has one of each kind."""
 
 from collections.abc import Callable, Coroutine
-from typing import Any, TypeVar
+from inspect import isawaitable
+from typing import Any, TypeVar, cast
 
 from envpod.worker.instance import Instance
 
@@ -50,3 +51,8 @@ def run_blocking(call: Coroutine[Any, Any, T]) -> T:
     except StopIteration as stop:
         result: T = stop.value
         return result
+
+
+def settle(reply: Any) -> Any:
+    """A blocking env's reply, from what `Runner.run` has returned."""
+    return run_blocking(cast(Any, reply)) if isawaitable(reply) else reply

@@ -1,13 +1,12 @@
-"""The protocol's side of a call: which requests are new, whose turn it is, and the replies.
+"""The protocol's side of a call: which requests are new, and their replies.
 
 Invariant: a slot has at most one unanswered request, and runs each sequence number once.
 """
 
-from collections.abc import Callable
 from typing import Any
 
-from envpod.worker.host import Host
-from envpod.worker.runner import Counts, Order, Runner
+from envpod.worker.runner import Runner
+from envpod.worker.stepper import Order
 from envshard.errors import ProtocolError
 from envshard.wire import MAX_MESSAGE_BYTES
 from envshard.wire import messages as m
@@ -17,20 +16,14 @@ from envshard.wire.blocks import (
     THEN_RESET,
     Frame,
     Message,
-    is_frame,
-    pack_flags,
-    pack_integers,
     to_messages,
-    unpack_integers,
     write_reply,
 )
-from envshard.wire.layouts import NO_LAYOUT
+from envshard.wire.columns import pack_integers, unpack_integers
 from envshard.wire.native import Buffer, Result
 
 _LARGEST_FRAME = MAX_MESSAGE_BYTES // 2
-_SPARE_JOBS = 64
 _UNASKED = m.SlotReply(0, 0)
-_PLAIN_RESET = m.PLAIN_RESET
 
 
 class Peer:
@@ -44,19 +37,6 @@ class Peer:
         raise NotImplementedError
 
     def hang_up(self) -> None:
-        raise NotImplementedError
-
-
-class Ledger:
-    """What taking turns needs of the shard's `Capacity`."""
-
-    def __init__(self) -> None:
-        self.has_changed = self.draining = False
-
-    def news(self, client: "Client") -> list[m.Item]:
-        raise NotImplementedError
-
-    def tell_changes(self) -> None:
         raise NotImplementedError
 
 
@@ -84,8 +64,6 @@ class Client:
         self.jobs: list[Job] = []
         self.is_waiting = False  # For its turn.
         self.held = 0  # The sum of its slots' widths.
-        self.translate: Callable[[Any], Any] | None = None  # Set for one of the first release.
-        self.features: list[str] = []
         self.expires = 0.0
         self.chances = 0  # How many more sweeps it survives once its lease has run out.
         self.load: m.Load | None = None  # The last that it was sent.
@@ -106,32 +84,27 @@ class Client:
     def send(self, replies: list[Any]) -> None:
         """Each reply is an item or a frame."""
         if self.peer is not None and replies:
-            if self.translate is not None:
-                replies = [*map(self.translate, replies)]
             self.peer.send(to_messages(replies))
 
 
 class Job:
     """One order for each of `slots`. The host runs each, and stores the result as its `reply`."""
 
-    def __init__(self, client: Client, seq: int, flags: int, advances: bool, render: Any) -> None:
-        """It `advances` if its orders are steps and resets. `render` is for an older client."""
-        self.client, self.advances = client, advances
+    def __init__(self, client: Client, seq: int, flags: int) -> None:
+        self.client = client
         self.announce, self.alone = flags & ANNOUNCE > 0, flags & ALONE > 0
         self.then_reset = flags & THEN_RESET > 0
         self.slots: list[Slot] = []
         self.orders: list[Order] = []
         self.next = 0  # The position of the first call that has not begun.
-        self._seq, self._render = seq, render
+        self._seq = seq
         self._numbers = b""  # Those of `slots`, packed, if the request gave them so.
 
     def admit(self, slots: list[Slot | None], orders: list[Order], numbers: bytes) -> list[Any]:
         """Takes the slots to which the request is new. Returns the replies for the others."""
         seq, others = self._seq, []
-        # The first release counts each slot's requests, so there a gap is a mistake.
-        earliest = 0 if self.client.translate is None else seq - 1
         for at, slot in enumerate(slots):
-            if slot is not None and slot.reply is not None and earliest <= slot.seq < seq:
+            if slot is not None and slot.reply is not None and slot.seq < seq:
                 slot.seq, slot.reply = seq, None
                 self.slots.append(slot)
                 self.orders.append(orders[at])
@@ -191,105 +164,5 @@ class Job:
         if size > _LARGEST_FRAME and half:
             self._add_frames(replies, numbers[: 8 * half], results[:half])
             self._add_frames(replies, numbers[8 * half :], results[half:])
-        elif self._render is None:
+        else:
             replies.append(frame)
-        else:
-            replies += self._render(frame)
-
-
-class Turns:
-    """Clients take turns at the host, one job after the other."""
-
-    def __init__(
-        self, host: Host, capacity: Ledger, counts: Counts, on_items: Callable[[Peer, Any], None]
-    ) -> None:
-        """`on_items` gets the requests of each message that is no frame."""
-        self._host, self._capacity, self._counts, self._on_items = host, capacity, counts, on_items
-        self._waiting: list[Client] = []
-        self.after_each: Callable[[], None] | None = None
-
-    def receive(self, peer: Peer, data: Buffer, at: int, stop: int) -> None:
-        """Takes one message. Raises ProtocolError if the connection should end."""
-        client = peer.client
-        if client is None or not is_frame(data, at, stop):
-            self._on_items(peer, m.decode_requests(data.view(at, stop - at)))
-        else:
-            client.request.read_request(data, at, stop)
-            self.answer(client, self.advance(client, client.request, None))
-
-    def advance(self, client: Client, request: Frame, render: Any) -> list[Any]:
-        """Queues the request's calls. Returns the replies that need none."""
-        job, slots = Job(client, request.seq, request.flags, True, render), client.find(request)
-        return self._admit(job, slots, _orders(request), client.last_numbers)
-
-    def ask(self, client: Client, request: m.Asked) -> list[Any]:
-        job = Job(client, request.seq, pack_flags(request.announce), False, None)
-        slots = [client.slots.get(request.slot)]
-        return self._admit(job, slots, [request], pack_integers([request.slot]))
-
-    def answer(self, client: Client, replies: list[Any]) -> None:
-        """Call once for each message that has been taken in."""
-        client.has_read_load = True
-        if replies or client.missed_load:
-            client.missed_load = False
-            client.send(replies + self._capacity.news(client))
-
-    def work(self) -> bool:
-        """Give one client a turn. Returns whether there is more to do at once."""
-        if (at := self._next_turn()) >= 0:
-            client = self._waiting.pop(at)
-            self._host.take_turn(client.jobs)
-            client.is_waiting = len(client.jobs) > 0
-            if client.is_waiting:
-                self._waiting.append(client)
-        is_untidy = self._host.tidy()
-        self._counts.flush()
-        if self.after_each is not None:
-            self.after_each()
-        if self._capacity.has_changed:
-            self._capacity.tell_changes()
-        return is_untidy or self._next_turn() >= 0
-
-    def forget(self, client: Client) -> None:
-        if client.is_waiting:
-            self._waiting.remove(client)
-
-    def _admit(
-        self, job: Job, slots: list[Slot | None], orders: list[Order], numbers: bytes
-    ) -> list[Any]:
-        client = job.client
-        try:
-            return job.admit(slots, orders, numbers)
-        finally:  # Those that it took before it met a mistake must be answered too.
-            if job.slots:
-                # Each slot is in one job at most. The others' slots have been closed.
-                if len(client.jobs) > 2 * len(client.slots) + _SPARE_JOBS:
-                    client.jobs = [each for each in client.jobs if each.has_calls_left()]
-                client.jobs.append(job)
-                if not client.is_waiting:
-                    client.is_waiting = True
-                    self._waiting.append(client)
-
-    def _next_turn(self) -> int:
-        """Which of those that wait goes next, or -1."""
-        if not self._host.is_full:
-            for at, client in enumerate(self._waiting):
-                if client.peer is None or not client.peer.congested:
-                    return at
-        return -1
-
-
-def _orders(request: Frame) -> list[Order]:
-    # Records lie in the socket's buffer, so they are decoded now. Others may be malformed.
-    if request.layout is not NO_LAYOUT:
-        orders = request.layout.unpack(request.data, request.records_at, request.count)
-    else:
-        orders = [None] * request.count if request.loose is None else [*request.loose]
-    ops = request.data.take(request.ops_at, request.count)
-    for row, op in enumerate(ops):
-        if op == 1:
-            orders[row] = _PLAIN_RESET
-    if request.listed is not None:
-        for row, reset in request.listed.items():
-            orders[row] = reset
-    return orders

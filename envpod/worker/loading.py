@@ -12,10 +12,10 @@ from envpod.settings import Settings
 from envpod.worker import belongings, global_random, output, pickling, rebinding
 from envpod.worker.factories import Maker
 from envpod.worker.keeping import atari
-from envpod.worker.own_code import OwnCode
 from envpod.worker.sandboxes import ShardSite
 from envpod.worker.served import Served
 from envshard.discovery import trainer_state
+from envshard.fingerprint.own_code import OwnCode
 from envshard.sandbox import site
 from envshard.wire import values
 
@@ -35,7 +35,8 @@ def load(settings: Settings, given: Given | None = None) -> tuple[Maker, Served]
         atari.remember_calls()
     if given:
         rebinding.update_imported_names()
-    own_code, shared = OwnCode(settings), list[Any]()
+    own_code = OwnCode(settings.code, settings.is_from_a_script, settings.template_fd is not None)
+    shared: list[Any] = []
     if (fd := settings.factory_fd) is not None:
         given, shared = trainer_state.adopt(os.pread(fd, os.fstat(fd).st_size, 0))
     env, kwargs, digest = given or (settings.env, settings.kwargs, None)

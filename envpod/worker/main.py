@@ -12,7 +12,7 @@ import msgspec
 from envpod import vitals as v
 from envpod.settings import Settings
 from envpod.worker import Report, loading, output
-from envpod.worker.failures import ENV_ERRORS, explain
+from envpod.worker.failures import ENV_ERRORS, start_failure
 from envpod.worker.hosts import choice
 from envpod.worker.server import Server
 from envpod.worker.shard import Shard
@@ -35,9 +35,9 @@ def run_worker(
         build = partial(Shard, served=served, incarnation=incarnation, vitals=vitals)
         shard = _in_turn(settings.trial_fd, partial(choice.start, maker, served, vitals, build))
     except ENV_ERRORS as error:
-        control.sendall(msgspec.json.encode(Report(explain(error))) + b"\n")
+        control.sendall(msgspec.json.encode(Report(start_failure(error))) + b"\n")
         os._exit(1)  # Not `sys.exit`, which would wait for any thread that the env has started.
-    control.sendall(msgspec.json.encode(Report(None, *served.description.code)) + b"\n")
+    control.sendall(msgspec.json.encode(Report(None, str(served.description.code))) + b"\n")
     shard.capacity.publish = partial(v.write_holdings, vitals_fd)
     Server(shard, control, vitals, settings.lease).run(settings.cpu)
     shard.close()

@@ -22,7 +22,7 @@ import numpy as np
 from gymnasium.utils import EzPickle
 
 from envpod.worker.keeping import arrays, atari, constants, files
-from envshard.fingerprint import SCRIPT
+from envshard.fingerprint.sources import SCRIPT
 from envshard.sandbox import Sandbox
 
 _MAX_PATH = 16

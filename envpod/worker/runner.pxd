@@ -1,55 +1,20 @@
 cimport cython
 from libc.stdint cimport uint64_t
 
-from envpod.worker.start cimport StartingState
-from envshard.wire.layouts cimport Layout
+from envpod.worker.stepper cimport Stepper
+from envshard.net.calls cimport monotonic
 from envshard.wire.native cimport Result
 
-cdef Py_ssize_t _STEPS, _RESETS, _ERRORS, _EPISODES, _EPISODE_STEPS, _POSITIVE, _NEGATIVE
-cdef double _INFINITY
-cdef dict _known_actions
-cdef object _Reset, _PLAIN_RESET
-cdef Layout EMPTY_DICT, NO_LAYOUT
+cdef frozenset _ASKED
 
-@cython.final
-cdef class Counts:
-    cdef public Py_ssize_t steps, resets, errors, tool_errors
-    cdef readonly list snapshots, endings
-    cdef double[::1] _vitals
 
-    @cython.locals(length=Py_ssize_t, total=double)
-    cpdef flush(self)
+cdef class Runner(Stepper):
+    cdef object _snapshots, _problem, _blobs
+    cdef bint _saves_always
+    cdef double _seconds_left
+    cdef Py_ssize_t _entries_left, _bytes_left
 
-cdef class Runner:
-    cdef public object instance
-    cdef public uint64_t checksum
-    cdef readonly Counts counts
-    cdef readonly Result result
-    cdef public bint replayable, reusable, is_handed_over, counts_failures
-    cdef public bint is_counted, is_replaying
-    cdef public Py_ssize_t count, length
-    cdef public double total_reward
-    cdef Py_ssize_t _begun
-    cdef bint _follows_spaces
-    cdef bytes _start, _encoded_spaces
-    cdef object _observation_space, _action_space
-    cdef Layout _layout, _info_layout
-
-    @cython.locals(has_ended=bint, checksum=uint64_t, count=Py_ssize_t)
-    cpdef object advance(self, object env, object order, bint then_reset)
-    cpdef object changed_spaces(self, object env)
-    @cython.locals(start=StartingState)
-    cdef object _call_reset(self, object env, object reset)
-    cdef _after_reset(self, object env, object returned)
-    @cython.locals(result=Result, has_ended=bint, is_odd=bint, number=double)
-    cdef bint _after_step(self, object returned) except -1
-    cdef _count_ending(self)
-    @cython.locals(last=Result)
-    cdef _after_restart(self, object env, object returned)
-    @cython.locals(result=Result, layout=Layout, record=bytes, encoded=bytes)
-    cdef _pack(self, object observation, object info)
-    @cython.locals(record=bytes)
-    cdef bytes _pack_info(self, object info, Py_ssize_t beside)
-
-cdef object _blocking(object returned)
-cdef object _decode(bytes order)
+    @cython.locals(began=double, checksum=uint64_t, count=Py_ssize_t)
+    cpdef object run(self, object order, bint then_reset)
+    cdef object _with_snapshot(self, object reply, object order, double began)
+    cdef bint _is_due(self, double began, Py_ssize_t size) except -1

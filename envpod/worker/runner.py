@@ -1,353 +1,162 @@
-"""Steps and resets one env, and packs what it returns. It knows nothing of clients.
+"""Runs one slot's orders, of every kind, and adds a snapshot to a reply when one is due."""
 
-`advance` is for a blocking env that has been made. `run` takes any order and any env, and awaits
-what must be awaited. All that they do around the env's call is written once, below them.
-"""
-
-import logging
-import math
-from inspect import isawaitable
-from time import monotonic
-from typing import Any, NamedTuple
-
-import numpy as np
-from xxhash import xxh3_64_intdigest
+from typing import Any
 
 from envpod import vitals as v
-from envpod.worker import answers, envs
-from envpod.worker.failures import ENV_ERRORS, check_fits, describe_failure
-from envpod.worker.host import run_blocking
+from envpod.worker import answers
+from envpod.worker.counts import Counts
+from envpod.worker.failures import ENV_ERRORS
 from envpod.worker.instance import Instance
 from envpod.worker.libraries.base import resolved
-from envpod.worker.libraries.tools import Tools
-from envshard.errors import LoseEpisode
-from envshard.steps import as_number, by_agent
-from envshard.wire import TOOL_ERROR, columns, layouts, values
+from envpod.worker.served import Served
+from envpod.worker.snapshots import Blobs, Progress, SnapshotError
+from envpod.worker.stepper import Order, Setup, Stepper
+from envshard.net.calls import monotonic
 from envshard.wire import messages as m
-from envshard.wire.layouts import EMPTY_DICT, NO_LAYOUT
+from envshard.wire import values
+from envshard.wire.entries import Reset
 from envshard.wire.native import Result
 
-log = logging.getLogger("envpod")
-
-Order = Any
-"""What one slot is to do: a reset, any of `Asked`, or else an action. An action of the type `bytes`
-is still encoded, since one that came as a record is made of numbers and arrays."""
-
-# Compiled, these names cost less than a module's attributes.
-_STEPS, _RESETS, _ERRORS = v.STEPS, v.RESETS, v.ERRORS
-_EPISODES, _EPISODE_STEPS, _INFINITY = v.EPISODES, v.EPISODE_STEPS, math.inf
-_POSITIVE, _NEGATIVE = v.POSITIVE_RETURNS, v.NEGATIVE_RETURNS
-_Reset, _PLAIN_RESET = m.Reset, m.PLAIN_RESET
-# Discrete actions recur and are immutable, so each is decoded once.
-_known_actions: dict[bytes, Any] = {}
+# The env runs for 200 times as long as its last snapshot took, so snapshots cost 0.5% of its time.
+# They must be rare, because a vector's step waits for a snapshot on any of its shards.
+_ENV_TIME_FOR_A_SNAPSHOT = 200
+# A client's journal must have room for twice as much.
+_MAX_ENTRIES_BETWEEN, _MAX_BYTES_BETWEEN = 25_000, 16 * 2**20
 
 
-class Setup(NamedTuple):
-    """What a runner knows of its slot and that slot's client."""
-
-    label: int  # What the env's output calls the slot.
-    reuse: bool
-    saves: bool  # Whether the client takes snapshots.
-    counts_failures: bool  # Whether it journals a call that raised.
-    keeps_blobs: bool  # Whether it takes a sandbox's files apart from the snapshot.
-    name: str = ""  # With `begun`, it gives the id of the slot's episode.
-    begun: int = 0
+_ASKED = frozenset({m.Describe, m.Invoke, m.Replay, m.Save})
 
 
-class Counts:
-    """What all of a shard's runners have done, and the vitals do not show yet."""
+class Runner(Stepper):
+    def __init__(self, instance: Instance, counts: Counts, setup: Setup, served: Served) -> None:
+        super().__init__(instance, counts, setup, served.settings.replayable)
+        self._snapshots, self._saves_always = served.snapshots, served.settings.snapshots == "step"
+        self._seconds_left = 0.0  # Of the env's own time, until the next snapshot.
+        self._entries_left = self._bytes_left = 0
+        self._problem: str | None = None
+        self._blobs = Blobs()
 
-    def __init__(self, vitals: v.Vitals) -> None:
-        self.steps = self.resets = self.errors = self.tool_errors = 0
-        self.snapshots: list[tuple[float, int]] = []  # Seconds and bytes.
-        self.endings: list[tuple[int, float]] = []  # Lengths and returns.
-        self._vitals = vitals
-
-    def take(self) -> tuple[Any, ...]:
-        """In an isolated instance, for the worker to `add`."""
-        taken = self.steps, self.resets, self.errors, self.tool_errors, self.snapshots, self.endings
-        self.steps = self.resets = self.errors = self.tool_errors = 0
-        self.snapshots, self.endings = [], []
-        return taken
-
-    def add(self, taken: tuple[Any, ...], cpu_seconds: float) -> None:
-        steps, resets, errors, tool_errors, snapshots, endings = taken
-        self.steps += steps
-        self.resets += resets
-        self.errors += errors
-        self.tool_errors += tool_errors
-        self.snapshots.extend(snapshots)
-        self.endings.extend(endings)
-        self._vitals[v.INSTANCE_CPU_SECONDS] += cpu_seconds
-
-    def flush(self) -> None:
-        steps, resets, errors = self.steps, self.resets, self.errors
-        self._vitals[_STEPS] += steps
-        self._vitals[_RESETS] += resets
-        self._vitals[_ERRORS] += errors
-        self.steps -= steps  # Another thread may have counted more meanwhile.
-        self.resets -= resets
-        self.errors -= errors
-        if tool_errors := self.tool_errors:
-            self._vitals[v.TOOL_ERRORS] += tool_errors
-            self.tool_errors -= tool_errors
-        while self.endings:
-            length, total = self.endings.pop()
-            self._vitals[_EPISODES] += 1
-            self._vitals[_EPISODE_STEPS] += length
-            if 0 < abs(total) < _INFINITY:
-                self._vitals[_POSITIVE if total > 0 else _NEGATIVE] += abs(total)
-        while self.snapshots:
-            seconds, size = self.snapshots.pop()
-            self._vitals[v.SNAPSHOTS] += 1
-            self._vitals[v.SNAPSHOT_SECONDS] += seconds
-            self._vitals[v.SNAPSHOT_BYTES] += size
-
-
-class Runner:
-    def __init__(self, instance: Instance, counts: Counts, setup: Setup, replayable: bool) -> None:
-        self.instance, self.counts, self.replayable = instance, counts, replayable
-        self.reusable, self.counts_failures = setup.reuse, setup.counts_failures
-        streams, self._begun = instance.streams, setup.begun
-        streams.slot, streams.name, streams.begun = setup.label, setup.name, setup.begun
-        self.length, self.total_reward, self.is_counted = 0, 0.0, False  # Of the episode.
-        self.is_replaying = False
-        self.result = Result()  # Each step and reset writes it anew.
-        self.is_handed_over = False  # Another shard has its env now, with whatever that owns.
-        self.checksum = self.count = 0  # Of the episode's results, and of its journal's entries.
-        self._start = b""  # Of the reset that is running.
-        self._follows_spaces, self._encoded_spaces = not setup.reuse, b""
-        self._observation_space = self._action_space = None
-        self._layout = self._info_layout = NO_LAYOUT  # The last ones, which are tried first.
-
-    def advance(self, env: Any, order: Order, then_reset: bool) -> Result | m.SlotReply:
+    def run(self, order: Order, then_reset: bool) -> Any:
+        """Returns the reply, or a coroutine for it. For a blocking env, that never suspends."""
+        env, self.is_handed_over = self.instance.env, False
+        if env is None or type(order) in _ASKED:
+            return self._run_other(order, then_reset)
+        began = 0.0 if self._snapshots is None else monotonic()
         checksum, count = self.checksum, self.count
         try:
-            if type(order) is _Reset:
-                self._after_reset(env, _blocking(self._call_reset(env, order)))
-                return self.result
-            returned = env.step(_decode(order) if type(order) is bytes else order)
-            has_ended = self._after_step(
-                returned if type(returned) is tuple else _blocking(returned)
-            )
-            if has_ended and then_reset:
-                self._after_restart(env, _blocking(self._call_restart(env)))
-            return self.result
+            outcome = self.move(env, order, then_reset)
         except ENV_ERRORS as error:
-            return self._failed_move(error, checksum, count)
+            outcome = self._failed_move(error, checksum, count)
+        else:
+            if outcome is not self.result:
+                return self._finish_move(outcome, order, began, checksum, count)
+        return self._with_snapshot(outcome, order, began)
 
-    async def run(self, order: Order, then_reset: bool = False) -> Result | m.SlotReply:
-        checksum, count = self.checksum, self.count
+    async def run_as_task(self, order: Order, then_reset: bool) -> Any:
+        """As `run`, but nothing happens until it is awaited."""
+        return await resolved(self.run(order, then_reset))
+
+    async def _finish_move(
+        self, pending: Any, order: Order, began: float, checksum: int, count: int
+    ) -> Result | m.SlotReply:
+        try:
+            outcome = await pending
+        except ENV_ERRORS as error:
+            outcome = self._failed_move(error, checksum, count)
+        return self._with_snapshot(outcome, order, began)
+
+    async def _run_other(self, order: Order, then_reset: bool) -> Any:
+        """For what is no step or reset, and for a slot whose env is yet to be made."""
+        began, kind = monotonic(), type(order)
+        if kind is m.Save and self._snapshots:
+            snapshot = self._take()
+            self.is_handed_over = not (self.replayable or snapshot.problem)
+            return m.Saved(0, 0, snapshot)
+        if kind is m.Replay and self._snapshots and m.LoadSnapshot in map(type, order.entries[:1]):
+            return await self._load(order.entries[0])
         try:
             if (env := self.instance.env) is None:
                 env = await self.instance.make()
-            if isinstance(order, m.Asked):
-                return await answers.answer(self, env, order)
+            if kind in _ASKED:
+                return self._with_snapshot(await answers.answer(self, env, order), order, began)
         except ENV_ERRORS as error:
-            return self.failure(error, isinstance(order, m.Call))
-        try:
-            return await self.move(env, order, then_reset)
-        except ENV_ERRORS as error:
-            return self._failed_move(error, checksum, count)
-
-    async def move(self, env: Any, order: Order, then_reset: bool = False) -> Result:
-        """A step or a reset. It raises what the env raises."""
-        is_reset = type(order) is _Reset
-        if is_reset:
-            returned = self._call_reset(env, order)
-        else:
-            returned = env.step(_decode(order) if type(order) is bytes else order)
-        if type(returned) is not tuple and isawaitable(returned):
-            returned = await returned
-        if is_reset:
-            self._after_reset(env, returned)
-        elif self._after_step(returned) and then_reset:
-            returned = self._call_restart(env)
-            self._after_restart(env, await returned if isawaitable(returned) else returned)
-        return self.result
-
-    def count_call(self, env: Any, name: str, value: Any) -> None:
-        """A tool class is stepped by calling its tools, and ends with `get_reward`."""
-        if isinstance(env, Tools) and name in env.names:
-            self.length += 1
-        elif isinstance(env, Tools) and name == "get_reward" and value is not None:
-            self.total_reward = as_number(value)
-            self._count_ending()
-
-    def failure(self, error: BaseException, in_call: bool = False) -> m.Failed:
-        if isinstance(error, LoseEpisode):
-            message = values.printable(str(error))[:4000]
-            return self.dropped(f"gave its episode up ({message})", error.cause, "given up")
-        kind, message, trace = describe_failure(error, in_call)
-        if kind == "action":  # The env has refused it, and is as it was.
-            return m.Failed(0, 0, kind, message)
-        return self.failed(kind, message, trace)
-
-    def failed(self, kind: Any, message: str, trace: str = "") -> m.Failed:
-        self.reusable = False
-        self.counts.errors += 1
-        if kind != "attribute":  # Callers ask for attributes only to see whether they exist.
-            log.warning("slot %s failed: %r", self.instance.streams.slot, message[:1000])
-        return m.Failed(0, 0, kind, message, trace)
-
-    def dropped(self, message: str, cause: m.Cause, ending: m.Ending) -> m.Failed:
-        """The env is of no more use. `message` goes on from "its call"."""
-        failed = self.failed("timeout", message)
-        failed.cause, failed.ending = cause, ending
-        return failed
-
-    def changed_spaces(self, env: Any) -> bytes | None:
-        """Spaces that are still the same objects are taken to be unchanged."""
-        observation_space = getattr(env, "observation_space", None)
-        action_space = getattr(env, "action_space", None)
-        if observation_space is self._observation_space and action_space is self._action_space:
-            return None
-        self._observation_space, self._action_space = observation_space, action_space
-        before = self._encoded_spaces
-        self._encoded_spaces = values.encode(envs.describe_spaces(env))
-        return None if before == self._encoded_spaces else self._encoded_spaces
+            return self.failure(error, kind is m.Invoke)
+        return await self.run_as_task(order, then_reset)
 
     def _failed_move(self, error: BaseException, checksum: int, count: int) -> m.Failed:
         """The env may have changed before it raised, so the move is one entry with no result."""
         failed = self.failure(error)
-        failed.changed = self.counts_failures and failed.kind == "raised"
+        failed.changed = failed.kind == "raised"
         self.checksum, self.count = checksum, count + failed.changed
         return failed
 
-    def _call_reset(self, env: Any, reset: m.Reset) -> Any:
-        start, seed, options = self.instance.start, None, None
-        self.instance.streams.begun = self._begun if self.is_replaying else self._begun + 1
-        if reset is not _PLAIN_RESET:
-            if reset.start:
-                start.restore(reset.start)
-            if reset.seed != values.NONE:
-                self.instance.streams.seed(seed := values.decode(reset.seed))
-                if reset.drawn and not getattr(env, "takes_drawn_seeds", True):
-                    seed = None
-            options = values.decode(reset.options)
-        self._start = start.save(seed is not None) if self.replayable else b""
-        return env.reset(seed=seed, options=options)
+    def _with_snapshot(
+        self, reply: Result | m.SlotReply, order: Order, began: float
+    ) -> Result | m.SlotReply:
+        if self._snapshots is None:
+            return reply
+        if isinstance(reply, Result):
+            if self._is_due(began, _size(order) + len(reply.start or b"")):
+                reply.event = reply.event or m.Event()
+                reply.event.snapshot = self._take()
+        elif isinstance(reply, m.Returned | m.Failed) and reply.changed:
+            reply.snapshot = self._take() if self._is_due(began, _size(order)) else None
+        return reply
 
-    def _call_restart(self, env: Any) -> Any:
-        self.instance.pulse[v.BEAT] = monotonic()
-        return self._call_reset(env, _PLAIN_RESET)
+    def _is_due(self, began: float, size: int) -> bool:
+        """`size` is about how many bytes the client's journal has just grown by."""
+        self._seconds_left -= monotonic() - began
+        self._entries_left -= 1
+        self._bytes_left -= size
+        is_full = self._entries_left <= 0 or self._bytes_left <= 0
+        return self._saves_always or self._seconds_left <= 0 or is_full
 
-    def _after_reset(self, env: Any, returned: Any) -> None:
-        if not isinstance(returned, (tuple, list)) or len(returned) != 2:
-            raise TypeError(
-                f"reset must return (observation, info), not a {type(returned).__name__}"
-            )
-        self.counts.resets += 1
-        self.checksum, self.count = 0, 1
-        self.length, self.total_reward, self.is_counted = 0, 0.0, False
-        if not self.is_replaying:
-            self._begun += 1
-        self.result.set_score(0.0, False, False)
-        self._pack(returned[0], returned[1])
-        self.result.start, self.result.start_checksum = self._start, self.checksum
-        changed = self.changed_spaces(env) if self._follows_spaces else None
-        self.result.event = None if changed is None else m.Event(0, False, spaces=changed)
-
-    def _after_step(self, returned: Any) -> bool:
-        """Returns whether the episode has ended."""
-        if type(returned) is tuple and len(returned) != 5:
-            returned = _from_four(returned)
-        observation, reward, terminated, truncated, info = returned
-        self.counts.steps += 1
-        self.count += 1
-        result = self.result
-        result.start = result.event = None
-        is_odd = isinstance(terminated, dict) or isinstance(truncated, dict)
-        if is_odd:
-            terminated, truncated = by_agent(terminated, truncated)
+    def _take(self) -> m.Snapshot:
+        instance = self.instance
+        instance.pulse[v.BEAT] = began = monotonic()
+        tally = self.length, self.total_reward, self.is_counted
+        state = Progress(instance.streams.save(), self.checksum, self.count, self.reusable, tally)
         try:
-            number = math.nan if is_odd else float(reward)
-        except (TypeError, ValueError, RuntimeError):  # The last is from a tensor.
-            number, is_odd = math.nan, True
-        has_ended = result.set_score(number, terminated, truncated)
-        if is_odd:
-            result.event = self._odd_reward(reward, terminated, truncated)
-            number = as_number(reward)
-        self._pack(observation, info)
-        self.length += 1
-        self.total_reward += number
-        if has_ended:
-            self._count_ending()
-        return has_ended
+            assert self._snapshots and instance.env is not None, "the slot has no env to save"
+            env, kwargs = instance.env, instance.kwargs
+            taken = self._snapshots.take(env, kwargs, state, self._blobs, not self._problem)
+        except ENV_ERRORS as error:
+            problem = self._problem or values.printable(str(error))[:2000]
+            taken = m.Snapshot(b"", self.count, problem)
+        self._problem = taken.problem
+        seconds = monotonic() - began
+        self._seconds_left = _ENV_TIME_FOR_A_SNAPSHOT * seconds
+        self._entries_left, self._bytes_left = _MAX_ENTRIES_BETWEEN, _MAX_BYTES_BETWEEN
+        self.counts.snapshots.append((seconds, len(taken.data) + sum(map(len, taken.blobs))))
+        return taken
 
-    def _count_ending(self) -> None:
-        if not (self.is_counted or self.is_replaying):
-            self.counts.endings.append((self.length, self.total_reward))
-        self.is_counted = True
-
-    def _after_restart(self, env: Any, returned: Any) -> None:
-        """The result has the last step's score, and the next episode's observation and info."""
-        last, self.result = self.result, Result()
-        self._after_reset(env, returned)
-        self.result.keep_score_of(last)
-        observation = columns.encoded_record(last.layout, last.record)
-        info = columns.encoded_record(last.info_layout, last.info_record)
-        check_fits(sum(map(len, (observation, info, self.result.record, self.result.info_record))))
-        self.result.event = event = self.result.event or m.Event(0, False)
-        event.final, event.score = (observation, info), last.event and last.event.score
-
-    def _odd_reward(self, reward: Any, terminated: Any, truncated: Any) -> m.Event:
-        """A reward that is no number, or flags that are by agent, travel beside the score."""
-        flags = (dict(terminated), dict(truncated)) if isinstance(terminated, dict) else ()
-        odd = values.encode((reward, *flags))
-        check_fits(len(odd))
-        self.checksum = xxh3_64_intdigest(odd, self.checksum) if self.replayable else 0
-        return m.Event(0, False, score=odd)
-
-    def _pack(self, observation: Any, info: Any) -> None:
-        """Copies both, since the env may change them at its next call."""
-        result, layout = self.result, self._layout
-        if (record := layout.pack(observation)) is None:
-            layout, record = layouts.pack(observation)
-            self._layout = layout
-            record = values.encode(observation) if record is None else record
-            check_fits(len(record))
-        result.layout, result.record = layout, record
-        if type(info) is dict and not info:
-            result.info_layout, result.info_record = EMPTY_DICT, b""
-        else:
-            result.info_record = self._pack_info(info, len(record))
-            result.info_layout = self._info_layout
-        if self.replayable:  # The checksum covers the encoded observation, whatever its layout.
-            encoded = record if layout.header or layout is NO_LAYOUT else values.encode(observation)
-            self.checksum = result.extend_checksum(self.checksum, layout.header, encoded)
-
-    def _pack_info(self, info: Any, beside: int) -> bytes:
-        if not isinstance(info, dict):
-            raise TypeError(f"info must be a dict, not a {type(info).__name__}")
-        if (record := self._info_layout.pack(info)) is None:
-            self._info_layout, record = layouts.pack(info)
-            record = values.encode_info(info) if record is None else record
-            check_fits(beside + len(record))
-            if TOOL_ERROR in info:  # Its text is in no layout, so such an info always comes here.
-                self.counts.tool_errors += 1
-        return record
+    async def _load(self, entry: Any) -> m.SlotReply:
+        self._blobs.receive(entry.blobs)
+        if not entry.data:
+            return m.Replayed(0, 0, 1, self.checksum)
+        snapshots: Any = self._snapshots
+        try:
+            state = await self.instance.replace(
+                lambda: snapshots.load(entry.data, self.instance.kwargs, self._blobs)
+            )
+            self.instance.streams.restore(state.streams)
+        except SnapshotError as error:
+            return self.failed("request", str(error))
+        except ENV_ERRORS as error:
+            return self.failure(error)
+        self.checksum, self.count = state.checksum, state.count
+        self.reusable &= state.is_reusable
+        self.length, self.total_reward, self.is_counted = state.tally
+        return m.Replayed(0, 0, 1, self.checksum)
 
 
-def _from_four(returned: Any) -> Any:
-    """Gym before 0.26 had one flag, and said in the info whether a time limit had set it."""
-    if len(returned) != 4:
-        raise ValueError(f"step's values do not fit: expected 5, got {len(returned)}")
-    observation, reward, done, info = returned
-    is_cut = isinstance(info, dict) and bool(info.get("TimeLimit.truncated"))
-    return observation, reward, False if is_cut else done, is_cut, info
-
-
-def _blocking(returned: Any) -> Any:
-    """A library's adapter may return a coroutine, which does not suspend for a blocking env."""
-    is_pending = type(returned) is not tuple and isawaitable(returned)
-    return run_blocking(resolved(returned)) if is_pending else returned
-
-
-def _decode(order: bytes) -> Any:
-    if (action := _known_actions.get(order)) is not None:
-        return action
-    action = values.decode(order)
-    if len(order) < 32 and isinstance(action, int | np.integer) and len(_known_actions) < 4096:
-        _known_actions[order] = action
-    return action
+def _size(order: Order) -> int:
+    if type(order) is bytes:
+        return len(order)
+    if (size := getattr(order, "nbytes", None)) is not None:
+        return int(size)
+    if isinstance(order, (dict, tuple)):
+        return sum(map(_size, order.values() if isinstance(order, dict) else order))
+    if isinstance(order, (Reset, m.Invoke)):
+        return len(order.options if isinstance(order, Reset) else order.call.arguments)
+    return 8

@@ -7,7 +7,7 @@ from time import monotonic
 from envpod import vitals as v
 from envpod.settings import Settings
 from envpod.worker import belongings, global_random
-from envpod.worker.own_code import OwnCode
+from envshard.fingerprint.own_code import OwnCode
 from envshard.sandbox import Sandbox, site
 
 log = logging.getLogger("envpod")

@@ -11,11 +11,12 @@ from envpod.worker.host import Host
 from envpod.worker.instance import Instance
 from envpod.worker.libraries.base import Env, Plain, Unservable, resolved
 from envpod.worker.native import Share
-from envpod.worker.own_code import OwnCode
 from envpod.worker.snapshots import Blobs, Progress, Snapshots, Unshareable
 from envshard.fingerprint import Code
-from envshard.wire import RELEASE, VERSION, spaces, values
+from envshard.fingerprint.own_code import OwnCode
 from envshard.wire import messages as m
+from envshard.wire import spaces, values
+from envshard.wire.descriptions import ServedEnv, SnapshotMode
 
 
 @dataclass
@@ -56,7 +57,6 @@ class Served:
             raise
         found = self._describe_code(env)
         about = {"library": env.library, **await env.about()} if isinstance(env, Plain) else {}
-        about["spaces"] = envs.describe_spaces(env)
         about["decides_actions"] = spaces.has_own_text_rule(envs.spaces_of(env)[1])
         found.spaces, found.about = envs.encode_spaces(env), values.encode_info(about)
         found.may_overlap = self.settings.is_isolated or getattr(env, "may_overlap", True)
@@ -69,40 +69,35 @@ class Served:
         self.adopt(found)
         if self.snapshots:
             with suppress(Unshareable):  # Its episodes can still be played, and groups reset.
-                snapshot = self.snapshots.take(env, first.kwargs, Progress(b"", 0, 0), Blobs(True))
+                snapshot = self.snapshots.take(env, first.kwargs, Progress(b"", 0, 0), Blobs())
                 if self.settings.replayable:  # Any other env must never be copied.
-                    self.snapshots.load(snapshot.data, first.kwargs, Blobs(True, snapshot.blobs))
+                    self.snapshots.load(snapshot.data, first.kwargs, Blobs(snapshot.blobs))
         if self.settings.trial_reset and not about.get("takes_rows"):
             await _try_reset(env)
 
     def welcome(self, incarnation: str, slots: list[int], host: Host) -> m.Welcome:
         settings, found = self.settings, self.description
-        return m.Welcome(
-            VERSION,
-            incarnation,
+        env = ServedEnv(
             settings.env,
             values.encode(settings.kwargs),
             found.spaces,
             settings.client_kwargs,
-            settings.slots,
             settings.replayable,
-            slots,
-            m.FEATURES,
-            RELEASE,
             found.native_mode,
             host.concurrency,
-            cast(m.SnapshotMode, settings.snapshots),
-            found.code.package,
+            cast(SnapshotMode, settings.snapshots),
+            str(found.code),
             found.about,
-            settings.lease,
-            settings.slots_per_client,
-            found.code.whole,
         )
+        share = settings.slots_per_client or settings.slots
+        return m.Welcome(incarnation, env, slots, settings.slots, share, settings.lease)
 
     def _describe_code(self, env: Env | None) -> Description:
         if not (own := self._own_code):
             return self.description
-        module = own.note_instance(env)
+        module = own.note_instance(
+            env.inner if isinstance(env, Plain) else getattr(env, "vector", env)
+        )
         return Description(own.code(), own.modules(), module)
 
     def _is_for_clients_to_give(self, error: TypeError) -> bool:

@@ -1,6 +1,7 @@
 cimport cython
 
-from envpod.worker.jobs cimport Ledger, Peer, Turns
+from envpod.worker.jobs cimport Peer
+from envpod.worker.scheduler cimport Turns
 from envshard.net.calls cimport Waiter, monotonic
 from envshard.net.stream cimport Stream
 from envshard.wire.frames cimport FrameReader
@@ -16,7 +17,7 @@ cdef class Server:
     cdef object _control, _orders, _vitals, _ping_seconds, _ping_at
 
     @cython.locals(
-        connection=Connection, capacity=Ledger, waiter=Waiter, busy=bint, next_sweep=double,
+        connection=Connection, waiter=Waiter, busy=bint, next_sweep=double,
         now=double, timeout=double, at=int,
     )
     cpdef run(self, object cpu)

@@ -5,12 +5,12 @@ import os
 import select
 import socket
 
-from envpod import family
 from envpod import vitals as v
 from envpod.worker import DRAIN, OUT_OF_DESCRIPTORS, STOP
 from envpod.worker.capacity import TELLING_SECONDS
 from envpod.worker.jobs import Peer
 from envpod.worker.shard import Shard
+from envshard import processes
 from envshard.errors import ProtocolError
 from envshard.net.calls import Waiter, monotonic
 from envshard.net.poller import READ, WRITE, new_poller
@@ -129,7 +129,7 @@ class Server:
         while self._orders.poll(0):
             order, fds, _, _ = socket.recv_fds(self._control, 1, 1)
             if not order:  # The supervisor was killed. As in any crash, no env is closed.
-                family.kill_descendants(os.getpid())
+                processes.kill_descendants(os.getpid())
                 os._exit(1)
             if order == STOP:
                 return False

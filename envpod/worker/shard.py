@@ -15,16 +15,18 @@ from typing import Any
 from envpod import vitals as v
 from envpod.worker import envs, torch_random
 from envpod.worker.capacity import Capacity
+from envpod.worker.counts import Counts
 from envpod.worker.host import Host
 from envpod.worker.instances import Instances
 from envpod.worker.isolation.remote import RemoteRunner
-from envpod.worker.jobs import Client, Peer, Slot, Turns
-from envpod.worker.runner import Counts, Runner, Setup
-from envpod.worker.runners import new_runner
+from envpod.worker.jobs import Client, Peer, Slot
+from envpod.worker.runner import Runner
+from envpod.worker.scheduler import Turns
 from envpod.worker.served import Served
+from envpod.worker.stepper import Setup
 from envshard.errors import ProtocolError
 from envshard.sandbox import site
-from envshard.wire import GATEWAY_NAME, RELEASE, VERSION, legacy, values
+from envshard.wire import GATEWAY_NAME, values
 from envshard.wire import messages as m
 
 log = logging.getLogger("envpod")
@@ -76,9 +78,6 @@ class Shard:
         for request in requests:
             if isinstance(request, m.Asked):
                 replies += self.turns.ask(client, request)
-            elif isinstance(request, legacy.Stepping):
-                for frame, render in legacy.to_frames(request):
-                    replies += self.turns.advance(client, frame, render)
             else:
                 self._manage(client, request, replies)
         self.turns.answer(client, replies)
@@ -135,25 +134,15 @@ class Shard:
     def _warn_once(self, topic: str, warning: str) -> None:
         for client in self._clients.values():
             topics = self._warned.setdefault(client.secret, set())
-            if m.WARNINGS in client.features and topic not in topics:
+            if topic not in topics:
                 topics.add(topic)
                 client.send([m.Caution(warning)])
 
     def _greet(self, peer: Peer, hello: m.Hello, replies: list[m.Item]) -> Client:
-        if hello.version != VERSION:
-            raise ProtocolError(
-                f"this shard speaks protocol version {VERSION}, not {hello.version}"
-            )
-        if self._served.description.native_mode and m.COLUMNS not in hello.features:
-            raise ProtocolError(
-                f"this shard serves a native vector env, which needs a client of release 0.2.0 or "
-                f"later; the shard has {RELEASE}"
-            )
+        m.check_client(hello.version, hello.release)
         client = self._clients.setdefault(hello.client, Client(hello.client))
         former, client.peer, client.load = client.peer, peer, None
         client.name, self.capacity.has_changed = hello.name, True
-        client.features = hello.features
-        client.translate = legacy.for_client(hello.features)
         if former:
             former.hang_up()
         for number in client.slots.keys() - set(hello.slots):
@@ -194,19 +183,9 @@ class Shard:
     def _open(self, client: Client, request: m.Open) -> None:
         instance = self._instances.take(request.kwargs, request.reuse, request.width)
         label = request.slot if request.index is None else request.index
-        setup = Setup(
-            label,
-            request.reuse,
-            saves=not client.translate,
-            counts_failures=m.COPIES in client.features,
-            keeps_blobs=m.BLOBS in client.features,
-            name=request.name,
-            begun=request.begun,
-        )
-        if self._settings.is_isolated:
-            runner: Runner = RemoteRunner(instance, self._counts, setup, self._settings.replayable)
-        else:
-            runner = new_runner(instance, self._counts, setup, self._served)
+        setup = Setup(label, request.reuse, request.name, request.begun)
+        kind = RemoteRunner if self._settings.is_isolated else Runner
+        runner = kind(instance, self._counts, setup, self._served)
         client.slots[request.slot] = Slot(request.slot, request.width, runner)
         self.capacity.count(client, request.width)
         self._instances.trim(self._settings.slots - self.capacity.used)

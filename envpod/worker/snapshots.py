@@ -31,6 +31,8 @@ _PYTHON = "{}.{}".format(*sys.version_info)
 class SnapshotError(Exception):
     """An env cannot be saved, or a snapshot cannot be loaded."""
 
+    setting = "snapshots"
+
 
 class Unshareable(SnapshotError):
     """The instance owns something that a copy would share with it, or would lack."""
@@ -65,14 +67,13 @@ class _Snapshot(msgspec.Struct, array_like=True):
     python: str | None = None  # Set if it holds any bytecode.
     folders: list[str] = []  # Those that go to the copy of an env that is not replayable.
     sandboxes: list[tuple[box.Spec, bytes]] = []  # Each with the digest of its root blob.
-    blobs: list[bytes] = []  # For a client that does not keep them apart.
+    blobs: list[bytes] = []  # Only in the checkpoints of a 0.3.0 client on a 0.4.0 shard.
 
 
 class Blobs:
     """The blobs of one slot's sandboxes, between its env and its client."""
 
-    def __init__(self, are_apart: bool, arriving: Iterable[bytes] = ()) -> None:
-        self.are_apart = are_apart
+    def __init__(self, arriving: Iterable[bytes] = ()) -> None:
         self.known: set[bytes] = set()  # The digests of those that the client holds.
         self.arriving: dict[bytes, bytes] = {}  # For the snapshot that is about to be loaded.
         self.receive(arriving)
@@ -112,8 +113,6 @@ class Snapshots:
         snapshot.python = _PYTHON if made.holds_code else None
         snapshot.sandboxes, fresh = _save_sandboxes(made.sandboxes, held)
         roots = [root for _, root in snapshot.sandboxes if root]
-        if not held.are_apart:
-            snapshot.blobs, roots, fresh = fresh, [], []
         body = msgspec.msgpack.encode(snapshot)
         return m.Snapshot(self._sign(body, kwargs) + body, state.count, None, roots, fresh)
 
@@ -178,7 +177,7 @@ def _save_sandboxes(
         described.append((spec, saved.root))
         digests |= saved.digests
         fresh |= saved.fresh
-    held.known = digests if held.are_apart else set()
+    held.known = digests
     return described, [*fresh.values()]
 
 
@@ -186,7 +185,7 @@ def _restore_sandboxes(snapshot: _Snapshot, held: Blobs) -> list[Sandbox]:
     """Blobs are found by their hashes, so the signature of the roots covers them all."""
     held.receive(snapshot.blobs)
     stored, held.arriving = held.arriving, {}
-    held.known = set(stored) if held.are_apart and not snapshot.blobs else set()
+    held.known = set() if snapshot.blobs else set(stored)
     try:
         return [box.restore(spec, root, stored) for spec, root in snapshot.sandboxes]
     except KeyError:

@@ -16,10 +16,11 @@ from envshard.errors import EnvError, InvalidAction, UsageError
 from envshard.steps import Step, returned
 from envshard.wire import checkpoints, spaces, values
 from envshard.wire import messages as m
+from envshard.wire.entries import Call, Reset
 
 _COPY = 'use check=False, or snapshots="step" to copy one start if `envshard check` advises it'
 
-Asked = bytes | m.Call | m.Describe
+Asked = bytes | Call | m.Describe
 """An encoded action, or a question."""
 
 
@@ -45,7 +46,7 @@ class Episode(Closes):
 
     async def step(self, action: Any) -> Step:
         """If a step is cancelled its action still counts; the next call first waits for it."""
-        self._ask(m.encode_checked("an action", action))
+        self._ask(values.encode_checked("an action", action))
         step: Step = await self._outcome()
         return step
 
@@ -58,8 +59,7 @@ class Episode(Closes):
         """This episode's own, which its kwargs or options may have changed."""
         self._ask(m.Describe(0, 0, False))
         described = await self._outcome()
-        exact = values.decode(described.more).get("spaces")
-        return spaces.build((exact or values.decode(described.spaces))[1])
+        return spaces.build(values.decode(described.spaces)[1])
 
     def fork(self) -> Opening["Episode"]:
         """An independent copy from here on. Raises EpisodeLost if it would not be exact."""
@@ -185,11 +185,11 @@ async def started(episodes: list[Episode]) -> None:
         raise
 
 
-async def begin_group(episodes: list[Episode], reset: m.Reset, check: bool) -> None:
+async def begin_group(episodes: list[Episode], reset: Reset, check: bool) -> None:
     """With a snapshot at every step, a group is one reset, copied. Otherwise each is reset."""
     first, *others = episodes
     core, holder = first._session.core, first._slot.holder
-    may_copy = core.welcome.snapshots == "step" and core.slots.replayable
+    may_copy = core.env.snapshots == "step" and core.slots.replayable
     leaders = [first] if may_copy else episodes
     core.flights.reset(holder, {episode._slot.index: reset for episode in leaders})
     await started([first])

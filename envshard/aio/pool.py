@@ -2,24 +2,18 @@
 
 import secrets
 import weakref
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
+from envshard import opening
 from envshard.aio.episode import Episode, Group, begin_group, started
 from envshard.aio.opening import Closes, Opening
 from envshard.aio.session import Session
 from envshard.core import requests
 from envshard.core.info import EnvInfo, ShardInfo, Stats
-from envshard.discovery.local import EnvName, LocalSource
-from envshard.discovery.targets import parse_target
 from envshard.driver import Driver
-from envshard.env_settings import EnvSettings
-from envshard.errors import RemoteAttributeError
 from envshard.net.stream import require_unix
-from envshard.net.trust import CaFile
-from envshard.options import PoolOptions, RecordArgument, record_of
 from envshard.wire import OBSERVATION, checkpoints, values
 from envshard.wire import messages as m
 
@@ -123,8 +117,7 @@ class Pool(Closes):
         episode.observation, episode.info = map(values.decode, (saved.observation, saved.info))
         await started([episode])
         if saved.lacks_observation:
-            with suppress(RemoteAttributeError):  # From a shard of an earlier release.
-                episode.observation = await episode.call(OBSERVATION)
+            episode.observation = await episode.call(OBSERVATION)
         return episode
 
 
@@ -142,58 +135,9 @@ async def _open(make_driver: Callable[[], Driver]) -> Pool:
     return pool
 
 
-def connect(
-    target: str | Sequence[str],
-    *,
-    token: str | None = None,
-    min_shards: int = 1,
-    timeout: float = 60,
-    wait_timeout: float = 1800,
-    on_new_code: Literal["warn", "raise"] = "warn",
-    name: str | None = None,
-    record: RecordArgument = None,
-    ca: CaFile = None,
-) -> Opening[Pool]:
-    """As `envshard.connect`. `wait_timeout` also bounds an episode's wait for a slot."""
-
-    def make_driver() -> Driver:
-        options = PoolOptions(
-            min_shards, timeout, wait_timeout, on_new_code, name, record_of(record), ca
-        )
-        return Driver(parse_target(target, token, ca), options)
-
-    return Opening(partial(_open, make_driver))
+def _opening(start: opening.Start) -> Opening[Pool]:
+    return Opening(partial(_open, start))
 
 
-def local(
-    env: EnvName,
-    *,
-    shards: int | None = None,
-    kwargs: Options = None,
-    slots: int = 1024,
-    step_timeout: float = 60,
-    replayable: bool = True,
-    timeout: float = 60,
-    wait_timeout: float = 1800,
-    concurrency: int | None = None,
-    snapshots: Literal["never", "periodic", "step"] = "never",
-    reuse: bool = True,
-    on_new_code: Literal["warn", "raise"] = "warn",
-    isolation: Literal["none", "process"] = "none",
-    instance_memory: str | None = None,
-    context: Literal["spawn", "fork"] = "spawn",
-    sandbox_images: Sequence[str] | None = None,
-    sandbox_hosts: Sequence[str] | None = None,
-    sandbox_memory: str = "2Gi",
-    sandbox_disk: str = "1Gi",
-    record: RecordArgument = None,
-) -> Opening[Pool]:
-    """As `envshard.local`. A native vector env has no episodes, so there is no `vectorized`."""
-    settings, recording = EnvSettings.among(locals()), record_of(record)
-
-    def make_driver() -> Driver:
-        source = LocalSource.of(env, shards, kwargs, context, settings)
-        waits = timeout, wait_timeout
-        return Driver(source, PoolOptions(len(source.ports), *waits, on_new_code, record=recording))
-
-    return Opening(partial(_open, make_driver))
+connect = opening.opener(opening.connect, _opening, __name__)
+local = opening.opener(opening.local, _opening, __name__)

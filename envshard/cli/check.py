@@ -15,6 +15,7 @@ from envshard.cli.player import Inputs
 from envshard.cli.running import one_line
 from envshard.deploy.manifests import name_for
 from envshard.env_settings import SETTINGS, EnvSettings, parse_object
+from envshard.errors import WrongSetting
 
 Report = dict[str, Any]
 Start = Callable[..., envshard.Pool]
@@ -77,8 +78,8 @@ def _find_how_to_run(start: Start, inputs: Inputs) -> tuple[Start, str | None, t
     """With `vectorized` or `isolation` if the env needs one, and then why it needs isolation."""
     try:
         pool = start()
-    except envshard.EnvError as error:
-        if "set `vectorized`" not in str(error):
+    except WrongSetting as error:
+        if error.setting != "vectorized":
             raise
         start = partial(start, vectorized=True)
         return start, None, trials.examine(start(), inputs)
@@ -104,7 +105,7 @@ def _try_snapshots(start: Start, inputs: Inputs, problem: trials.Problem | None)
             report: Report = {"snapshot_problem": failure, **trials.measure_snapshots(pool)}
             report["sandbox"] = not failure and trials.has_sandbox(pool, inputs)
     except envshard.EnvError as error:
-        failure = str(error).rpartition("SnapshotError: ")[2]
+        failure = error.reason if isinstance(error, WrongSetting) else str(error)
         report = {"snapshot_problem": failure, "sandbox": False}
     if report["sandbox"]:
         return report | {"snapshots": "step"}

@@ -6,11 +6,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 import envshard
 from envshard.cli.actions import env_sampler, sampler
 from envshard.wire import values
+from envshard.wire.rewards import as_number
 
 _MAX_STEPS = 300
 _MAX_SECONDS = 2.0  # For one episode.
@@ -43,7 +42,7 @@ class Player:
             self._sample = env_sampler(self._about, space, inputs.choices, inputs.as_json, seed)
         self._last: tuple[Any, ...] = ()  # A reset's result is given the form of a step's.
         self.has_ended = False
-        self.total = 0.0  # The episode's return, for all agents together.
+        self.total = 0.0  # The episode's return.
 
     @property
     def is_scored_by_call(self) -> bool:
@@ -64,7 +63,7 @@ class Player:
             return error.reason.encode()
         _, reward, terminated, truncated, _ = self._last
         self.has_ended = bool(terminated) or bool(truncated)
-        self.total += _as_number(reward)
+        self.total += as_number(reward)
         return values.encode(self._last[:4])
 
     def go_on(self, steps: int | None = None) -> tuple[list[Any], list[bytes]]:
@@ -94,7 +93,7 @@ class Player:
         """A tool class gives its reward only when it is asked."""
         if not self.is_scored_by_call:
             return b""
-        self.total = _as_number(reward := self.env.call("get_reward"))
+        self.total = as_number(reward := self.env.call("get_reward"))
         return values.encode(reward)
 
     def save(self) -> Callable[[], "Player"]:
@@ -110,9 +109,3 @@ class Player:
 
     def close(self) -> None:
         self.env.close()
-
-
-def _as_number(reward: Any) -> float:
-    if isinstance(reward, dict):
-        return sum(map(_as_number, reward.values()))
-    return 0.0 if reward is None else float(np.sum(reward))

@@ -18,9 +18,10 @@ from rich.progress import track
 
 import envshard.recording
 from envshard.cli.running import one_line
-from envshard.recording import RecordedEpisode, Recording, stored
+from envshard.recording import RecordedEpisode, Recording
 from envshard.review import exports
 from envshard.review.replaying import Replayer
+from envshard.wire import recordings as stored
 from envshard.wire import values
 
 Folder = Annotated[Path, typer.Argument(help="The folder of a recording.")]
@@ -68,9 +69,9 @@ def replay(
         assert replayer is not None
         # A folder may hold several envs. A name that it lacks is taken to be a mended one's.
         name = replayer.pool.env_info.id
-        is_recorded = any(file.header.welcome.env == name for file in recording.files())
+        is_recorded = any(file.header.env.id == name for file in recording.files())
         for each in _with_progress(chosen, len(chosen), "Replaying"):
-            is_of_another = is_recorded and each.file.header.welcome.env != name
+            is_of_another = is_recorded and each.file.header.env.id != name
             if why := "it is of another env" if is_of_another else each.why_not_replayable():
                 skipped[why] += 1
                 continue
@@ -141,10 +142,10 @@ def _replayer(recording: Recording, env_or_target: str | None) -> Iterator[Repla
     if env_or_target is None:
         yield None
         return
-    welcomes = [file.header.welcome for file in recording.files()]
+    envs = [file.header.env for file in recording.files()]
 
     def kwargs_of(env: str) -> Any:
-        likely = [each for each in welcomes if each.env == env] or welcomes
+        likely = [each for each in envs if each.id == env] or envs
         return values.decode(likely[0].kwargs) if likely else {}
 
     with closing(Replayer(env_or_target, kwargs_of(env_or_target))) as replayer:

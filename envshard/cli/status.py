@@ -115,7 +115,7 @@ def _read(source: Source, endpoint: Endpoint) -> Row:
     except (OSError, ValueError, EnvShardError) as error:
         return {"error": f"{endpoint.name}: {error}"}
     read: Row = {**found, "health": health, "time": time.monotonic(), "clients": None}
-    with suppress(OSError, msgspec.DecodeError):  # It takes the token, and release 0.3.0.
+    with suppress(OSError, msgspec.DecodeError):  # It takes the token.
         read["clients"] = [
             {"name": each.name, "slots": each.slots, "free_in": each.free_in}
             for each in source.holdings(endpoint)
@@ -168,10 +168,10 @@ def _episodes(metrics: Row) -> Row | None:
 
 
 def _limit(metrics: Row) -> str:
-    """What holds the shard back, if anything. The first release has one ratio for both."""
+    """What holds the shard back, if anything."""
     if metrics["busy_ratio"] < _FULL:
         return "none"
-    return "CPU" if metrics.get("cpu_ratio", 1) >= _FULL else "concurrency"
+    return "CPU" if metrics["cpu_ratio"] >= _FULL else "concurrency"
 
 
 def _console() -> Console:
@@ -184,7 +184,7 @@ def _tables(rows: list[Row]) -> Group:
     if (table := _episode_table(rows)).rows:
         parts += "", table
     if any(row.get("used") and row["clients"] is None for row in rows):
-        parts += "", "Who holds the slots shows with the token, on shards of 0.3.0 or later."
+        parts += "", "Who holds the slots shows with the token."
     elif holdings := [each for row in rows for each in row.get("clients") or ()]:
         parts += "", _client_table(holdings)
     return Group(*parts)

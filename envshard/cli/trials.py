@@ -14,6 +14,7 @@ import envshard
 from envshard.cli.actions import check_has_row
 from envshard.cli.player import Inputs, Player
 from envshard.cli.status import read_metrics
+from envshard.errors import NotSaved
 from envshard.net.http import Route
 from envshard.wire import checkpoints
 
@@ -120,7 +121,7 @@ def try_copies(
                 if not _is_copied_exactly(living, is_deterministic, kills=steps == _FORKED_AT[-1]):
                     return "a restored env went on otherwise, so its copy lacks some of its state"
         except envshard.EpisodeLost as error:
-            return str(error).rpartition("its last snapshot failed: ")[2]
+            return error.reason if isinstance(error, NotSaved) else str(error)
     return None
 
 

@@ -65,7 +65,7 @@ def replay(slots: Slots, slot: Slot, state: Replaying) -> None:
     if item := rebuild.next_request():
         enter(slot, state)
         if isinstance(item.entries[0], m.LoadSnapshot) and home.link.snapshots == "never":
-            problem = f"{home.link.name} (release {home.link.release}) has no snapshots on"
+            problem = f"{home.link.name} has no snapshots on"
             replay_failed(slots, slot, state, problem)
         else:
             slots.homes.send(Request(item), home)

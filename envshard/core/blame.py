@@ -37,14 +37,6 @@ class Suspicion:
         return self.strikes >= _MAX_STRIKES or self.unexplained >= _MAX_UNEXPLAINED
 
 
-def cause_of(death: str) -> Cause:
-    """For a worker that ended in a slot's call. A signal from outside says nothing of that call."""
-    if " timeout of " in death:
-        return "timeout"
-    is_own = " exited with code " in death or " was killed by " in death
-    return "crash" if is_own and not death.endswith(("SIGKILL", "SIGTERM")) else "shard"
-
-
 def after_death(
     in_flight: Mapping[int, Suspicion | None],
     running: list[int],

@@ -1,11 +1,9 @@
 """Holds the blobs of a pool's snapshots: each once, and for as long as some snapshot needs it."""
 
-import tempfile
-from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from typing import IO
-from weakref import WeakValueDictionary, finalize
+from typing import Protocol
+from weakref import WeakValueDictionary
 
 from envshard.errors import ProtocolError
 from envshard.wire import blobs
@@ -13,34 +11,15 @@ from envshard.wire import blobs
 _ON_DISK_FROM = 2**12
 
 
-class _Shelf:
-    """One file with no name, so that nothing is left however the process ends."""
-
-    def __init__(self) -> None:
-        self._file: IO[bytes] | None = None
-        self._end = 0
-        self._free: dict[int, list[int]] = defaultdict(list)  # Places, by their size.
+class Shelf(Protocol):
+    """Where large blobs are put, out of memory."""
 
     def put(self, data: bytes) -> int:
-        if self._file is None:
-            self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115 (closed by `finalize`)
-            finalize(self, self._file.close)
-        if free := self._free[_room_for(len(data))]:
-            at = free.pop()
-        else:
-            at, self._end = self._end, self._end + _room_for(len(data))
-        self._file.seek(at)
-        if self._file.write(data) != len(data):
-            raise OSError("the disk is full")
-        return at
+        """Returns where it is."""
 
-    def get(self, at: int, size: int) -> bytes:
-        assert self._file is not None
-        self._file.seek(at)
-        return self._file.read(size)
+    def get(self, at: int, size: int) -> bytes: ...
 
-    def free(self, at: int, size: int) -> None:
-        self._free[_room_for(size)].append(at)
+    def free(self, at: int, size: int) -> None: ...
 
 
 class Blob:
@@ -48,7 +27,7 @@ class Blob:
 
     __slots__ = ("__weakref__", "_shelf", "_where", "children", "digest", "size")
 
-    def __init__(self, digest: bytes, data: bytes, children: list["Blob"], shelf: _Shelf) -> None:
+    def __init__(self, digest: bytes, data: bytes, children: list["Blob"], shelf: Shelf) -> None:
         self.digest, self.size, self.children, self._shelf = digest, len(data), children, shelf
         self._where: bytes | int = data
         if len(data) >= _ON_DISK_FROM:
@@ -68,9 +47,9 @@ Roots = tuple[Blob, ...]
 
 
 class Store:
-    def __init__(self) -> None:
+    def __init__(self, shelf: Shelf) -> None:
         self._blobs: WeakValueDictionary[bytes, Blob] = WeakValueDictionary()
-        self._shelf = _Shelf()
+        self._shelf = shelf
 
     def add(self, fresh: Iterable[bytes], roots: Iterable[bytes]) -> Roots:
         """Each blob must come after its children. Only what the roots lead to is kept."""
@@ -113,7 +92,3 @@ def in_pieces(roots: Roots, piece_bytes: int) -> list[list[Blob]]:
         pieces[-1].append(blob)
         size += blob.size
     return pieces
-
-
-def _room_for(size: int) -> int:
-    return 1 << (size - 1).bit_length()

@@ -8,9 +8,10 @@ from enum import Enum, auto
 from envshard.core import losses
 from envshard.core.link import QUIET_SECONDS, SILENT_SECONDS, Endpoint, Link, Order, Phase
 from envshard.core.slots import Slots
-from envshard.errors import AuthError, EnvShardError, ProtocolError, Unavailable
-from envshard.wire import VERSION, values
+from envshard.errors import AuthError, Cause, EnvShardError, ProtocolError, Unavailable
 from envshard.wire import messages as m
+from envshard.wire import values
+from envshard.wire.descriptions import ServedEnv
 
 log = logging.getLogger("envshard")
 
@@ -64,19 +65,20 @@ class Fleet:
 
     def probed(self, link: Link, health: m.Health) -> None:
         now = self._clock()
+        try:
+            m.check_shard(health)
+        except ProtocolError as error:
+            self.probe_rejected(link, ProtocolError(f"{link.name}: {error}"))
+            return
         link.probe_passed()
         self.changed = True
         if link.incarnation not in (None, health.incarnation):
             death = next((d for d in health.deaths if d.incarnation == link.incarnation), None)
             if death is None:
-                causes = (d.cause for d in health.unexplained if d.incarnation == link.incarnation)
-                cause = next((f"the worker of {link.name} {each}" for each in causes), None)
-                self._bury(link, cause or f"{link.name} was replaced", None, has_crashed=True)
+                self._bury(link, f"{link.name} was replaced", None, has_crashed=True)
             else:
-                culprit = death.slot if death.client == m.client_mark(link.client) else 0
-                self._bury(
-                    link, f"the worker of {link.name} {death.cause}", culprit, has_crashed=True
-                )
+                cause = f"the worker of {link.name} {death.cause}"
+                self._bury(link, cause, _culprit(death, link), has_crashed=True, kind=death.kind)
         if link.phase is not Phase.DOWN:
             link.probe_at = now + QUIET_SECONDS
             # A worker that is not in a long call would have answered: the stream itself is stuck.
@@ -144,8 +146,6 @@ class Fleet:
         link.probe_at = self._clock() + QUIET_SECONDS
 
     def welcomed(self, link: Link, welcome: m.Welcome) -> None:
-        if welcome.version != VERSION:
-            raise ProtocolError(f"it speaks protocol version {welcome.version}, not {VERSION}")
         if welcome.incarnation != link.expected:  # Its worker died since the probe; ask why.
             self.hang_up(link, "its worker was replaced")
             return
@@ -154,11 +154,11 @@ class Fleet:
             self.reject(link, Unavailable(f"{link.name} is the same shard as {twin.name}"))
             link.is_duplicate = True
             return
-        if objection := self._objection(welcome):
+        if objection := self._objection(welcome.env):
             self.reject(link, Unavailable(f"{link.name} {objection}"))
             return
         self.welcome = self.welcome or welcome
-        self._slots.replayable &= welcome.replayable
+        self._slots.replayable &= welcome.env.replayable
         resumed, self.changed = link.incarnation is not None, True
         link.welcomed(welcome)
         if resumed:
@@ -193,21 +193,28 @@ class Fleet:
             return True
         return any(True for _ in self._slots.homes.unanswered(link))
 
-    def _objection(self, welcome: m.Welcome) -> str | None:
-        ours = self.welcome or welcome
-        if welcome.env != ours.env:
-            return f"serves the env {welcome.env!r}, and this pool {ours.env!r}"
-        if welcome.kwargs != ours.kwargs:
-            theirs, own = values.decode(welcome.kwargs), values.decode(ours.kwargs)
+    def _objection(self, env: ServedEnv) -> str | None:
+        ours = self.welcome.env if self.welcome else env
+        if env.id != ours.id:
+            return f"serves the env {env.id!r}, and this pool {ours.id!r}"
+        if env.kwargs != ours.kwargs:
+            theirs, own = values.decode(env.kwargs), values.decode(ours.kwargs)
             if theirs != own:
                 return f"makes its env with the kwargs {theirs}, and this pool's with {own}"
-        if welcome.native_mode != ours.native_mode:
+        if env.native_mode != ours.native_mode:
             return "differs from this pool's other shards in the setting `vectorized`"
-        if welcome.spaces != ours.spaces:
-            return f"serves {welcome.env!r} with other spaces than this pool's"
+        if env.spaces != ours.spaces:
+            return f"serves {env.id!r} with other spaces than this pool's"
         return None
 
-    def _bury(self, link: Link, cause: str, culprit: int | None, has_crashed: bool = False) -> None:
+    def _bury(
+        self,
+        link: Link,
+        cause: str,
+        culprit: int | None,
+        has_crashed: bool = False,
+        kind: Cause = "shard",
+    ) -> None:
         """Unless it `has_crashed`, the shard may live on and close the envs later."""
         were_closed = link.draining or not has_crashed
         if link.phase is not Phase.DOWN:
@@ -218,4 +225,11 @@ class Fleet:
             log.warning("%s%s", cause, f"; recovering its {len(homes)} slots" if homes else "")
         link.incarnation, link.load, self.changed = None, m.Load(0, 0, False), True
         self._slots.usable = [each for each in self._slots.usable if each is not link]
-        losses.on_homes_gone(self._slots, homes, cause, culprit, were_closed)
+        losses.on_homes_gone(self._slots, homes, cause, culprit, were_closed, kind)
+
+
+def _culprit(death: m.Death, link: Link) -> int | None:
+    """The number of our slot that was running: 0 if it was none of ours, and None if unknown."""
+    if death.client < 0:
+        return None
+    return death.slot if death.client == m.client_mark(link.client) else 0

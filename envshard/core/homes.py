@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 
 from envshard.core import blame
-from envshard.core.blocks import Block, Flights, Request
+from envshard.core.blocks import Advance, Block, Request
+from envshard.core.flights import Flights
 from envshard.core.link import Link
 from envshard.core.placement import Placement
 from envshard.core.state import Home, Nowhere, Placing, Replaying, Saving, Slot, State
-from envshard.wire import messages as m
 
 
 class Homes:
@@ -38,7 +38,7 @@ class Homes:
             sent = (block.slots[0].suspicion for block in self.flights.on(link))
             for home in [*blame.next_wave(waiting.items(), filter(None, sent))]:
                 request = self.next_waves.pop(home)
-                if isinstance(request.item, m.Advance):
+                if isinstance(request.item, Advance):
                     request.item.alone = waiting[home].alone
                 self._send_now(request, home)
 

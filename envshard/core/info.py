@@ -6,8 +6,8 @@ from typing import Any
 from gymnasium.spaces import Space
 from gymnasium.vector import AutoresetMode
 
-from envshard.wire import messages as m
 from envshard.wire import spaces, values
+from envshard.wire.descriptions import ServedEnv
 
 
 @dataclass
@@ -45,7 +45,7 @@ class EnvInfo:
     native_autoreset_mode: AutoresetMode | None  # None unless it is a native vector env.
     concurrency: int  # How many env calls a shard runs at once.
     snapshots: str
-    code: str | None  # A fingerprint, or None from shards of the first release.
+    code: str | None  # The hash of the env's package, if it has files.
     library: str | None  # Whose env it is, unless it has Gymnasium's interface.
     tools: list[dict[str, Any]]
     takes_rows: bool  # Whether a reset's options are a whole row of a dataset.
@@ -55,20 +55,19 @@ class EnvInfo:
     details: dict[str, Any]  # What only one library or protocol has. It may change.
 
 
-def describe_env(welcome: m.Welcome, code: str | None) -> EnvInfo:
-    about = values.decode(welcome.about)
-    described = about.pop("spaces", None) or values.decode(welcome.spaces)
-    observation_space, action_space = map(spaces.build, described)
+def describe_env(env: ServedEnv, code: str | None) -> EnvInfo:
+    about = values.decode(env.about)
+    observation_space, action_space = map(spaces.build, values.decode(env.spaces))
     by_agent = about.pop("agent_spaces", {})
     return EnvInfo(
-        id=welcome.env,
-        kwargs=values.decode(welcome.kwargs),
-        client_kwargs=list(welcome.client_kwargs),
+        id=env.id,
+        kwargs=values.decode(env.kwargs),
+        client_kwargs=list(env.client_kwargs),
         observation_space=observation_space,
         action_space=action_space,
-        native_autoreset_mode=AutoresetMode(welcome.native_mode) if welcome.native_mode else None,
-        concurrency=welcome.concurrency,
-        snapshots=welcome.snapshots,
+        native_autoreset_mode=AutoresetMode(env.native_mode) if env.native_mode else None,
+        concurrency=env.concurrency,
+        snapshots=env.snapshots,
         code=code,
         library=about.pop("library", None),
         tools=about.pop("tools", []),

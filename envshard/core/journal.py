@@ -14,15 +14,14 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec.structs import replace
 
-from envshard.core import blobs
+from envshard.core import blobs, earlier_calls
 from envshard.wire import columns, values
 from envshard.wire import messages as m
+from envshard.wire.entries import FAILED_MOVE, PLAIN_RESET, Call, Reset
 
 MAX_ENTRIES = 100_000
 MAX_BYTES = 64 * 2**20
 MAX_RUNS = 4  # Of a journal that keeps only the last episodes.
-
-_MAX_EARLIER_CALLS, _MAX_EARLIER_BYTES = 1000, 8 * 2**20  # Of a prologue, beside snapshots.
 
 _PIECE_BYTES = 2**23
 
@@ -43,7 +42,7 @@ class Taken(NamedTuple):
     roots: blobs.Roots
 
 
-Entry = m.Reset | m.Call | columns.Column
+Entry = Reset | Call | columns.Column
 """A column holds the actions of consecutive steps."""
 
 
@@ -71,9 +70,9 @@ class Run(msgspec.Struct, gc=False):
 
     def add(self, entry: Entry) -> None:
         self.entries.append(entry)
-        if isinstance(entry, m.Call):
+        if isinstance(entry, Call):
             self.has_calls = True
-        self.count += 1 if isinstance(entry, m.Item) else columns.length(entry)
+        self.count += 1 if isinstance(entry, Reset | Call) else columns.length(entry)
         self.size += size_of(entry)
 
     def after(self, count: int) -> list[Entry]:
@@ -83,8 +82,8 @@ class Run(msgspec.Struct, gc=False):
         for entry in reversed(self.entries):
             if left <= 0:
                 break
-            length = 1 if isinstance(entry, m.Item) else columns.length(entry)
-            if not isinstance(entry, m.Item) and length > left:
+            length = 1 if isinstance(entry, Reset | Call) else columns.length(entry)
+            if not isinstance(entry, Reset | Call) and length > left:
                 entry = columns.take(entry, slice(length - left, length))
             found.append(entry)
             left -= length
@@ -154,7 +153,7 @@ class Journal:
         marks, runs = self.marks, self.runs
         return bool(marks) and marks[-1].run is runs[-1] and marks[-1].count == runs[-1].count
 
-    def begin(self, reset: m.Reset, start: bytes, checksum: int, until: int, since: int) -> None:
+    def begin(self, reset: Reset, start: bytes, checksum: int, until: int, since: int) -> None:
         """In the log, the last episode ends before `until`; this one starts at `since`."""
         if self._keep is Keep.SINCE_SEEDED and not self.marks:
             if reset.seed != values.NONE:
@@ -164,7 +163,7 @@ class Journal:
         runs, self.dropped = self.runs, False
         if runs:
             runs[-1].until = until
-        entry = m.Reset(0, 0, False, reset.seed, reset.options, reset.drawn, start)
+        entry = replace(reset, start=start)
         runs.append(Run([entry], checksum, 1, len(reset.options) + len(start), since))
         if len(runs) > 1:
             self._drop_needless()
@@ -173,10 +172,10 @@ class Journal:
         if self.runs:
             self.runs[-1].finished = True
 
-    def add_call(self, call: m.Call) -> None:
+    def add_call(self, call: Call) -> None:
         if self.runs:
             self.runs[-1].add(call)
-        elif self.prologue is not None and call.name != m.FAILED_MOVE:
+        elif self.prologue is not None and call.name != FAILED_MOVE:
             self.prologue.add(call)
 
     def add_snapshot(self, snapshot: Taken, since: int, stands_alone: bool) -> None:
@@ -187,7 +186,7 @@ class Journal:
             return
         if self.dropped:  # The snapshot replaces the dropped steps, so recovery works again.
             count = snapshot.count
-            self.runs = [Run([m.PLAIN_RESET], None, count, 0, since, omitted=count - 1)]
+            self.runs = [Run([PLAIN_RESET], None, count, 0, since, omitted=count - 1)]
         if self.runs:
             mark = Mark(snapshot.data, self.runs[-1], snapshot.count, snapshot.roots)
             self.marks = (mark,) if stands_alone else (*self.marks[-1:], mark)
@@ -266,8 +265,8 @@ class Journal:
         if not self.runs:
             return {"seed": None, "options": None, "actions": None if self.dropped else []}
         reset, *rest = self.runs[-1].entries
-        assert isinstance(reset, m.Reset)
-        steps = [entry for entry in rest if not isinstance(entry, m.Item)]
+        assert isinstance(reset, Reset)
+        steps = [entry for entry in rest if not isinstance(entry, Reset | Call)]
         actions = [action for column in steps for action in columns.decoded(column)]
         return {
             "seed": values.decode(reset.seed),
@@ -308,16 +307,12 @@ class Journal:
         prologue, self.lacks_episodes = self.prologue, True
         if prologue is None or not run.has_calls:
             return
-        calls = [e for e in run.entries if isinstance(e, m.Call) and e.name != m.FAILED_MOVE]
-        # A method may need an env that has been reset, so the first reset before a call stays too.
-        if calls and m.Reset not in map(type, prologue.entries):
-            prologue.add(run.entries[0])
-        for call in calls:
-            prologue.add(call)
-        most = min(_MAX_EARLIER_CALLS, MAX_ENTRIES // 4)
-        is_long = prologue.count > most or prologue.size > _MAX_EARLIER_BYTES
+        earlier = prologue.entries
+        earlier_calls.extend(earlier, run.entries[0], [e for e in run.entries if type(e) is Call])
+        is_long = earlier_calls.are_too_many(earlier) or len(earlier) > MAX_ENTRIES // 4
         if is_long and self.needs_snapshot:  # Only a fresh env needs them then.
-            self.prologue, self.lacks_calls = _last_of_each(prologue), True
+            earlier, self.lacks_calls = earlier_calls.last_of_each(earlier), True
+        self.prologue = Run(earlier, None, len(earlier), sum(map(size_of, earlier)))
 
     def _is_over_limit(self) -> bool:
         count = size = 0
@@ -326,30 +321,7 @@ class Journal:
         return count > MAX_ENTRIES or size > MAX_BYTES
 
 
-def _last_of_each(prologue: Run) -> Run:
-    """Its reset, and the last call of each method and setting of each attribute, while they fit."""
-    latest: dict[object, Entry] = {}
-    for entry in prologue.entries:
-        latest.pop(key := kind_of(entry), None)
-        latest[key] = entry
-    kept = Run()
-    for entry in latest.values():
-        if kept.count < _MAX_EARLIER_CALLS and kept.size + size_of(entry) < _MAX_EARLIER_BYTES:
-            kept.add(entry)
-    return kept
-
-
-def kind_of(entry: object) -> object:
-    """It is the same for calls of one method, and for settings of one attribute."""
-    if not (isinstance(entry, m.Call) and entry.name == "set_wrapper_attr"):
-        return getattr(entry, "name", None)
-    args, kwargs = values.decode(entry.arguments)
-    return entry.name, str(args[0] if args else kwargs.get("name"))
-
-
 def size_of(entry: Entry | m.LoadSnapshot) -> int:
-    if isinstance(entry, m.Reset):
-        return len(entry.options) + len(entry.start or b"")
-    if isinstance(entry, m.Call):
-        return len(entry.arguments)
+    if isinstance(entry, Reset | Call):
+        return earlier_calls.size_of(entry)
     return len(entry.data) if isinstance(entry, m.LoadSnapshot) else columns.size(entry)

@@ -11,9 +11,9 @@ from enum import Enum, auto
 from envshard.core.blocks import Lane
 from envshard.errors import EnvShardError
 from envshard.fingerprint import Code
-from envshard.wire import VERSION
+from envshard.wire import RELEASE, VERSION
 from envshard.wire import messages as m
-from envshard.wire.legacy import OldShard
+from envshard.wire.descriptions import ServedEnv, SnapshotMode
 
 QUIET_SECONDS = 3.0  # How long a client waits for a reply before it asks /healthz.
 SILENT_SECONDS = 15.0  # How long /healthz may fail before the shard is given up.
@@ -61,11 +61,11 @@ class Link(Lane):
         self.closing: set[int] = set()  # Closed slots whose envs may still be closing.
         self.incarnation: str | None = None  # The worker that holds `numbers`.
         self.expected: str | None = None  # The worker that is being dialled.
-        self.welcome: m.Welcome | None = None  # The latest welcome. The next fields come from it.
-        self.capacity, self.release, self.lease = 0, "", 0.0
+        self.env: ServedEnv | None = None  # From the latest welcome, as the next fields are.
+        self.capacity, self.lease = 0, 0.0
         self.share = 0  # The most of that capacity that one client may hold.
         self.overlaps = False  # Whether its worker runs several calls at once.
-        self.snapshots: m.SnapshotMode = "never"
+        self.snapshots: SnapshotMode = "never"
         self.code = Code()
         self.load = m.Load(0, 0, False)
         self.has_load = False
@@ -105,12 +105,7 @@ class Link(Lane):
 
     @property
     def _hands_over(self) -> bool:
-        is_unique = self.welcome is not None and not self.welcome.replayable
-        return is_unique and self.snapshots != "never" and self.has_feature(m.COPIES)
-
-    def has_feature(self, name: str) -> bool:
-        """False while its stream is down."""
-        return self.phase is Phase.UP and self.welcome is not None and name in self.welcome.features
+        return self.env is not None and not self.env.replayable and self.snapshots != "never"
 
     def open(self, request: m.Open, resident: bool) -> None:
         self.numbers[request.slot] = request.width
@@ -130,24 +125,21 @@ class Link(Lane):
 
     def expect_closing(self, number: int) -> bool:
         """Returns whether the shard will say when it has closed that env."""
-        if self.has_feature(m.COLUMNS):
+        if self.phase is Phase.UP:
             self.closing.add(number)
         return number in self.closing
 
     def greet(self, now: float, name: str, unanswered: Iterable[object]) -> None:
         self.phase, self.heard_at, self.is_down = Phase.GREETING, now, False
-        hello = m.Hello(VERSION, self.client, list(self.numbers), m.FEATURES, name)
+        hello = m.Hello(VERSION, RELEASE, self.client, list(self.numbers), name)
         self.outbox = [hello, *unanswered]
 
     def welcomed(self, welcome: m.Welcome) -> None:
-        if self.incarnation is None:
-            self.old_shard = None if m.BLOCKS in welcome.features else OldShard(welcome.features)
         self.phase, self.trouble, self.incarnation = Phase.UP, None, welcome.incarnation
-        self.welcome, self.capacity, self.release = welcome, welcome.capacity, welcome.release
-        self.share = min(welcome.capacity, welcome.slots_per_client or welcome.capacity)
-        self.lease = welcome.lease
-        self.overlaps = welcome.concurrency > 1
-        self.snapshots, self.code = welcome.snapshots, Code(welcome.code, welcome.fingerprint)
+        self.env, self.capacity, self.lease = welcome.env, welcome.capacity, welcome.lease
+        self.share = min(welcome.capacity, welcome.slots_per_client)
+        self.overlaps = welcome.env.concurrency > 1
+        self.snapshots, self.code = welcome.env.snapshots, Code.parse(welcome.env.code)
 
     def went_down(self, now: float, trouble: str) -> None:
         if self.phase is Phase.UP:

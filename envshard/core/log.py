@@ -13,10 +13,10 @@ from typing import Any
 import numpy as np
 
 from envshard.core import journal
-from envshard.core.blocks import Rounds
 from envshard.core.journal import Journal
+from envshard.core.rounds import Rounds
 from envshard.wire import blocks, columns
-from envshard.wire import messages as m
+from envshard.wire.entries import PLAIN_RESET
 from envshard.wire.layouts import NO_LAYOUT
 from envshard.wire.native import SCORE, Buffer
 
@@ -98,7 +98,7 @@ class Log(Rounds):
                 own.add_snapshot(details[0], position + 1, details[1])
             else:  # Unless the row was a reset, it was the last episode's last step too.
                 until = position if is_reset[position - first] else position + 1
-                reset = self.resets.get(position, m.PLAIN_RESET)
+                reset = self.resets.get(position, PLAIN_RESET)
                 own.begin(reset, details[1], details[2], until, position + 1)
 
     def _add_steps(self, indices: Any, is_reset: Any, first: int) -> list[int]:

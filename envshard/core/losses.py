@@ -13,9 +13,15 @@ from envshard.wire import messages as m
 
 
 def on_homes_gone(
-    slots: Slots, homes: Sequence[Home], cause: str, culprit: int | None, were_closed: bool = False
+    slots: Slots,
+    homes: Sequence[Home],
+    cause: str,
+    culprit: int | None,
+    were_closed: bool = False,
+    kind: Cause = "shard",
 ) -> None:
     """`culprit` is the home whose call was running: 0 if none of these, None if unknown.
+    `kind` says whether that call ended the worker, and how.
 
     The envs `were_closed` if their shard may have closed them, or may yet. Then a snapshot of one
     that is not replayable would name things that are gone.
@@ -31,7 +37,7 @@ def on_homes_gone(
     for home in homes:
         home.slot.suspicion = suspicions.get(home.number, home.slot.suspicion)
         if home.number == culprit and home.slot.state is home:
-            _note_offence(home.slot, blame.cause_of(cause), cause)
+            _note_offence(home.slot, kind, cause)
         slots.homes.close(home)
         if isinstance(state := home.slot.state, Placing) and state.former is not home:
             claims[state.claim] = None

@@ -23,13 +23,13 @@ def refuges(home: Home, usable: Sequence[Link]) -> list[Link]:
     if slot.holder.kind is Kind.EPISODE and slot.journal.runs and slot.journal.runs[-1].finished:
         return []
     # An episode finishes under the code that it began with, if it can.
-    return [link for link in links if link.code.matches(home.link.code)]
+    return [link for link in links if link.code == home.link.code]
 
 
 def lighter_shard(home: Home, usable: Sequence[Link]) -> Link | None:
     """Where a vector's slot should go to even the load, if anywhere."""
     link, width = home.link, home.slot.width
-    fit = (each for each in usable if each.room >= width and each.code.matches(link.code))
+    fit = (each for each in usable if each.room >= width and each.code == link.code)
     lightest = min(fit, key=lambda each: len(each.residents), default=link)
     staying = len(link.residents) - len(link.leaving)
     if home.number not in link.residents or len(lightest.residents) >= staying - 1:

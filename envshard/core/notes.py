@@ -5,7 +5,7 @@ import msgspec
 from envshard.errors import Cause
 from envshard.fingerprint import Code
 from envshard.wire import checkpoints
-from envshard.wire import messages as m
+from envshard.wire.entries import Call, Reset
 
 
 class Opened(msgspec.Struct):
@@ -32,7 +32,7 @@ class Continued(msgspec.Struct):
 
 
 class Called(msgspec.Struct):
-    call: m.Call
+    call: Call
     value: bytes
     error: str | None
 
@@ -40,7 +40,7 @@ class Called(msgspec.Struct):
 class Failed(msgspec.Struct):
     """A loss if it has a `cause`. Otherwise an error, which ends the episode if it `is_final`."""
 
-    order: bytes | m.Reset | m.Call | None
+    order: bytes | Reset | Call | None
     message: str
     cause: Cause | None = None
     is_final: bool = True

@@ -3,7 +3,7 @@
 from typing import Any
 
 from envshard.core import notes
-from envshard.core.blocks import Request, Rows
+from envshard.core.blocks import Advance, Request, Rows
 from envshard.core.state import Kind, Slot
 from envshard.errors import (
     EnvError,
@@ -15,13 +15,15 @@ from envshard.errors import (
 from envshard.wire import columns, episode_id, values
 from envshard.wire import messages as m
 from envshard.wire.blocks import Frame
+from envshard.wire.columns import SCORE
+from envshard.wire.entries import PLAIN_RESET, Reset
 
 
 def deliver(rows: Rows, reply: Frame, restarts: bool) -> None:
     holder, awaits_restart = rows.holder, False
     if holder.autoreset and not holder.resets_next:
         restarted = {event.at for event in reply.events or () if event.final}
-        for at, (_, terminated, truncated) in enumerate(m.SCORE.iter_unpack(reply.scores())):
+        for at, (_, terminated, truncated) in enumerate(SCORE.iter_unpack(reply.scores())):
             if (terminated or truncated) and at not in restarted:
                 slot = rows.slots[at]
                 awaits_restart = slot.index in holder.slots and _end_episode(slot)
@@ -38,7 +40,7 @@ def answer(slot: Slot, outcome: m.SlotReply | Exception) -> None:
     request, slot.request, slot.suspicion = slot.request, None, None
     if request is None:
         return
-    if slot.holder.tape and isinstance(outcome, Exception) and type(request.item) is not m.Call:
+    if slot.holder.tape and isinstance(outcome, Exception) and type(request.item) is not m.Invoke:
         note_failure(slot, request, outcome)
     if request.answers is not None:
         request.answers[slot.index] = outcome
@@ -51,22 +53,23 @@ def answer(slot: Slot, outcome: m.SlotReply | Exception) -> None:
 
 def note_failure(slot: Slot, request: Request | None, error: Exception) -> None:
     item, cause = request and request.item, error.cause if isinstance(error, EpisodeLost) else None
-    order = item.order() if isinstance(item, m.Advance) else item if type(item) is m.Call else None
+    order = item.encoded() if isinstance(item, Advance) else getattr(item, "call", None)
     note = notes.Failed(order, str(error), cause, not isinstance(error, InvalidAction))
+    assert slot.holder.tape
     slot.holder.tape.note(slot.index, note)
 
 
 def report_loss(slot: Slot) -> None:
     """A loss is reported by the slot's next step or reset. A reset then runs on a fresh env."""
     holder, request, loss = slot.holder, slot.request, slot.loss
-    if not (loss and request and isinstance(request.item, m.Advance)):
+    if not (loss and request and isinstance(request.item, Advance)):
         return
     slot.loss = None
     if not holder.truncates:
         answer(slot, loss)
         return
     holder.inbox.note_loss(slot.index, loss)
-    if not request.item.resets:
+    if not request.item.is_reset:
         slot.request = None
         holder.inbox.truncate(slot.index, restart_follows=_end_episode(slot))
 
@@ -87,12 +90,12 @@ def error_for(slot: Slot, failed: m.Failed) -> Exception:
 def evidence(slot: Slot) -> dict[str, Any]:
     """The fields of an error about the slot's request, which must be for this slot alone."""
     fields, begun = slot.journal.recipe(), slot.journal.begun
-    if slot.request and isinstance(item := slot.request.item, m.Advance):
-        if reset := item.resets.get(0):
-            seed, options = values.decode(reset.seed), values.decode(reset.options)
+    if slot.request and isinstance(item := slot.request.item, Advance):
+        if isinstance(order := item.order, Reset):
+            seed, options = values.decode(order.seed), values.decode(order.options)
             fields, begun = {"seed": seed, "options": options, "actions": []}, begun + 1
-        elif item.actions is not None and fields["actions"] is not None:
-            fields["actions"] += columns.decoded(item.actions)
+        elif fields["actions"] is not None:
+            fields["actions"] += columns.decoded(order)
     env_id = slot.index if slot.holder.kind is Kind.VECTOR else None
     fields["episode_id"] = episode_id(slot.name, begun) if slot.name else None
     return {**fields, "env_id": env_id, "shard": slot.shard_name}
@@ -100,17 +103,16 @@ def evidence(slot: Slot) -> dict[str, Any]:
 
 def what_is_asked(slot: Slot) -> str:
     item = slot.request and slot.request.item
-    if isinstance(item, m.Advance):
-        return "reset" if item.resets else "step"
-    return "call" if isinstance(item, m.Call) else "constructor"
+    if isinstance(item, Advance):
+        return "reset" if item.is_reset else "step"
+    return "call" if isinstance(item, m.Invoke) else "constructor"
 
 
 def _end_episode(slot: Slot) -> bool:
     """For an episode that ended with no reset. Returns whether its result waits for one."""
     holder = slot.holder
     if holder.resets_at_once:
-        item = m.Advance(0, b"", False, None, {0: m.PLAIN_RESET}, False)
-        slot.request = Request(item, restarts=True)
+        slot.request = Request(Advance(PLAIN_RESET), restarts=True)
         return True
     if holder.resets_next:
         holder.ended.write(slot.index, 1, 1)

@@ -16,9 +16,10 @@ from typing import Any
 from gymnasium.vector import AutoresetMode
 
 from envshard.core import arrivals, notes, outcomes, routing, saving, shortage
-from envshard.core.blobs import Store
-from envshard.core.blocks import Actions, Answers, Block, Flights, Holder, Inbox, Request, Rows
+from envshard.core.blobs import Shelf, Store
+from envshard.core.blocks import Answers, Block, Holder, Inbox, Request, Rows
 from envshard.core.fleet import Fleet
+from envshard.core.flights import Flights
 from envshard.core.info import EnvInfo, ShardInfo, Stats, describe_env
 from envshard.core.journal import Journal, Keep
 from envshard.core.link import Link, Phase
@@ -41,7 +42,9 @@ from envshard.fingerprint import Code
 from envshard.wire import checkpoints, foreign, values
 from envshard.wire import messages as m
 from envshard.wire.blocks import Frame
-from envshard.wire.native import Buffer
+from envshard.wire.descriptions import ServedEnv
+from envshard.wire.entries import Call
+from envshard.wire.requests import Actions
 
 log = logging.getLogger("envshard")
 
@@ -58,6 +61,7 @@ class Core:
     def __init__(
         self,
         wait_timeout: float,
+        shelf: Shelf,
         clock: Callable[[], float] = time.monotonic,
         wall_clock: Callable[[], float] = time.time,
         rng: random.Random | None = None,
@@ -74,7 +78,7 @@ class Core:
         self._versions = Versions(accepts_new_code)
         self.flights = Flights(self)
         self.slots = Slots(self._placement, self.flights, clock, wait_timeout)
-        self._store = Store()
+        self._store = Store(shelf)
         self._replies = Replies(self.slots, self._versions, self._store)
         self.fleet = Fleet(self.slots, clock, name)
         self._logged_wait_at, self._next_number = 0.0, 0
@@ -83,10 +87,10 @@ class Core:
         self._conversions: dict[bytes, str] = {}
 
     @property
-    def welcome(self) -> m.Welcome:
+    def env(self) -> ServedEnv:
         """What this pool's env is. Known once the pool has connected."""
         assert self.fleet.welcome is not None
-        return self.fleet.welcome
+        return self.fleet.welcome.env
 
     # What callers ask for. The outcome of a step or a reset arrives in the holder's inbox.
 
@@ -144,12 +148,12 @@ class Core:
     def save(self, slots: Sequence[Slot], holder: Any) -> bytes:
         if not self.slots.replayable:
             self.slots.warn("the env is not replayable, so `restore` will refuse this checkpoint")
-        return saving.save(slots, holder, self.welcome, self._versions.code)
+        return saving.save(slots, holder, self.env, self._versions.code)
 
     def read_checkpoint(self, data: bytes, *kinds: type) -> checkpoints.Checkpoint:
         """Raises whatever can be seen to be in the way before any slot is taken."""
         checkpoint = checkpoints.decode(data)
-        saving.check_fits(checkpoint, self.welcome, kinds)
+        saving.check_fits(checkpoint, self.env, kinds)
         if not self.slots.replayable:
             raise EpisodeLost("the env is not replayable, so it is never copied or restored")
         for slot in checkpoint.slots:
@@ -167,28 +171,29 @@ class Core:
         roots = saving.store_blobs(self._store, checkpoint.blobs, checkpoint.slots)
         for at, each in enumerate(checkpoint.slots):
             journal = Journal(_KEEP[holder.kind])
-            saving.fill(journal, each, holder.log.position, self.welcome.snapshots, roots)
+            saving.fill(journal, each, holder.log.position, self.env.snapshots, roots)
             slots.append(self._add(Slot(holder, first + at, each.kwargs, each.width), journal))
             if holder.tape:
                 saving.note_copy(slots[-1], saving.last_seen(checkpoint, at))
         self.slots.claim(Claim(slots, self._clock(), timeout), Reason.RESTORE)
         return slots
 
-    def ask(self, slot: Slot, item: m.Call | m.Describe, answers: Answers) -> None:
-        self.slots.ask(slot, Request(item, answers))
+    def ask(self, slot: Slot, item: Call | m.Describe, answers: Answers) -> None:
+        asked = item if isinstance(item, m.Describe) else m.Invoke(0, 0, False, item)
+        self.slots.ask(slot, Request(asked, answers))
 
     def encode_kwargs(self, kwargs: Any) -> bytes:
         if kwargs is None:
             return values.EMPTY_DICT
         if not isinstance(kwargs, dict) or not all(isinstance(name, str) for name in kwargs):
             raise TypeError(f"kwargs must be a dict with text keys, not {kwargs!r}")
-        allowed = self.welcome.client_kwargs
+        allowed = self.env.client_kwargs
         if "*" not in allowed and (others := [name for name in kwargs if name not in allowed]):
             raise ValueError(
                 f"the shards do not take the kwargs {others} from a client, only {allowed}; "
                 "add them to spec.env.clientKwargs or --client-kwargs"
             )
-        encoded = m.encode_checked("kwargs", dict(sorted(kwargs.items())))
+        encoded = values.encode_checked("kwargs", dict(sorted(kwargs.items())))
         if changed := foreign.find_conversion("kwargs", kwargs):
             self._conversions[encoded] = changed
             if len(self._conversions) > _MAX_CONVERSIONS:
@@ -206,12 +211,12 @@ class Core:
         return replace(self.slots.stats)
 
     def env_info(self) -> EnvInfo:
-        return describe_env(self.welcome, self._versions.code.package)
+        return describe_env(self.env, self._versions.code.package)
 
     def check_not_vectorized(self) -> None:
-        if self.welcome.native_mode:
+        if self.env.native_mode:
             raise ValueError(
-                f"{self.welcome.env!r} is served as a native vector env, which has no single envs "
+                f"{self.env.id!r} is served as a native vector env, which has no single envs "
                 "or episodes; use pool.vector(n), or serve it without `vectorized`"
             )
 
@@ -231,7 +236,8 @@ class Core:
     def check_group_fits(self, count: int) -> None:
         """Shards that are restarting count as being as large as the others."""
         links = [link for link in self.fleet.links.values() if not link.rejection]
-        usual = self.welcome.slots_per_client or self.welcome.capacity
+        assert self.fleet.welcome is not None
+        usual = self.fleet.welcome.slots_per_client
         capacity = sum(link.share or usual for link in links)
         if links and count > capacity and not self.fleet.may_grow:
             is_capped = any(link.share < link.capacity for link in links)
@@ -249,13 +255,10 @@ class Core:
         self._replies.on_events(link, rows, reply, restarts)
 
     def on_items(self, link: Link, replies: Sequence[m.Reply]) -> None:
-        for reply in link.old_shard.incoming(replies) if link.old_shard else replies:
+        for reply in replies:
             if link.phase is Phase.DOWN:
                 return
-            if isinstance(reply, Buffer):
-                self.flights.receive(link, reply, 0, reply.size)
-            else:
-                self._receive_other(link, reply)
+            self._receive_other(link, reply)
 
     def plan(self) -> None:
         fleet, slots, now = self.fleet, self.slots, self._clock()
@@ -308,8 +311,8 @@ class Core:
     @cached_property
     def _keeps_large_arrays(self) -> bool:
         """A replay seldom gives back what a tool returned, or an env that needs snapshots."""
-        welcome = self.welcome
-        return not welcome.replayable or welcome.snapshots != "never" or bool(self.env_info().tools)
+        env = self.env
+        return not env.replayable or env.snapshots != "never" or bool(self.env_info().tools)
 
     def _receive_other(self, link: Link, reply: m.Reply) -> None:
         if isinstance(reply, m.Load):

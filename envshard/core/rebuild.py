@@ -8,6 +8,7 @@ from itertools import takewhile
 from envshard.core.journal import Load, Run, size_of
 from envshard.wire import columns
 from envshard.wire import messages as m
+from envshard.wire.entries import Call, Reset
 
 _FIRST_CHUNK = 64
 _CHUNK_BYTES = 2**20
@@ -39,7 +40,7 @@ class Rebuild:
         self.entries = sum(run.count for run in self._runs)
         self.failed_calls: set[str] = set()
         self._chunk = _FIRST_CHUNK
-        self._next: list[m.Entry] = []  # Taken from the run, and not yet replayed.
+        self._next: list[m.ReplayEntry] = []  # Taken from the run, and not yet replayed.
         self._remedy = _WITHOUT_SNAPSHOTS
         entries = self._runs[0].entries if self._runs else []
         loads = [*takewhile(lambda entry: isinstance(entry, Load), entries)]
@@ -75,7 +76,7 @@ class Rebuild:
     def check(self, reply: m.SlotReply) -> str | None:
         """Take in the reply. Returns what went wrong, if anything."""
         has_raised = isinstance(reply, m.Failed) and reply.kind in ("raised", "attribute")
-        if has_raised and isinstance(call := self._next[0], m.Call) and self._may_fail(call):
+        if has_raised and isinstance(call := self._next[0], Call) and self._may_fail(call):
             self.failed_calls.add(call.name)
             reply = m.Replayed(reply.slot, reply.seq, 1, 0)
         if not isinstance(reply, m.Replayed):
@@ -92,10 +93,10 @@ class Rebuild:
                 return f"a replay of its {which} episode gave other results ({self._remedy})"
         return None
 
-    def _may_fail(self, entry: m.Entry) -> bool:
+    def _may_fail(self, entry: m.ReplayEntry) -> bool:
         """A method that was called in an episode that is no longer kept may need that episode's
         steps, as a `mean_score` would."""
-        is_method = isinstance(entry, m.Call) and entry.name != "set_wrapper_attr"
+        is_method = isinstance(entry, Call) and entry.name != "set_wrapper_attr"
         return is_method and self._runs[0].is_prologue
 
     def _begin_run(self) -> None:
@@ -104,15 +105,15 @@ class Rebuild:
         self._next = []
 
 
-def _one_by_one(run: Run) -> Iterator[m.Entry]:
+def _one_by_one(run: Run) -> Iterator[m.ReplayEntry]:
     for entry in run.entries:
         if isinstance(entry, Load):
             yield m.LoadSnapshot(entry.snapshot, [blob.read() for blob in entry.blobs])
-        elif isinstance(entry, m.Reset | m.Call):
+        elif isinstance(entry, Reset | Call):
             yield entry
         else:
             yield from columns.encoded(entry)
 
 
-def _size(entry: m.Entry) -> int:
+def _size(entry: m.ReplayEntry) -> int:
     return len(entry) if isinstance(entry, bytes) else size_of(entry)

@@ -4,7 +4,7 @@ from msgspec.structs import replace
 
 from envshard.core import arrivals, losses, notes, outcomes
 from envshard.core.blobs import Store
-from envshard.core.blocks import Request, Rows
+from envshard.core.blocks import Advance, Request, Rows
 from envshard.core.homes import enter
 from envshard.core.journal import Taken
 from envshard.core.link import Link
@@ -14,6 +14,7 @@ from envshard.core.versions import Versions
 from envshard.errors import ProtocolError
 from envshard.wire import messages as m
 from envshard.wire.blocks import Frame, read_starts
+from envshard.wire.entries import FAILED_MOVE, Call, failed_move
 
 
 class Replies:
@@ -46,7 +47,7 @@ class Replies:
         if isinstance(reply, m.Running):
             block.is_running = True
             return
-        if block.ops_at and not isinstance(reply, m.Failed):
+        if block.frame.ops_at and not isinstance(reply, m.Failed):
             raise ProtocolError(f"the shard answered a step with {type(reply).__name__}")
         if rows := block.find([reply.slot]):
             self._slots.placement.is_due |= bool(self._slots.homes.next_waves)
@@ -70,7 +71,7 @@ class Replies:
     def _answer_caller(self, slot: Slot, request: Request, reply: m.SlotReply) -> None:
         if isinstance(reply, m.Returned | m.Failed) and (entry := _entry_for(request.item, reply)):
             slot.journal.add_call(entry)
-            if slot.holder.tape and entry.name != m.FAILED_MOVE:
+            if slot.holder.tape and entry.name != FAILED_MOVE:
                 told = getattr(reply, "value", b""), getattr(reply, "message", None)
                 slot.holder.tape.note(slot.index, notes.Called(entry, *told))
             if reply.snapshot:
@@ -113,12 +114,12 @@ class Replies:
         return Taken(sent.data, sent.count, sent.problem, roots)
 
 
-def _entry_for(item: object, reply: m.Returned | m.Failed) -> m.Call | None:
+def _entry_for(item: object, reply: m.Returned | m.Failed) -> Call | None:
     """What stands in the journal for a call, or for a move that raised."""
     if not reply.changed:
         return None
-    if isinstance(item, m.Advance):
-        return m.failed_move(item.order(), item.then_reset)
-    if not isinstance(item, m.Call) or item.read_only:
+    if isinstance(item, Advance):
+        return failed_move(item.encoded(), item.then_reset)
+    if not isinstance(item, m.Invoke) or item.call.read_only:
         return None
-    return replace(item, raised=isinstance(reply, m.Failed) and reply.kind != "value")
+    return replace(item.call, raised=isinstance(reply, m.Failed) and reply.kind != "value")

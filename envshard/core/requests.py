@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 
 from envshard.wire import CONTAINS, values
-from envshard.wire import messages as m
+from envshard.wire.entries import Call, Reset
 
 READ_ONLY = "action_masks", "compute_reward", "compute_terminated", "compute_truncated"
 """Methods that change nothing, and that trainers call so often that they would fill a journal."""
 
 
-def reset(seed: Any, options: Any, drawn: bool = False) -> m.Reset:
+def reset(seed: Any, options: Any, drawn: bool = False) -> Reset:
     if seed is not None:
         if isinstance(seed, bool) or not isinstance(seed, int | np.integer):
             raise TypeError(f"a seed must be an integer or None, not {seed!r}")
@@ -21,18 +21,18 @@ def reset(seed: Any, options: Any, drawn: bool = False) -> m.Reset:
         seed = int(seed)
     if not isinstance(options, dict | None):
         raise TypeError(f"options must be a dict or None, not {options!r}")
-    return m.Reset(0, 0, False, values.encode(seed), m.encode_checked("options", options), drawn)
+    encoded = values.encode_checked("options", options)
+    return Reset(seed=values.encode(seed), options=encoded, drawn=drawn)
 
 
 def call(
     name: Any, args: tuple[Any, ...], kwargs: dict[str, Any], read_only: Collection[str] = READ_ONLY
-) -> m.Call:
+) -> Call:
     if not isinstance(name, str):
         raise TypeError(f"an attribute's name must be text, not {name!r}")
-    arguments = m.encode_checked("a call", (args, kwargs))
-    return m.Call(
-        0, 0, False, values.printable(name), arguments, name in read_only or name == CONTAINS
-    )
+    arguments = values.encode_checked("a call", (args, kwargs))
+    reads = name in read_only or name == CONTAINS
+    return Call(name=values.printable(name), arguments=arguments, read_only=reads)
 
 
 def check_names(read_only: Any) -> list[str]:

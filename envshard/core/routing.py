@@ -1,11 +1,13 @@
 """Works out a request's blocks. Slots that have something else to do first are asked one by one."""
 
-from envshard.core.blocks import Actions, Block, Flights, Holder, Request
+from envshard.core.blocks import Advance, Block, Holder, Request
+from envshard.core.flights import Flights
 from envshard.core.homes import new_block
 from envshard.core.link import Link
 from envshard.core.slots import Slots
 from envshard.core.state import Home, Kind
-from envshard.wire import messages as m
+from envshard.wire.entries import PLAIN_RESET, Reset
+from envshard.wire.requests import Actions
 
 
 def route(slots: Slots, holder: Holder, indices: list[int], actions: Actions) -> list[Block]:
@@ -27,22 +29,22 @@ def route(slots: Slots, holder: Holder, indices: list[int], actions: Actions) ->
             blocks.append(new_block([*homes.values()], [*homes]))
     holder.blocks = None if alone else blocks
     for at in alone:
-        index = indices[at]
-        reset = actions.resets[at] if actions.resets else holder.has_ended(index) and m.PLAIN_RESET
-        then_reset = holder.resets_at_once and not reset
-        item = m.Advance(0, b"", False, actions.of_row(at), {0: reset} if reset else {}, then_reset)
-        slots.ask(holder.slots[index], Request(item))
+        index, order = indices[at], actions.of_row(at)
+        if holder.has_ended(index) and actions.resets is None:
+            order = PLAIN_RESET
+        then_reset = holder.resets_at_once and actions.resets is None
+        slots.ask(holder.slots[index], Request(Advance(order, then_reset)))
     return blocks
 
 
 def send_first_requests(slots: Slots, flights: Flights) -> None:
     """Episodes begin one by one, but those that got their homes together are reset together."""
     arrived, slots.arrived = slots.arrived, []
-    resets: dict[Holder, dict[int, m.Reset]] = {}
+    resets: dict[Holder, dict[int, Reset]] = {}
     for slot in arrived:
-        item = slot.request and slot.request.item
-        if slot.holder.kind is Kind.EPISODE and isinstance(item, m.Advance) and item.resets:
-            resets.setdefault(slot.holder, {})[slot.index], slot.request = item.resets[0], None
+        order = getattr(slot.request and slot.request.item, "order", None)
+        if slot.holder.kind is Kind.EPISODE and isinstance(order, Reset):
+            resets.setdefault(slot.holder, {})[slot.index], slot.request = order, None
         else:
             slots.proceed(slot)
     for holder, own in resets.items():

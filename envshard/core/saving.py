@@ -7,11 +7,12 @@ from msgspec.structs import replace
 from envshard.core import blobs, notes, outcomes
 from envshard.core.journal import Journal, Mark, Run
 from envshard.core.state import Slot
-from envshard.errors import EpisodeLost, ProtocolError
+from envshard.errors import NotSaved, ProtocolError
 from envshard.fingerprint import Code
 from envshard.wire import checkpoints as stored
-from envshard.wire import messages as m
-from envshard.wire import values
+from envshard.wire import spaces, values
+from envshard.wire.descriptions import ServedEnv, SnapshotMode
+from envshard.wire.entries import Actions, Call, Reset
 
 _CALLS = {
     stored.Vector: "a vector; restore it with a blocking pool (envshard.connect or local)",
@@ -22,29 +23,29 @@ _CALLS = {
 def save(
     slots: Sequence[Slot],
     holder: stored.Vector | stored.Env | stored.Episode,
-    welcome: m.Welcome,
+    env: ServedEnv,
     code: Code,
 ) -> bytes:
     """No slot may have an unanswered request."""
-    env = welcome.env, welcome.kwargs, welcome.spaces, bool(welcome.native_mode)
+    served = env.id, env.kwargs, env.spaces, bool(env.native_mode)
     saved = [*map(_store_slot, slots)]
-    checkpoint = stored.Checkpoint(*env, code.package, saved, holder, fingerprint=code.whole)
+    checkpoint = stored.Checkpoint(*served, code.package, saved, holder, fingerprint=code.whole)
     roots = (root for slot in slots for mark in slot.journal.marks for root in mark.roots)
     checkpoint.blobs = [blob.read() for blob in blobs.walk(roots)]
     return stored.encode(checkpoint)
 
 
-def check_fits(checkpoint: stored.Checkpoint, welcome: m.Welcome, kinds: tuple[type, ...]) -> None:
+def check_fits(checkpoint: stored.Checkpoint, env: ServedEnv, kinds: tuple[type, ...]) -> None:
     if not isinstance(checkpoint.holder, kinds):
         raise ValueError(f"the checkpoint is of {_CALLS[type(checkpoint.holder)]}")
-    theirs, ours = values.decode(checkpoint.kwargs), values.decode(welcome.kwargs)
-    if checkpoint.env != welcome.env:
-        difference = f"it is of {checkpoint.env!r}, and the shards serve {welcome.env!r}"
+    theirs, ours = values.decode(checkpoint.kwargs), values.decode(env.kwargs)
+    if checkpoint.env != env.id:
+        difference = f"it is of {checkpoint.env!r}, and the shards serve {env.id!r}"
     elif values.encode_sorted(theirs) != values.encode_sorted(ours):
         difference = f"its kwargs are {theirs}, and the shards' are {ours}"
-    elif checkpoint.spaces != welcome.spaces:
-        difference = f"the shards serve {welcome.env!r} with other spaces"
-    elif checkpoint.vectorized != bool(welcome.native_mode):
+    elif not spaces.fits_stored(values.decode(checkpoint.spaces), values.decode(env.spaces)):
+        difference = f"the shards serve {env.id!r} with other spaces"
+    elif checkpoint.vectorized != bool(env.native_mode):
         difference = f"it was saved with vectorized={checkpoint.vectorized}"
     else:
         return
@@ -66,7 +67,7 @@ def fill(
     journal: Journal,
     saved: stored.Slot,
     since: int,
-    mode: m.SnapshotMode,
+    mode: SnapshotMode,
     roots: dict[bytes, blobs.Blob],
 ) -> None:
     """The journal takes no step from the log before `since`. `mode` is the pool's own."""
@@ -93,6 +94,7 @@ def note_copy(slot: Slot, seen: tuple[bytes, bytes], parent: Slot | None = None)
     earlier.retire_all()
     prologue = _store_run(earlier.prologue or Run())
     note = notes.Continued(prologue, run, *seen, parent.index if parent else None)
+    assert slot.holder.tape
     slot.holder.tape.note(slot.index, note)
 
 
@@ -109,7 +111,11 @@ def _store_slot(slot: Slot) -> stored.Slot:
     if slot.loss:
         raise slot.loss
     if journal.gap:
-        raise EpisodeLost(f"{slot} cannot be saved: {journal.gap}", **outcomes.evidence(slot))
+        raise NotSaved(
+            f"{slot} cannot be saved: {journal.gap}",
+            journal.unsaved or journal.gap,
+            **outcomes.evidence(slot),
+        )
     marks = [
         stored.Mark(k.snapshot, journal.position_of(k), k.count, [root.digest for root in k.roots])
         for k in journal.marks
@@ -122,8 +128,7 @@ def _store_slot(slot: Slot) -> stored.Slot:
 
 def _store_run(run: Run) -> stored.Run:
     entries = [
-        entry if isinstance(entry, m.Reset | m.Call) else stored.Actions(entry)
-        for entry in run.entries
+        entry if isinstance(entry, Reset | Call) else Actions(entry) for entry in run.entries
     ]
     return stored.Run(entries, run.checksum, run.finished, run.omitted)
 
@@ -132,5 +137,5 @@ def _load_run(saved: stored.Run, since: int) -> Run:
     run = Run([], saved.checksum, saved.omitted, 0, since, omitted=saved.omitted)
     run.finished = saved.finished
     for entry in saved.entries:
-        run.add(entry.column if isinstance(entry, stored.Actions) else entry)
+        run.add(entry.column if isinstance(entry, Actions) else entry)
     return run

@@ -15,7 +15,8 @@ from collections.abc import Callable, Iterable, Sequence
 
 from envshard.core import moves, notes, outcomes
 from envshard.core.blame import Suspicion
-from envshard.core.blocks import Flights, Request
+from envshard.core.blocks import Advance, Request
+from envshard.core.flights import Flights
 from envshard.core.homes import Homes, enter
 from envshard.core.info import Stats
 from envshard.core.link import Link
@@ -71,7 +72,7 @@ class Slots:
             if state.link.draining and self._leave(state, is_saved):
                 return
             if request:
-                if state.link.draining and isinstance(request.item, m.Advance):
+                if state.link.draining and isinstance(request.item, Advance):
                     request.item.then_reset = False  # The next episode belongs on another shard.
                 self.homes.send(request, state)
 
@@ -123,7 +124,7 @@ class Slots:
 
     def tell_losses(self) -> None:
         for link in self.usable:
-            if self.untold_losses and link.usable and link.has_feature(m.LOSSES):
+            if self.untold_losses and link.usable:
                 link.outbox += [m.Lost(*each) for each in self.untold_losses.items()]
                 self.untold_losses.clear()
 

@@ -1,10 +1,11 @@
 cimport cython
 from libc.stdint cimport int64_t
 
-from envshard.core.blocks cimport Block, Rounds, Tap
+from envshard.core.rounds cimport Rounds
 from envshard.wire.blocks cimport Frame
 from envshard.wire.layouts cimport Layout
 from envshard.wire.native cimport Buffer, Places
+from envshard.wire.requests cimport RequestFrame
 
 cdef Layout EMPTY_DICT, NO_LAYOUT
 
@@ -30,15 +31,16 @@ cdef class Reel:
     cdef readonly dict finals, odd_scores
     cdef readonly list notes
 
-cdef class Tape(Tap):
+@cython.final
+cdef class Tape:
     cdef public Reel reel
     cdef public bint is_native, keeps_large
     cdef object _lock
     cdef dict _in_use
 
     @cython.locals(reel=Reel)
-    cdef append(self, Block block, Places places, list rows, Frame reply)
+    cdef append(self, RequestFrame request, Buffer indices, Places places, list rows, Frame reply)
     @cython.locals(reel=Reel)
     cpdef note(self, object index, object note)
     @cython.locals(first=int64_t, data=Buffer, count=int64_t, keep=bint, layout=Layout)
-    cdef _append(self, Reel reel, Block block, Places places, list rows, Frame reply)
+    cdef _append(self, Reel reel, Frame reply)

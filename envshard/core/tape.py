@@ -3,17 +3,13 @@
 from time import time_ns
 from typing import Any
 
-from envshard.core.blocks import Block, Rounds, Tap
+from envshard.core.rounds import Rounds
 from envshard.wire.blocks import Frame
 from envshard.wire.columns import Packed
 from envshard.wire.layouts import EMPTY_DICT, NO_LAYOUT, Layout
 from envshard.wire.native import Buffer, Places
-
-LARGE_BYTES = 4096
-"""An array of this size is left out, if a replay would give it back."""
-
-Part = Packed | list[bytes] | int
-"""The values of consecutive rows, or else how many were left out."""
+from envshard.wire.recordings import LARGE_BYTES, Part
+from envshard.wire.requests import RequestFrame
 
 
 class Spool:
@@ -67,17 +63,20 @@ class Reel:
         self.notes: list[tuple[int, int, float, Any]] = []  # A position, a slot, a time and a note.
 
 
-class Tape(Tap):
+class Tape:
     def __init__(self, lock: Any, in_use: dict["Tape", None], is_native: bool) -> None:
         """It adds itself to `in_use` with each note. The lock guards both that and `reel`."""
         self.reel: Reel | None = Reel()  # None once the recording has stopped.
         self.is_native, self.keeps_large = is_native, True
         self._lock, self._in_use = lock, in_use
 
-    def append(self, block: Block, places: Places, rows: list[int], reply: Frame) -> None:
+    def append(
+        self, request: RequestFrame, indices: Buffer, places: Places, rows: list[int], reply: Frame
+    ) -> None:
         with self._lock:
             if (reel := self.reel) is not None:
-                self._append(reel, block, places, rows, reply)
+                self._append(reel, reply)
+                reel.rounds.append(request, indices, places, rows, reply)
 
     def note(self, index: int, note: Any) -> None:
         """For what else happens to a slot. `notes.py` has the kinds."""
@@ -86,13 +85,10 @@ class Tape(Tap):
                 reel.notes.append((reel.rounds.position, index, time_ns() / 1e9, note))
                 self._in_use[self] = None
 
-    def _append(
-        self, reel: Reel, block: Block, places: Places, rows: list[int], reply: Frame
-    ) -> None:
+    def _append(self, reel: Reel, reply: Frame) -> None:
         first, data, count, keep = reel.rounds.position, reply.data, reply.count, self.keeps_large
         reel.times.append_number(8, first)
         reel.times.append_number(8, time_ns())
-        reel.rounds.append(block, places, rows, reply)
         if reply.loose is None:
             reel.observations.add_records(reply.layout, data, reply.records_at, count, keep)
         else:

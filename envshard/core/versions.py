@@ -17,16 +17,15 @@ class Versions:
 
     def choose(self, links: Iterable[Link]) -> list[Link]:
         """The shards on which slots may be opened now."""
-        staying = [k for k in links if k.welcome and k.may_come_up and not k.draining]
-        for link in staying:  # Shards of earlier releases tell less of their code.
-            if not self.code.whole and any(link.code) and link.code.matches(self.code):
-                self.code = link.code
-        own = [link for link in staying if link.code.matches(self.code)]
+        staying = [k for k in links if k.env and k.may_come_up and not k.draining]
+        if staying and not any(self.code):
+            self.code = staying[0].code
+        own = [link for link in staying if link.code == self.code]
         self.refusal = None
         if staying and not own:
             newest = staying[-1].code
             if self._accepts_new_code:
-                own = [link for link in staying if any(link.code) and link.code.matches(newest)]
+                own = [link for link in staying if link.code == newest]
             else:
                 self.refusal = Unavailable(_change(self.code, newest, _LAST_OPENED, _REFUSAL))
         if self.has_snapshots:
@@ -35,7 +34,7 @@ class Versions:
 
     def adopt(self, link: Link) -> str | None:
         """Call after opening a slot on `link`. Returns a warning if it is the first on new code."""
-        if link.code.matches(self.code):
+        if link.code == self.code:
             return None
         before, self.code = self.code, link.code
         return _change(before, link.code, _LAST_OPENED, _WARNING)

@@ -85,10 +85,8 @@ class Rollout:
     def _check_nothing_was_dropped(self, written: Object, wishes: Wishes) -> None:
         """The API server leaves out the fields that its CRD lacks, and does not refuse them."""
         spec, stated = written["spec"], wishes.stated
-        if "code" not in spec:
-            raise Unavailable("the cluster's EnvShard is older than 0.3.0; upgrade its chart")
-        asked = {"tls": wishes.tls, "sandbox": stated.get("sandbox"), **stated["env"]}
-        for name in ("tls", "sandbox", "isolation"):
+        asked = {"code": True, "tls": wishes.tls, "sandbox": stated.get("sandbox"), **stated["env"]}
+        for name in ("code", "tls", "sandbox", "isolation"):
             if asked.get(name) and name not in spec | spec["env"]:
                 raise Unavailable(f"the cluster's EnvShard has no {name}; upgrade its chart")
 

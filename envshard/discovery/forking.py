@@ -9,13 +9,13 @@ import traceback
 from contextlib import suppress
 from typing import Any
 
-from envshard.discovery import trainer_state
+from envshard.fingerprint import objects
 from envshard.net.stream import close_in_forks
 
 
 class Template:
     def __init__(self, env: Any, kwargs: dict[str, Any]) -> None:
-        given = env, kwargs, trainer_state.digest(env, kwargs)
+        given = env, kwargs, objects.of_given(env, kwargs)
         self.requests, theirs = socket.socketpair()
         close_in_forks(self.requests)
         sys.stdout.flush()  # Or each worker would write it again.

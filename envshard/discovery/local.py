@@ -13,13 +13,14 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import IO, Any, NamedTuple
 
-from envshard import compiled, fingerprint
+from envshard import compiled
 from envshard.core.link import Endpoint
 from envshard.discovery import snapshot_key, trainer_state
 from envshard.discovery.forking import Template
 from envshard.discovery.source import Fail, Publish, Source, http_url
 from envshard.env_settings import EnvSettings
-from envshard.errors import EnvError
+from envshard.errors import EnvError, StartFailure
+from envshard.fingerprint import sources
 from envshard.net.stream import close_in_forks, require_unix
 from envshard.wire.messages import Health
 
@@ -32,7 +33,7 @@ _ONE_THREAD = dict.fromkeys(["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM
 
 
 def listen(host: str, port: int) -> socket.socket:
-    # A pod may have only an IPv6 address, and the operator says 0.0.0.0 to images of any age.
+    # A pod may have only an IPv6 address, which the operator cannot know when it says 0.0.0.0.
     in_a_pod = host == "0.0.0.0" and "KUBERNETES_SERVICE_HOST" in os.environ
     if both := (in_a_pod or host == "::") and socket.has_dualstack_ipv6():
         host = "::"
@@ -106,8 +107,8 @@ class LocalSource(Source):
         name = env if isinstance(env, str) else getattr(env, "__name__", type(env).__name__)
         variables = settings.variables() | {"ENVSHARD_ENV": name, "ENVSHARD_LOG_LEVEL": "error"}
         variables["ENVSHARD_CLIENT_KWARGS"] = "*"
-        if callable(env) and fingerprint.module_of(env) in fingerprint.SCRIPT:  # No shard has it.
-            variables["ENVSHARD_CODE"] = fingerprint.of_package("__main__") or "interactive"
+        if callable(env) and sources.module_of(env) in sources.SCRIPT:  # No shard has it.
+            variables["ENVSHARD_CODE"] = sources.of_package("__main__") or "interactive"
         script = Script(env, kwargs or {}, context)
         return cls(name, variables, secrets.token_urlsafe(32), [0] * shards, script=script)
 
@@ -190,8 +191,7 @@ class LocalSource(Source):
             del self._running[index]
             publish([each[0] for each in self._running.values()])
         if last_words:
-            message, trace = json.loads(last_words)
-            return EnvError(message, shard=endpoint.name, remote_traceback=trace)
+            return StartFailure(*json.loads(last_words)).error(endpoint.name)
         return EnvError(f"{endpoint.name} exited with code {code}") if code > 0 else None
 
     def _spawn(

@@ -19,18 +19,7 @@ from typing import Any, ClassVar
 import cloudpickle
 import numpy as np
 
-from envshard import fingerprint
-from envshard.discovery import factory_digest
-from envshard.wire import values
-
-# Where each library keeps the envs that were registered with it.
-_REGISTRIES = {
-    "gymnasium.envs.registration": "registry",
-    "textarena.envs.registration": "ENV_REGISTRY",
-    "gem.envs.registration": "ENV_REGISTRY",
-    "skyrl_gym.envs.registration": "registry",
-}
-
+from envshard.fingerprint import objects
 
 _OWN_PATH = "ENVSHARD_TRAINER_PYTHONPATH"
 _OUR_LOGGERS = "envshard", "envpod"
@@ -56,7 +45,9 @@ class Sent:
                 set_spawning_popen(None)
         key = bytes(multiprocessing.current_process().authkey)
         process = sys.argv, os.getcwd(), key, _log_levels()
-        self.data = pickle.dumps((process, registries, file.getvalue(), digest(env, kwargs)))
+        self.data = pickle.dumps(
+            (process, registries, file.getvalue(), objects.of_given(env, kwargs))
+        )
 
     def duplicate_for_child(self, fd: int) -> int:
         self.fds.append(fd)
@@ -136,33 +127,16 @@ def adopt(data: bytes) -> tuple[tuple[Any, dict[str, Any], str | None], list[Any
     (env, kwargs), shared = unpickler.load(), unpickler.load()
     for module, specs in registries.items():
         if module.startswith("gymnasium") or module in sys.modules or _is_named(module, env):
-            registry = getattr(importlib.import_module(module), _REGISTRIES[module])
+            registry = getattr(importlib.import_module(module), objects.REGISTRIES[module])
             for key, spec in specs.items():
                 with suppress(Exception):
                     registry[key] = pickle.loads(spec)
     return (env, kwargs, hashed), shared
 
 
-def digest(env: Any, kwargs: dict[str, Any]) -> str | None:
-    """Of what a shard cannot hash itself. None for an env that `envpod serve` could be given."""
-    parts = [] if isinstance(env, str) else [env]
-    parts += [(name, value) for name, value in sorted(kwargs.items()) if not _travels(value)]
-    for module, name in _REGISTRIES.items():
-        for key, spec in getattr(sys.modules.get(module), name, {}).items():
-            entry = getattr(spec, "entry_point", None)
-            may_be_used = not isinstance(env, str) or env.endswith(key)
-            if (
-                may_be_used
-                and callable(entry)
-                and fingerprint.module_of(entry) in fingerprint.SCRIPT
-            ):
-                parts.append(spec)
-    return factory_digest.of(parts) if parts else None
-
-
 def _dump_registries() -> dict[str, dict[str, bytes]]:
     registries: dict[str, dict[str, bytes]] = {}
-    for module, name in _REGISTRIES.items():
+    for module, name in objects.REGISTRIES.items():
         for key, spec in getattr(sys.modules.get(module), name, {}).items():
             with suppress(Exception):  # It may be an env that has nothing to do with this one.
                 _Pickler(file := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(spec)
@@ -188,14 +162,6 @@ def _log_levels() -> dict[str, int]:
     loggers: dict[str, Any] = {"": logging.root, **logging.root.manager.loggerDict}
     others = {k: each for k, each in loggers.items() if k.partition(".")[0] not in _OUR_LOGGERS}
     return {name: each.level for name, each in others.items() if getattr(each, "level", 0)}
-
-
-def _travels(value: Any) -> bool:
-    try:
-        values.encode_sorted(value)
-    except (values.CannotTravel, RecursionError):
-        return False
-    return True
 
 
 def _is_named(module: str, env: Any) -> bool:

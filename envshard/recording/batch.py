@@ -12,13 +12,14 @@ from typing import Any
 import numpy as np
 
 from envshard.core.log import as_array, read_starts
-from envshard.core.tape import LARGE_BYTES, Part, Reel, Spool
-from envshard.recording import stored
-from envshard.steps import as_number
+from envshard.core.tape import Reel, Spool
 from envshard.wire import columns, values
-from envshard.wire import messages as m
+from envshard.wire import recordings as stored
+from envshard.wire.entries import Reset
 from envshard.wire.layouts import EMPTY_DICT, NO_LAYOUT
 from envshard.wire.native import SCORE
+from envshard.wire.recordings import LARGE_BYTES, Part
+from envshard.wire.rewards import as_number
 
 Stretch = tuple[int, int, int, int, int, bool, int, float, float, float]
 """Its slot's index; its span in `Batch.order`; its first and last positions; whether it begins with
@@ -69,10 +70,10 @@ class Batch:
         firsts, nanoseconds = as_array(self.reel.times, "<i8").reshape(-1, 2).T
         return nanoseconds[firsts.searchsorted(positions, "right") - 1] / 1e9
 
-    def start(self, position: int, reset: m.Reset, prologue: list[Any] | None) -> stored.Start:
+    def start(self, position: int, reset: Reset, prologue: list[Any] | None) -> stored.Start:
         """Of the episode that began with this row."""
         state, checksum = self._starts[position]
-        lead = m.Reset(0, 0, False, reset.seed, values.NONE, reset.drawn, state)
+        lead = Reset(seed=reset.seed, drawn=reset.drawn, start=state)
         seen = (self.value(each, position) for each in (self.reel.observations, self.reel.infos))
         return stored.Start(prologue, [lead], checksum, *seen)
 

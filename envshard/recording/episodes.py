@@ -8,16 +8,18 @@ import msgspec
 from msgspec.structs import replace
 
 from envshard.errors import Cause
-from envshard.recording import stored, turns
+from envshard.fingerprint import Code
+from envshard.recording import turns
 from envshard.recording.file import File
 from envshard.recording.turns import Turn
-from envshard.wire import checkpoints, values
-from envshard.wire import messages as m
+from envshard.wire import Count, checkpoints, values
+from envshard.wire import recordings as stored
+from envshard.wire.entries import Actions, Call, Reset
 
 COLUMNS = (
     "key, ending, started, seconds, length, total_reward, shard, code, family, has_steps, details"
 )
-_Row = tuple[int, int, float, float, m.Count, float | None, str, str, int, int, str]
+_Row = tuple[int, int, float, float, Count, float | None, str, str, int, int, str]
 _NO_DETAILS = stored.Details()
 
 
@@ -38,7 +40,7 @@ class RecordedEpisode:
         self.total_reward: float = math.nan if total is None else total
         self.group = f"g{stored.id_of(pool, family)}" if family else None
         self.parent = details.parent and stored.id_of(pool, details.parent)
-        self.code = self.version.partition("+")[0] or None  # The rest is the second fingerprint.
+        self.code = Code.parse(self.version).package
         self.seed, self.first_step, self.error = details.seed, details.first_step, details.error
         self.cause: Cause | None = details.cause
 
@@ -80,15 +82,15 @@ class RecordedEpisode:
             raise ValueError(f"the episode {self.id} cannot be opened: {problem}")
         if not (hasattr(step, "__index__") and 0 <= step <= self.length):
             raise ValueError(f"step must be from 0 to {self.length}, not {step!r}")
-        start, (last, *later), welcome = *self._stored, self.file.header.welcome
-        assert start and isinstance(start.lead[0], m.Reset)
+        start, (last, *later), env = *self._stored, self.file.header.env
+        assert start and isinstance(start.lead[0], Reset)
         entries = [replace(start.lead[0], options=values.encode(self.options)), *start.lead[1:]]
         checksum, taken = start.checksum, 0
         for turn in later if step else ():
-            if isinstance(turn.order, m.Call) and not turn.has_failed:
+            if isinstance(turn.order, Call) and not turn.has_failed:
                 entries.append(turn.order)
             elif isinstance(turn.order, bytes) and turn.is_step:
-                entries.append(checkpoints.Actions([turn.order]))
+                entries.append(Actions([turn.order]))
                 checksum = turn.checksum
             last, taken = turn, taken + turn.is_step
             if taken == step:
@@ -100,33 +102,36 @@ class RecordedEpisode:
         slot = checkpoints.Slot(values.encode(self.kwargs), 1, prologue, [run], [])
         seen = values.encode(last.observation), values.encode(last.info or {})
         holder = checkpoints.Episode(values.encode(self.seed), *seen, self.may_lack(last))
-        env, whole = (welcome.env, welcome.kwargs, welcome.spaces), self.version.partition("+")[2]
+        code = Code.parse(self.version)
         return checkpoints.Checkpoint(
-            *env, False, self.code, [slot], holder, fingerprint=whole or None
+            env.id,
+            env.kwargs,
+            env.spaces,
+            False,
+            code.package,
+            [slot],
+            holder,
+            fingerprint=code.whole,
         )
 
     def why_not_replayable(self) -> str | None:
-        welcome = self.file.header.welcome
-        if welcome.native_mode:
+        env = self.file.header.env
+        if env.native_mode:
             return "a row of a native vector env has no actions of its own"
-        if not welcome.replayable:
+        if not env.replayable:
             return "its env is not replayable"
         if not self.has_steps:
             return "its actions were not recorded, since `every` is above 1"
         if not (start := self._stored[0]):
             return "its reset failed"
         if start.prologue is None:
-            return "its env had had over 200 calls before it, which were not recorded"
+            return "its env had had too many calls before it to record"
         return None if start.lead else "it began from a snapshot, and its first actions are missing"
 
     def may_lack(self, turn: Turn) -> bool:
         """Whether large arrays may have been left out of the turn's observation."""
         is_move = isinstance(turn.order, bytes) and not turn.has_failed
-        return (
-            is_move
-            and not stored.tools_of(self.file.header.welcome)
-            and _has_none(turn.observation)
-        )
+        return is_move and not stored.tools_of(self.file.header.env) and _has_none(turn.observation)
 
     def __repr__(self) -> str:
         state = self.ending or "running"
@@ -142,13 +147,13 @@ class RecordedEpisode:
                 if self.has_steps and (entries or self.length):
                     raise ValueError(f"the start of the episode {self.id} is missing")
                 return None, []
-            if start.lead and not isinstance(start.lead[0], m.Reset):
+            if start.lead and not isinstance(start.lead[0], Reset):
                 raise ValueError(f"the episode {self.id} does not begin with a reset")
             observation, info = (
                 values.decode(e or values.NONE) for e in (start.observation, start.info)
             )
             found = [Turn(b"", None, False, observation, info=info, checksum=start.checksum)]
-            steps, tools = 0, stored.tools_of(self.file.header.welcome)
+            steps, tools = 0, stored.tools_of(self.file.header.env)
             for turn in (turn for entry in entries[1:] for turn in turns.read(entry, tools)):
                 if turn.is_step and steps == self.length:  # It has gone on since it was listed.
                     break

@@ -9,11 +9,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import msgspec
-
 from envshard.errors import ProtocolError
-from envshard.recording import stored
 from envshard.wire import RELEASE
+from envshard.wire import recordings as stored
 
 _BUSY_SECONDS = 30
 _SILENT_SECONDS = 10  # A writer that has not written for so long is taken to have been killed.
@@ -50,7 +48,7 @@ class File:
                     f"{stored.FORMAT}; upgrade EnvShard"
                 )
             ((header,),) = self.query("SELECT header FROM recording")
-            self.header = msgspec.msgpack.decode(header, type=stored.Header)
+            self.header = stored.decode_header(header, version)
 
     def is_live(self) -> bool:
         with self.reading():

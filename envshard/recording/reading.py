@@ -6,9 +6,9 @@ import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
-from envshard.recording import stored
 from envshard.recording.episodes import COLUMNS, RecordedEpisode
 from envshard.recording.file import File, Unreadable
+from envshard.wire import recordings as stored
 
 _PAGE = 1000
 _ID = re.compile(r"(\w+)-(\d{1,9})(?:-(\d{1,9}))?", re.ASCII)

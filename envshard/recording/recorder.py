@@ -6,18 +6,16 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from msgspec.structs import replace
-
 from envshard.core.pool import Core
 from envshard.core.tape import Reel, Tape
 from envshard.env_settings import count_bytes
 from envshard.options import Record
-from envshard.recording import stored
 from envshard.recording.batch import Batch
 from envshard.recording.shares import Shares
 from envshard.recording.takes import Takes
 from envshard.recording.tracks import Tracks
 from envshard.recording.writing import Writer
+from envshard.wire import recordings as stored
 
 log = logging.getLogger("envshard")
 
@@ -90,15 +88,14 @@ class Recorder:
         if tape in self._readers:
             return self._readers[tape]
         if tape.is_native:
-            self._readers[tape] = Shares(self._takes, self._core.welcome.native_mode == "NextStep")
+            self._readers[tape] = Shares(self._takes, self._core.env.native_mode == "NextStep")
         else:
-            self._readers[tape] = Tracks(self._takes, set(stored.tools_of(self._core.welcome)))
+            self._readers[tape] = Tracks(self._takes, set(stored.tools_of(self._core.env)))
         return self._readers[tape]
 
     def _new_writer(self) -> Writer:
-        welcome = replace(self._core.welcome, slots=[])
         return Writer(
-            self._folder, stored.Header(self._core.id, self._client, self._started, welcome)
+            self._folder, stored.Header(self._core.id, self._client, self._started, self._core.env)
         )
 
     def _check_room(self) -> None:

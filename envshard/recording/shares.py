@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 from envshard.core import notes
-from envshard.recording import stored
 from envshard.recording.batch import Batch
 from envshard.recording.takes import Take, Takes
+from envshard.wire import recordings as stored
 from envshard.wire import values
 
 
@@ -57,7 +57,7 @@ class Shares:
             return
         share = self.tracks[index]
         if type(note) is notes.Placed:
-            share.place = note.shard, "+".join(filter(None, note.code))
+            share.place = note.shard, str(note.code)
         elif type(note) is notes.Continued and note.run and note.observation:
             *_, ended, cut = values.decode(note.observation)
             share.is_partial, share.is_resetting = ~(ended | cut), (ended | cut) & self._resets_next

@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from envshard.recording import stored
+from envshard.wire import recordings as stored
 
 _LARGEST_GROUP = 256  # Of those that are only recognised by their seed.
 
@@ -24,13 +24,13 @@ class Take(msgspec.Struct, eq=False):
     family: int
     has_steps: int
     details: stored.Details | None = None
-    entries: list[stored.Entry] | None = None  # Not yet written.
+    entries: list[stored.EpisodeEntry] | None = None  # Not yet written.
     parts: int = 0
     kin: "Family | None" = None
     is_over: bool = False
     was_stopped: bool = False  # Abandoned by its trainer, which scores it as far as it went.
 
-    def add(self, entry: stored.Entry) -> None:
+    def add(self, entry: stored.EpisodeEntry) -> None:
         if self.has_steps:
             self.entries = self.entries or []
             self.entries.append(entry)

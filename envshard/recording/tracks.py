@@ -1,25 +1,19 @@
 """Follows one holder's slots from batch to batch, and turns what happened to them into takes."""
 
-from itertools import takewhile
 from typing import Any
 
 import msgspec
 from msgspec.structs import replace
 
-from envshard.core import journal, notes
-from envshard.recording import stored
+from envshard.core import earlier_calls, notes
 from envshard.recording.batch import Batch
 from envshard.recording.takes import Take, Takes
-from envshard.steps import as_number
-from envshard.wire import checkpoints, columns, values
-from envshard.wire import messages as m
+from envshard.wire import columns, values
+from envshard.wire import recordings as stored
+from envshard.wire.entries import PLAIN_RESET, Actions, Call, Reset
+from envshard.wire.rewards import as_number
 
 _ERROR_CHARACTERS = 4000
-_MOST_EARLIER_CALLS = 200  # Each episode that keeps its steps stores them again.
-
-
-def _is_setting(entry: m.Reset | m.Call) -> bool:
-    return isinstance(entry, m.Call) and entry.name == "set_wrapper_attr"
 
 
 class Track(msgspec.Struct):
@@ -27,18 +21,14 @@ class Track(msgspec.Struct):
     begun: int = 0
     place: tuple[str, str] = "", ""  # The shard and the code.
     take: Take | None = None  # The latest, which may be over.
-    earlier: list[m.Reset | m.Call] | None = []  # Its calls. None once they are too many.
-    reset: m.Reset | None = None  # Of the latest take.
+    earlier: list[Reset | Call] | None = []  # Its calls. None once they are too many.
+    reset: Reset | None = None  # Of the latest take.
 
-    def remember(self, entry: m.Reset | m.Call) -> None:
-        """Of settings with no other call between them, the last of each attribute is enough."""
-        if (earlier := self.earlier) is None:
-            return
-        if _is_setting(entry):
-            for each in takewhile(_is_setting, earlier[::-1]):
-                if journal.kind_of(each) == journal.kind_of(entry):
-                    earlier[:] = [other for other in earlier if other is not each]
-        self.earlier = [*earlier, entry] if len(earlier) < _MOST_EARLIER_CALLS else None
+    def remember(self, reset: Reset | None, calls: list[Call]) -> None:
+        if self.earlier is not None:
+            earlier_calls.extend(self.earlier, reset, calls)
+            if earlier_calls.are_too_many(self.earlier):
+                self.earlier = None
 
 
 class Tracks:
@@ -58,7 +48,7 @@ class Tracks:
             if (track := self.tracks.get(index)) is None:
                 continue  # It was closed while its step was in flight.
             if is_reset:
-                self._begin(track, batch, first, resets.get(first, m.PLAIN_RESET), began)
+                self._begin(track, batch, first, resets.get(first, PLAIN_RESET), began)
                 start += 1
             if start < stop and (take := track.take) and not take.is_over:
                 take.length += stop - start
@@ -68,7 +58,7 @@ class Tracks:
                 if take.has_steps:
                     take.add(batch.steps(start, stop))
             if finals and last in finals:
-                self._begin(track, batch, last, m.PLAIN_RESET, now)
+                self._begin(track, batch, last, PLAIN_RESET, now)
         while unread:
             self._on_note(*unread.pop()[1:])
 
@@ -77,13 +67,13 @@ class Tracks:
         for index in [*self.tracks]:
             self._on_note(index, now, notes.Closed())
 
-    def _begin(self, track: Track, batch: Batch, position: int, reset: m.Reset, now: float) -> None:
+    def _begin(self, track: Track, batch: Batch, position: int, reset: Reset, now: float) -> None:
         take = self._new_take(track, reset, now)
         track.begun += 1
         if take.has_steps:
             take.add(batch.start(position, reset, track.earlier and [*track.earlier]))
 
-    def _new_take(self, track: Track, reset: m.Reset, now: float, like: Take | None = None) -> Take:
+    def _new_take(self, track: Track, reset: Reset, now: float, like: Take | None = None) -> Take:
         takes, opened = self._takes, track.opened
         if track.take and not track.take.is_over:
             self._give_up(track.take, opened.is_episode)
@@ -96,7 +86,7 @@ class Tracks:
             take = takes.begin_alike(*begin, (reset.seed, reset.options, opened.kwargs))
         else:
             take = takes.begin(*begin)
-        if reset is not m.PLAIN_RESET or opened.kwargs != values.EMPTY_DICT:
+        if reset is not PLAIN_RESET or opened.kwargs != values.EMPTY_DICT:
             take.details = details = stored.Details(values.decode(reset.seed))
             if reset.options != values.NONE:
                 details.options = takes.share(reset.options)
@@ -118,7 +108,7 @@ class Tracks:
         track = self.tracks[index]
         take = track.take if track.take and not track.take.is_over else None
         if type(note) is notes.Placed:
-            track.place = note.shard, "+".join(filter(None, note.code))
+            track.place = note.shard, str(note.code)
             if take:
                 take.shard, take.code = track.place
                 self._takes.changed[take.key] = take
@@ -130,18 +120,16 @@ class Tracks:
             self._on_call(track, take, now, note)
         elif type(note) is notes.Continued:
             self._continue(track, now, note)
-        elif take and not isinstance(note.order, m.Reset):
+        elif take and not isinstance(note.order, Reset):
             self._fail(take, now, note)
-        elif not track.take and isinstance(note.order, m.Reset):
+        elif not track.take and isinstance(note.order, Reset):
             # Its first reset failed. If a later one succeeds, that takes over the id.
             self._fail(self._new_take(track, note.order, now), now, note)
 
     def _on_call(self, track: Track, take: Take | None, now: float, note: notes.Called) -> None:
         call = note.call
         if call.name not in self._tools and call.name != "get_reward":
-            if track.reset and m.Reset not in map(type, track.earlier or ()):
-                track.remember(track.reset)  # A method may need an env that has been reset.
-            track.remember(call)
+            track.remember(track.reset, [call])
         if not take:
             return
         take.add(stored.Called(call, note.value, note.error))
@@ -152,30 +140,29 @@ class Tracks:
             take.total_reward, take.ending = as_number(values.decode(note.value)), stored.TERMINATED
 
     def _continue(self, track: Track, now: float, note: notes.Continued) -> None:
-        for entry in note.prologue.entries:
-            if not isinstance(entry, checkpoints.Actions):
-                track.remember(entry)
+        earlier = [entry for entry in note.prologue.entries if not isinstance(entry, Actions)]
+        track.earlier = None if earlier_calls.are_too_many(earlier) else earlier
         if note.run and not note.run.finished:
             reset, *rest = note.run.entries
-            assert isinstance(reset, m.Reset)
+            assert isinstance(reset, Reset)
             parent = None if note.parent is None else self.tracks[note.parent].take
             take = self._new_take(track, reset, now, parent)
             take.details = details = take.details or stored.Details()
             details.first_step = note.run.omitted + sum(map(self._count_steps, rest))
             details.parent = parent.key if parent and track.opened.leader is None else None
             lead = [] if note.run.omitted else [replace(reset, options=values.NONE), *rest]
-            earlier = track.earlier and [*track.earlier]
-            take.add(stored.Start(earlier, lead, note.run.checksum, note.observation, note.info))
+            prologue = track.earlier and [*track.earlier]
+            take.add(stored.Start(prologue, lead, note.run.checksum, note.observation, note.info))
         track.begun = int(note.run is not None)
 
     def _count_steps(self, entry: Any) -> int:
-        if isinstance(entry, checkpoints.Actions):
+        if isinstance(entry, Actions):
             return columns.length(entry.column)
         return int(entry.name in self._tools)
 
     def _fail(self, take: Take, now: float, note: notes.Failed) -> None:
         message = values.printable(note.message)[:_ERROR_CHARACTERS]
-        if isinstance(note.order, bytes | m.Call):
+        if isinstance(note.order, bytes | Call):
             take.add(stored.Failed(note.order, message))
         take.seconds, self._takes.changed[take.key] = now - take.started, take
         if note.is_final:

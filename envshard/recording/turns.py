@@ -4,17 +4,18 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from envshard.core.tape import Part
-from envshard.recording import stored
-from envshard.wire import blocks, columns, values
-from envshard.wire import messages as m
+from envshard.wire import columns, values
+from envshard.wire import recordings as stored
+from envshard.wire.columns import SCORE
+from envshard.wire.entries import Call
+from envshard.wire.recordings import Part
 
 
 @dataclass
 class Turn:
     """A step, a call, or one of those that failed."""
 
-    order: bytes | m.Call
+    order: bytes | Call
     action: Any  # For a call, as the action that would call a tool of that name.
     is_step: bool  # The call of a tool is one too.
     observation: Any = None
@@ -28,7 +29,7 @@ class Turn:
     has_failed: bool = False  # It gave no result, and a replay leaves it out.
 
 
-def read(entry: stored.Entry, tools: dict[str, list[str]]) -> Iterator[Turn]:
+def read(entry: stored.EpisodeEntry, tools: dict[str, list[str]]) -> Iterator[Turn]:
     if isinstance(entry, stored.Steps):
         yield from _steps(entry)
     elif isinstance(entry, stored.Called):
@@ -44,10 +45,10 @@ def read(entry: stored.Entry, tools: dict[str, list[str]]) -> Iterator[Turn]:
 
 
 def _steps(steps: stored.Steps) -> Iterator[Turn]:
-    scores = [*m.SCORE.iter_unpack(steps.scores)]
+    scores = [*SCORE.iter_unpack(steps.scores)]
     columns.check(steps.actions, len(scores))
     seen = _values(steps.observations, len(scores)), _values(steps.infos, len(scores))
-    checksums, orders = blocks.unpack_integers(steps.checksums), columns.encoded(steps.actions)
+    checksums, orders = columns.unpack_integers(steps.checksums), columns.encoded(steps.actions)
     rows = enumerate(zip(orders, scores, checksums, *seen, strict=True))
     for at, (order, (reward, ended, cut), checksum, observation, info) in rows:
         turn = Turn(
@@ -72,7 +73,7 @@ def _values(parts: list[Part], most: int) -> list[Any]:
     return found
 
 
-def _action(order: bytes | m.Call, tools: dict[str, list[str]]) -> Any:
+def _action(order: bytes | Call, tools: dict[str, list[str]]) -> Any:
     if isinstance(order, bytes):
         return values.decode(order)
     args, kwargs = values.decode(order.arguments)

@@ -9,9 +9,9 @@ from typing import Any
 import msgspec
 from msgspec.structs import astuple
 
-from envshard.recording import stored
-from envshard.recording.stored import Point
 from envshard.recording.takes import Take
+from envshard.wire import recordings as stored
+from envshard.wire.recordings import Point
 
 _BUSY_SECONDS = 30
 _COLUMNS = Take.__struct_fields__.index("details")

@@ -9,8 +9,8 @@ import pygal
 from markupsafe import Markup
 from pygal.style import Style
 
-from envshard.recording.stored import Point
 from envshard.review.search import Curves
+from envshard.wire.recordings import Point
 
 COLORS = "#2166ac", "#d6600f", "#1b7837", "#762a83", "#8c6d31", "#c51b7d"
 

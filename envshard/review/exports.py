@@ -78,11 +78,11 @@ FORMATS = {"jsonl": to_jsonl, "atif": to_atif, "minari": to_minari}
 
 def _facts(episode: RecordedEpisode) -> dict[str, Any]:
     facts = {name: getattr(episode, name) for name in (*_FACTS, *_ORIGIN)}
-    return {"env": episode.file.header.welcome.env, **facts}
+    return {"env": episode.file.header.env.id, **facts}
 
 
 def _env_of(episode: RecordedEpisode) -> EnvInfo:
-    return describe_env(episode.file.header.welcome, episode.code)
+    return describe_env(episode.file.header.env, episode.code)
 
 
 def _observations(episode: RecordedEpisode, replayer: Replayer | None) -> list[Any]:
@@ -142,7 +142,7 @@ def _buffer(episode: RecordedEpisode, env: EnvInfo, replayer: Replayer | None) -
         empty: Any = create_empty_array(space, len(each))
         return concatenate(space, each, empty)
 
-    if (other := episode.file.header.welcome.env) != env.id:
+    if (other := episode.file.header.env.id) != env.id:
         raise ValueError(f"a dataset has one env, and this has {env.id} and {other}")
     if not replayer and any(map(episode.may_lack, episode.turns)):
         raise ValueError(f"observations of the episode {episode.id} were left out; pass --env")

@@ -17,11 +17,12 @@ from starlette.routing import Route
 
 from envshard.adapters.content import is_picture
 from envshard.errors import EnvShardError
-from envshard.recording import RecordedEpisode, Recording, stored
+from envshard.recording import RecordedEpisode, Recording
 from envshard.recording.turns import Turn
 from envshard.review import charts, search, shown
 from envshard.review.replaying import Replayer, repeat
 from envshard.review.search import Query
+from envshard.wire import recordings as stored
 from envshard.wire import values
 
 _TURNS = 100  # On one page.
@@ -93,7 +94,7 @@ class _Views:
         return {
             "charts": charts.draw(found) if versions else {},
             "versions": versions,
-            "envs": sorted({file.header.welcome.env for file in files}),
+            "envs": sorted({file.header.env.id for file in files}),
             "is_live": not files or any(file.is_live() for file in files),
         }
 

@@ -14,10 +14,11 @@ from xxhash import xxh3_64_intdigest
 
 import envshard
 from envshard.errors import EpisodeError, InvalidAction
-from envshard.recording import RecordedEpisode, stored
+from envshard.recording import RecordedEpisode
 from envshard.recording.turns import Turn
 from envshard.wire import OBSERVATION, checkpoints, values
-from envshard.wire import messages as m
+from envshard.wire import recordings as stored
+from envshard.wire.entries import Call
 from envshard.wire.native import Result
 
 _SHORT = reprlib.Repr()
@@ -116,7 +117,7 @@ def _play(env: Any, episode: RecordedEpisode) -> Iterator[tuple[Turn, Turn]]:
             continue
         now = copy.copy(turn)
         try:
-            if isinstance(turn.order, m.Call):
+            if isinstance(turn.order, Call):
                 args, kwargs = values.decode(turn.order.arguments)
                 now.observation, now.error = env.call(turn.order.name, *args, **kwargs), None
             else:
@@ -139,7 +140,7 @@ def _compare(
         "terminated": (recorded.terminated, now.terminated),
         "truncated": (recorded.truncated, now.truncated),
     }
-    if isinstance(recorded.order, m.Call):
+    if isinstance(recorded.order, Call):
         pairs[f"the result of {recorded.order.name}"] = recorded.observation, seen
     elif not (may_lack and recorded.observation is None):
         thinned = stored.without_large_arrays(seen) if may_lack else seen

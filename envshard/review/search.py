@@ -8,10 +8,11 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-from envshard.recording import RecordedEpisode, Recording, stored
+from envshard.recording import RecordedEpisode, Recording
 from envshard.recording.episodes import COLUMNS
 from envshard.recording.file import File
-from envshard.recording.stored import Point
+from envshard.wire import recordings as stored
+from envshard.wire.recordings import Point
 
 PAGE = 50
 

@@ -15,6 +15,7 @@ from typing import Any, Self, final
 
 import msgspec
 
+from envshard import processes
 from envshard.env_settings import count_bytes
 from envshard.errors import SandboxError, UsageError
 from envshard.sandbox import archives, images, mounts, names, proxy, site, tree
@@ -251,7 +252,7 @@ class _Inner:
                 self._proxy.close()
             if self._image:
                 self._image.release()
-            site.remove(self._folder)
+            processes.remove(self._folder)
 
     def _use_image(self) -> images.Image:
         assert self.spec.image and self.spec.digest

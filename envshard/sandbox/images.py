@@ -17,6 +17,7 @@ from typing import IO, Any
 
 import msgspec
 
+from envshard import processes
 from envshard.sandbox import layers, names, site
 from envshard.sandbox.skopeo import Source
 
@@ -101,7 +102,7 @@ def _unpack(archives: list[Path]) -> list[_Layer]:
     for archive in archives:
         folder = _cache() / "layers" / (chain := _hash(chain + archive.name))
         if not (folder / "size").is_symlink():  # It is made last.
-            site.remove(folder)
+            processes.remove(folder)
             folder.mkdir()
             size = layers.unpack(archive, folder / "fs", below, left)
             (folder / "size").symlink_to(str(size))
@@ -137,7 +138,7 @@ def _remove_unused(records: dict[Any, _Record]) -> int:
             size += _size_of(folder)
         else:
             (folder / "size").unlink(missing_ok=True)
-            site.remove(folder)
+            processes.remove(folder)
     for archive in (_cache() / "blobs").glob("*/*"):
         if archive.name in archives:
             size += archive.stat().st_size

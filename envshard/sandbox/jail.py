@@ -16,8 +16,9 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
+from envshard import processes
 from envshard.errors import SandboxError
-from envshard.sandbox import mounts, processes
+from envshard.sandbox import mounts
 
 _START_SECONDS = 60
 _SPARE_PROCESSES = 16  # Beyond the limit, so that a look finds it passed.
@@ -63,7 +64,7 @@ class Jail:
             if not (had_own_proc and re.search("proc|max_user_namespaces", complaint)):
                 raise _explain(complaint)
             _has_own_proc = False
-        self.pid = processes.with_descendants(processes.children(self._process.pid))[-1].pid
+        self.pid = processes.running(processes.descendants(self._process.pid))[-1].pid
         with suppress(OSError):  # Commands give way to their shard, for the CPU and for memory.
             os.setpriority(os.PRIO_PROCESS, self.pid, _NICENESS)
             Path(f"/proc/{self.pid}/oom_score_adj").write_text("1000")

@@ -16,11 +16,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from envshard import processes
 from envshard.errors import LoseEpisode
-from envshard.sandbox import mounts, processes, site
+from envshard.processes import Process
+from envshard.sandbox import mounts, site
 from envshard.sandbox.jail import Jail
 from envshard.sandbox.outputs import Output
-from envshard.sandbox.processes import Process
 from envshard.sandbox.tree import Tree
 
 Exceeded = Literal["timeout", "memory", "disk", "processes"]
@@ -71,7 +72,7 @@ class Session:
 
     def running(self) -> list[Process]:
         jail = self._jail
-        return processes.children(jail.pid) if jail and jail.is_alive else []
+        return processes.running(processes.children(jail.pid)) if jail and jail.is_alive else []
 
     def run(
         self,
@@ -168,10 +169,13 @@ class Session:
         return exceeded
 
     def _find_excess(self, may_be_still: bool = False) -> Exceeded | None:
-        running = processes.with_descendants(self.running())
+        jail = self._jail
+        running = processes.running(
+            processes.descendants(jail.pid) if jail and jail.is_alive else ()
+        )
         if sum(each.threads for each in running) > self._limits.processes:
             return "processes"
-        if processes.hold_more_than(running, self._limits.memory):
+        if processes.hold_more_than(running, self._limits.memory, processes.SHARE):
             return "memory"
         used = self._tree.measure(is_still=may_be_still and not running)
         if used > self._disk_allowed:
@@ -231,15 +235,15 @@ def _next_look(began: float) -> float:
 
 def _kill_all_but(jail: Jail, spared: set[int]) -> None:
     """They are stopped first, so that none can fork meanwhile."""
-    stopped: dict[int, Process] = {}
+    stopped: set[int] = set()
     while True:
-        tops = (each for each in processes.children(jail.pid) if each.pid not in spared)
-        found = {each.pid: each for each in processes.with_descendants(tops)}
-        if found.keys() <= stopped.keys():
+        tops = {*processes.children(jail.pid)} - spared
+        tree = tops.union(*map(processes.descendants, tops))
+        if (found := {each.pid for each in processes.running(tree)}) <= stopped:
             break
-        processes.send(found.values(), signal.SIGSTOP)
+        processes.send(found, signal.SIGSTOP)
         stopped |= found
-    processes.send(stopped.values(), signal.SIGKILL)
+    processes.kill(*stopped)
 
 
 def _script(command: str, variables: Mapping[str, str], workdir: str, has_input: bool) -> str:

@@ -1,15 +1,14 @@
 """What the process that holds sandboxes allows them. A shard's worker installs its own."""
 
 import os
-import shutil
-import subprocess
 import tempfile
 import weakref
 from collections.abc import Sequence
-from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
+
+from envshard import processes
 
 _NOBODY = 65534
 
@@ -62,15 +61,6 @@ def hand_over(path: str | bytes | Path) -> None:
         os.chown(path, user, user, follow_symlinks=False)
 
 
-def remove(folder: Path) -> None:
-    """Commands may have left some of it read-only, or deeper than Python can recurse."""
-    with suppress(OSError, RecursionError):
-        return shutil.rmtree(folder)
-    with suppress(OSError):
-        script = 'rm -rf "$0" 2>/dev/null || { chmod -R u+rwx "$0"; rm -rf "$0"; }'
-        subprocess.run(["/bin/sh", "-c", script, folder], check=False)
-
-
 def _remove_if_ours(folder: Path, pid: int) -> None:
     if os.getpid() == pid:
-        remove(folder)
+        processes.remove(folder)

@@ -12,7 +12,6 @@ from envshard.errors import EpisodeLost, InvalidAction, ResetNeeded, UsageError
 from envshard.steps import Step, StepInbox, check, returned
 from envshard.sync.held import Held
 from envshard.wire import checkpoints, foreign, is_served, spaces, values
-from envshard.wire import messages as m
 
 _ONLY = [0]
 
@@ -46,7 +45,7 @@ class RemoteEnv(gymnasium.Env[Any, Any]):
 
     def step(self, action: Any) -> Step:
         self._held.check_open()
-        encoded = m.encode_checked("an action", action)
+        encoded = values.encode_checked("an action", action)
         if self._needs_reset:
             raise ResetNeeded(
                 "call reset before step, and after a step that failed or was interrupted"

@@ -13,6 +13,7 @@ from envshard.steps import check
 from envshard.sync.session import Session
 from envshard.wire import messages as m
 from envshard.wire import spaces, values
+from envshard.wire.entries import Call
 
 
 class Held:
@@ -39,11 +40,10 @@ class Held:
             self.close(wait=False)
             raise
         self.details: dict[str, Any] = values.decode(described[0].details)
-        self.details |= values.decode(described[0].more)
         self.observation_space: Space[Any]
         self.action_space: Space[Any]
         self.observation_space, self.action_space = map(
-            spaces.build, self.details.get("spaces") or values.decode(described[0].spaces)
+            spaces.build, values.decode(described[0].spaces)
         )
 
     def check_open(self) -> None:
@@ -63,7 +63,7 @@ class Held:
             self.session.wait(settled, is_last=False)
             self.check_open()
 
-    def call(self, indices: Sequence[int], request: Callable[[int], m.Call]) -> list[Any]:
+    def call(self, indices: Sequence[int], request: Callable[[int], Call]) -> list[Any]:
         """Each has answers of its own, so an interrupted call's outcome reaches nobody."""
         self.check_open()
         calls, answers = [request(index) for index in indices], Answers()

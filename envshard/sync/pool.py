@@ -8,16 +8,12 @@ from typing import Any, Literal, Self
 
 from gymnasium.vector import AutoresetMode
 
+from envshard import opening
 from envshard.core import requests
 from envshard.core.blocks import Holder
 from envshard.core.info import EnvInfo, ShardInfo, Stats
 from envshard.core.state import Kind, Slot
-from envshard.discovery.local import EnvName, LocalSource
-from envshard.discovery.targets import parse_target
 from envshard.driver import Driver
-from envshard.env_settings import EnvSettings
-from envshard.net.trust import CaFile
-from envshard.options import PoolOptions, RecordArgument, record_of
 from envshard.steps import StepInbox
 from envshard.sync import arguments, saved_rows, shares
 from envshard.sync.env import RemoteEnv
@@ -64,8 +60,8 @@ class Pool:
         if on_lost not in ("truncate", "raise"):
             raise ValueError(f"on_lost must be 'truncate' or 'raise', not {on_lost!r}")
         widths = [1] * n
-        if core.welcome.native_mode:
-            shares.check_arguments(core.welcome.native_mode, mode, kwargs, merge_infos)
+        if core.env.native_mode:
+            shares.check_arguments(core.env.native_mode, mode, kwargs, merge_infos)
             with self._session:
                 widths = shares.widths(n, core.count_lasting_shards() or 1)
         each = arguments.per_env("kwargs", kwargs, len(widths))
@@ -139,7 +135,7 @@ class Pool:
     def _vector(self, count: int, settings: checkpoints.Vector, opener: Opener) -> RemoteVectorEnv:
         """`settings` has rows only if it is from a checkpoint."""
         core, mode = self._session.core, AutoresetMode(settings.autoreset_mode)
-        kind = Kind.SHARE if core.welcome.native_mode else Kind.VECTOR
+        kind = Kind.SHARE if core.env.native_mode else Kind.VECTOR
         holder = core.holder(kind, Results(count), mode, settings.on_lost == "truncate")
         saved_rows.restore(holder, settings.rows)
         held = Held(self._session, holder, partial(opener, holder), self)
@@ -151,57 +147,9 @@ class Pool:
         return RemoteEnv(Held(session, holder, partial(opener, holder), self), needs_reset)
 
 
-def connect(
-    target: str | Sequence[str],
-    *,
-    token: str | None = None,
-    min_shards: int = 1,
-    timeout: float = 60,
-    wait_timeout: float = 1800,
-    on_new_code: Literal["warn", "raise"] = "warn",
-    name: str | None = None,
-    record: RecordArgument = None,
-    ca: CaFile = None,
-) -> Pool:
-    """Connect to `k8s://NAMESPACE/NAME`, `dns://HOST:PORT`, or `http(s)://` URLs.
-
-    `timeout` bounds connecting and finding a vector's slots, and `wait_timeout` a recovery's wait
-    for a shard. The token comes from the argument, then ENVSHARD_TOKEN, then the set's Secret.
-    Others see `name` as the holder of this pool's slots; by default it is user@host:process.
-    """
-    options = PoolOptions(
-        min_shards, timeout, wait_timeout, on_new_code, name, record_of(record), ca
-    )
-    return Pool(Driver(parse_target(target, token, ca), options))
+def _open(start: opening.Start) -> Pool:
+    return Pool(start())
 
 
-def local(
-    env: EnvName,
-    *,
-    shards: int | None = None,
-    kwargs: dict[str, Any] | None = None,
-    slots: int = 1024,
-    step_timeout: float = 60,
-    replayable: bool = True,
-    timeout: float = 60,
-    wait_timeout: float = 1800,
-    vectorized: bool = False,
-    concurrency: int | None = None,
-    snapshots: Literal["never", "periodic", "step"] = "never",
-    reuse: bool = True,
-    on_new_code: Literal["warn", "raise"] = "warn",
-    isolation: Literal["none", "process"] = "none",
-    instance_memory: str | None = None,
-    context: Literal["spawn", "fork"] = "spawn",
-    sandbox_images: Sequence[str] | None = None,
-    sandbox_hosts: Sequence[str] | None = None,
-    sandbox_memory: str = "2Gi",
-    sandbox_disk: str = "1Gi",
-    record: RecordArgument = None,
-) -> Pool:
-    """Start shards as child processes, one for each CPU by default. They end with this process."""
-    settings, recording = EnvSettings.among(locals()), record_of(record)
-    source = LocalSource.of(env, shards, kwargs, context, settings)
-    waits = timeout, wait_timeout
-    options = PoolOptions(len(source.ports), *waits, on_new_code, record=recording)
-    return Pool(Driver(source, options))
+connect = opening.opener(opening.connect, _open, __name__)
+local = opening.opener(opening.local, _open, __name__)

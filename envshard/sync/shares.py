@@ -18,7 +18,7 @@ from envshard.sync.held import Held
 from envshard.sync.results import Batch
 from envshard.sync.vector import RemoteVectorEnv
 from envshard.wire import BY_ROW, batches, checkpoints, columns, values
-from envshard.wire import messages as m
+from envshard.wire.entries import Call, Reset
 
 
 def widths(rows: int, shards: int) -> list[int]:
@@ -51,7 +51,7 @@ class SharedVectorEnv(RemoteVectorEnv):
             values = [{BY_ROW: [*values[first:stop]]} for first, stop in pairwise(self._bounds)]
         super().set_attr(name, values)
 
-    def _call(self, slots: list[int], request: Callable[[int], m.Call]) -> tuple[Any, ...]:
+    def _call(self, slots: list[int], request: Callable[[int], Call]) -> tuple[Any, ...]:
         found = super()._call(slots, request)
         if all(type(each) is dict and BY_ROW in each for each in found):
             return tuple(value for each in found for value in each[BY_ROW])
@@ -79,7 +79,7 @@ class SharedVectorEnv(RemoteVectorEnv):
     def _count_rows(self, slots: Sequence[int] | Set[int]) -> int:
         return sum(self._bounds[share + 1] - self._bounds[share] for share in slots)
 
-    def _resets(self, slots: list[int], seed: Any, options: Any) -> dict[int, m.Reset]:
+    def _resets(self, slots: list[int], seed: Any, options: Any) -> dict[int, Reset]:
         if isinstance(options, list | tuple) or "reset_mask" in (options or ()):
             raise ValueError(
                 "a native vector env is reset whole: no reset_mask, no list of options"
@@ -94,7 +94,7 @@ class SharedVectorEnv(RemoteVectorEnv):
         if (given := batches.count_rows(self.action_space, actions)) != bounds[-1]:
             raise ValueError(f"got {given} actions for {bounds[-1]} envs")
         parts = (batches.cut(self.single_action_space, actions, *span) for span in pairwise(bounds))
-        return [m.encode_checked("an action", part) for part in parts]
+        return [values.encode_checked("an action", part) for part in parts]
 
     def _batch(self, slots: list[int], whole: bool) -> Batch:
         results = self._results

@@ -17,7 +17,7 @@ from envshard.sync import arguments, infos, saved_rows
 from envshard.sync.held import Held
 from envshard.sync.results import Batch, Receipt, Results, follow
 from envshard.wire import batches, checkpoints, columns, values
-from envshard.wire import messages as m
+from envshard.wire.entries import Call, Reset
 
 
 class RemoteVectorEnv(VectorEnv[Any, Any, Any]):
@@ -157,7 +157,7 @@ class RemoteVectorEnv(VectorEnv[Any, Any, Any]):
     def call_on(self, env_id: Any, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """`call` on some envs only."""
         slots, call = self._slots_for(env_id), requests.call(name, args, kwargs, self._read_only)
-        return self._call(slots, lambda _: replace(call))
+        return self._call(slots, lambda _: call)
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Each env's attribute `name`, or what calling it returns."""
@@ -201,7 +201,7 @@ class RemoteVectorEnv(VectorEnv[Any, Any, Any]):
     def _count_rows(self, slots: Sequence[int] | Set[int]) -> int:
         return len(slots)
 
-    def _resets(self, slots: list[int], seed: Any, options: Any) -> dict[int, m.Reset]:
+    def _resets(self, slots: list[int], seed: Any, options: Any) -> dict[int, Reset]:
         seeds = dict(zip(slots, arguments.seeds(seed, slots), strict=True))
         if isinstance(options, dict) and "reset_mask" in options and slots is self._all:
             options = dict(options)
@@ -267,7 +267,7 @@ class RemoteVectorEnv(VectorEnv[Any, Any, Any]):
         if loaded.count != len(slots):
             raise ValueError(f"got {loaded.count} actions for {len(slots)} envs")
 
-    def _start_resets(self, resets: dict[int, m.Reset]) -> None:
+    def _start_resets(self, resets: dict[int, Reset]) -> None:
         self._held.settle([*resets])
         self._flights.reset(self._holder, resets)
         self._results.expect([*resets])
@@ -298,7 +298,7 @@ class RemoteVectorEnv(VectorEnv[Any, Any, Any]):
                 with self._session:
                     self._results.take_back((indices, notes))
 
-    def _call(self, slots: list[int], request: Callable[[int], m.Call]) -> tuple[Any, ...]:
+    def _call(self, slots: list[int], request: Callable[[int], Call]) -> tuple[Any, ...]:
         outcomes = self._held.call(slots, request)
         for index, outcome in zip(slots, outcomes, strict=True):
             if loss := self._holder.slots[index].loss:  # The next step reports it too.

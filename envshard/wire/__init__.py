@@ -1,9 +1,13 @@
 """The stream's formats, as docs/protocol.md specifies them: bytes in and out, no sockets."""
 
+from typing import Annotated
+
+import msgspec
+
 from envshard.errors import ProtocolError
 
-RELEASE = "0.4.0"
-VERSION = 1
+RELEASE = "0.5.0"
+VERSION = 2
 STREAM_PATH = "/v1/stream"
 CLIENTS_PATH = "/v1/clients"
 TOKEN_HEADER = "X-Envshard-Token"
@@ -20,6 +24,9 @@ ANY_QUESTION = "envshard_any_question"  # An option: a seed may lie past the dat
 
 MAX_MESSAGE_BYTES = 256 * 2**20
 MAX_DEPTH = 64
+
+Count = Annotated[int, msgspec.Meta(ge=0, le=2**53)]
+MALFORMED = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
 
 def check_size(size: int, what: str, error: type[Exception] = ProtocolError) -> None:

@@ -10,7 +10,7 @@ from gymnasium.vector.utils import batch_space, concatenate, create_empty_array,
 
 from envshard.wire import columns, foreign, layouts
 from envshard.wire.columns import Column, Packed
-from envshard.wire.messages import check_fits, encode_checked
+from envshard.wire.values import check_fits, encode_checked
 
 ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 

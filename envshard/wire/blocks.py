@@ -5,16 +5,17 @@ its slots and its layouts, so it means the same on a stream that has just been r
 """
 
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from operator import attrgetter
 from typing import Any
 
 import msgspec
 
 from envshard.errors import ProtocolError
-from envshard.wire import columns, layouts
+from envshard.wire import MALFORMED, columns, layouts
 from envshard.wire import messages as m
-from envshard.wire.columns import Column, Packed
+from envshard.wire.columns import SCORE, Column, Packed
+from envshard.wire.entries import Reset
 from envshard.wire.layouts import EMPTY_DICT, NO_LAYOUT, Layout
 from envshard.wire.native import (
     MARK,
@@ -34,13 +35,13 @@ START_HEAD = struct.Struct("<IIQ")  # Of an episode that began: its row, its siz
 
 _MARK = MARK
 _FLAGS, _SEQ, _STARTS, _HEADER_BYTES = 1, 8, 24, 28  # Where the header has these, and its end.
-_NUMBER_BYTES, _SCORE_BYTES, _START_BYTES = 8, m.SCORE.size, START_HEAD.size
+_NUMBER_BYTES, _SCORE_BYTES, _START_BYTES = 8, SCORE.size, START_HEAD.size
 _MAX_SEQ = 2**53
 _LARGE_RECORD = 2**14  # From here on, joining records costs more than sending them one by one.
 
 _row_of = attrgetter("at")
 encode_tail = msgspec.msgpack.Encoder().encode
-_request_tail = msgspec.msgpack.Decoder(tuple[dict[int, m.Reset], list[bytes] | None]).decode
+_request_tail = msgspec.msgpack.Decoder(tuple[dict[int, Reset], list[bytes] | None]).decode
 _reply_tail = msgspec.msgpack.Decoder(
     tuple[list[m.Event], list[bytes] | None, list[bytes] | None]
 ).decode
@@ -90,18 +91,6 @@ def append_start(frame: Buffer, row: int, start: bytes, checksum: int) -> None:
     frame.append_number(8, checksum)
     frame.append(start)
     frame.write(_STARTS, 4, frame.read(_STARTS, 4) + _START_BYTES + len(start))
-
-
-def write_request(request: m.Advance) -> Buffer:
-    frame, actions, resets = Buffer(), request.actions, request.resets
-    loose = actions if isinstance(actions, list) else None
-    append_head(frame, 0, request.slots, actions.layout if type(actions) is Packed else b"", b"")
-    stamp(frame, request.seq, pack_flags(request.announce, request.then_reset, request.alone))
-    frame.append(bytes([at in resets for at in range(len(request.slots) // _NUMBER_BYTES)]))
-    frame.append(actions.data if type(actions) is Packed else b"")
-    listed = {at: reset for at, reset in resets.items() if reset != m.PLAIN_RESET}
-    frame.append(encode_tail((listed, loose)) if listed or loose else b"")
-    return frame
 
 
 def write_reply(seq: int, numbers: bytes, results: list[Result]) -> Message:
@@ -157,7 +146,7 @@ class Frame:
         self._at = self._stop = 0
         # Only a request has these.
         self.ops_at = 0  # A byte for each row, which is 1 if it is reset.
-        self.listed: dict[int, m.Reset] | None = None  # The resets that are not plain ones.
+        self.listed: dict[int, Reset] | None = None  # The resets that are not plain ones.
         # Only a reply has these.
         self.scores_at = self.checksums_at = self.starts_at = self.starts_size = self.infos_at = 0
         self.loose_infos: list[bytes] | None = None
@@ -173,7 +162,8 @@ class Frame:
             if self.listed and not 0 <= min(self.listed) <= max(self.listed) < self.count:
                 raise ProtocolError("malformed message: a reset is for no slot")
             self._check_loose(self.loose, self.layout)
-        if self.layout is NO_LAYOUT and self.loose is None and len(self.resets()) < self.count:
+        lacks_actions = self.layout is NO_LAYOUT and self.loose is None
+        if lacks_actions and data.take(self.ops_at, self.count).count(1) < self.count:
             raise ProtocolError("malformed message: a slot has neither an action nor a reset")
 
     def read_reply(self, data: Buffer, at: int, stop: int) -> None:
@@ -223,21 +213,6 @@ class Frame:
     def scores(self) -> bytes:
         return self.data.take(self.scores_at, self.count * _SCORE_BYTES)
 
-    def resets(self) -> dict[int, m.Reset]:
-        ops = self.data.take(self.ops_at, self.count)
-        resets, row = {}, ops.find(1)
-        while row >= 0:
-            resets[row], row = m.PLAIN_RESET, ops.find(1, row + 1)
-        return resets | self.listed if self.listed else resets
-
-    def to_advance(self) -> m.Advance:
-        actions: Any = self.values()
-        if type(actions) is Packed:
-            actions.data = memoryview(bytes(actions.data))
-        announce, then_reset, alone = [self.flags & f > 0 for f in (ANNOUNCE, THEN_RESET, ALONE)]
-        resets = self.resets()
-        return m.Advance(self.seq, self.numbers(), announce, actions, resets, then_reset, alone)
-
     def _read_head(self, data: Buffer, at: int, stop: int) -> None:
         self.data, self._at, self._stop = data, at, stop
         self._skip(_HEADER_BYTES)
@@ -267,7 +242,7 @@ class Frame:
     def _decode_tail(self, decode: Any) -> Any:
         try:
             return decode(self.data.view(self._at, self._stop - self._at))
-        except m.MALFORMED as error:
+        except MALFORMED as error:
             raise ProtocolError(f"malformed message: {error}") from None
 
     def _check_loose(self, loose: list[bytes] | None, layout: Layout) -> None:
@@ -287,15 +262,6 @@ def read_starts(data: bytes | memoryview) -> Iterator[tuple[int, bytes, int]]:
         row, size, checksum = START_HEAD.unpack_from(data, at)
         at += _START_BYTES + size
         yield row, bytes(data[at - size : at]), checksum
-
-
-def pack_integers(numbers: Sequence[int]) -> bytes:
-    """Slots' numbers and checksums travel so, since the client seldom needs them one by one."""
-    return struct.pack(f"<{len(numbers)}Q", *numbers)
-
-
-def unpack_integers(data: bytes) -> tuple[int, ...]:
-    return struct.unpack(f"<{len(data) // _NUMBER_BYTES}Q", data)
 
 
 def _encode_reply_tail(

@@ -10,8 +10,8 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from envshard.errors import ProtocolError
-from envshard.wire import RELEASE, columns, values
-from envshard.wire import messages as m
+from envshard.wire import MALFORMED, RELEASE, Count, columns, values
+from envshard.wire.entries import Actions, Call, Reset
 
 FORMAT = 1
 
@@ -20,21 +20,17 @@ _HEAD = struct.Struct(f"<{len(_MAGIC)}sHQ")  # The magic, the format, and the bo
 _DIGEST_BYTES = 32
 
 
-class Actions(m.Item):
-    column: columns.Column
-
-
 class Run(msgspec.Struct):
-    entries: list[m.Reset | m.Call | Actions]
+    entries: list[Reset | Call | Actions]
     checksum: int | None
     finished: bool
-    omitted: m.Count
+    omitted: Count
 
 
 class Mark(msgspec.Struct):
     snapshot: bytes
-    run: m.Count
-    count: m.Count
+    run: Count
+    count: Count
     roots: list[bytes] = []
 
 
@@ -124,13 +120,13 @@ def decode_body(body: bytes) -> Checkpoint:
     try:
         checkpoint = msgspec.msgpack.decode(body, type=Checkpoint)
         _check(checkpoint)
-    except (*m.MALFORMED, ProtocolError) as error:
+    except (*MALFORMED, ProtocolError) as error:
         raise ValueError(f"the checkpoint is malformed: {error}") from None
     return checkpoint
 
 
 def _check(checkpoint: Checkpoint) -> None:
-    holder, encoded = checkpoint.holder, [checkpoint.kwargs]
+    holder, encoded = checkpoint.holder, [checkpoint.kwargs, checkpoint.spaces]
     if len(checkpoint.slots) != (len(holder.rows) if isinstance(holder, Vector) else 1):
         raise ProtocolError("it has the wrong number of slots")
     if isinstance(holder, Episode):
@@ -138,7 +134,7 @@ def _check(checkpoint: Checkpoint) -> None:
     for slot in checkpoint.slots:
         counts = [_count(run) for run in (slot.prologue, *slot.runs)][1:]
         for run in slot.runs:
-            if not (run.entries and isinstance(reset := run.entries[0], m.Reset)):
+            if not (run.entries and isinstance(reset := run.entries[0], Reset)):
                 raise ProtocolError("an episode does not begin with a reset")
             encoded += reset.seed, reset.options
         for mark in slot.marks:

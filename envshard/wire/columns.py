@@ -1,5 +1,6 @@
 """One value for each of some rows: as records of one layout, or else encoded one by one."""
 
+import struct
 from collections.abc import Sequence
 from itertools import chain
 from operator import attrgetter
@@ -11,6 +12,9 @@ import numpy as np
 from envshard.errors import ProtocolError
 from envshard.wire import layouts, values
 from envshard.wire.layouts import NO_LAYOUT, Layout
+
+SCORE = struct.Struct("<d??")
+"""A result's reward, terminated and truncated."""
 
 
 class Packed(msgspec.Struct, gc=False):
@@ -97,3 +101,12 @@ def encoded(column: Column) -> list[bytes]:
         return list(map(values.encode, decoded(column)))
     data, width = column.data, layout.width
     return [layout.header + data[at : at + width] for at in range(0, len(data), width)]
+
+
+def pack_integers(numbers: Sequence[int]) -> bytes:
+    """Slots' numbers and checksums travel so, since the client seldom needs them one by one."""
+    return struct.pack(f"<{len(numbers)}Q", *numbers)
+
+
+def unpack_integers(data: bytes) -> tuple[int, ...]:
+    return struct.unpack(f"<{len(data) // 8}Q", data)

@@ -1,33 +1,28 @@
 """What clients and shards say to each other. Fields of type `bytes` hold encoded values.
 
-Fields travel by position. A later release may only add fields at the end, with defaults.
+Fields travel by position. Any change to them needs a new `VERSION`.
 """
 
 import hashlib
-import struct
 from collections.abc import Sequence
-from operator import attrgetter
-from typing import Annotated, Any, Literal
+from contextlib import suppress
+from typing import Annotated, Literal
 
 import msgspec
-from msgspec.structs import astuple
 
 from envshard.errors import Cause as Cause
 from envshard.errors import ProtocolError
-from envshard.wire import MAX_MESSAGE_BYTES, check_size, columns, values
-from envshard.wire.columns import Column
-
-Count = Annotated[int, msgspec.Meta(ge=0, le=2**53)]
+from envshard.wire import (
+    MALFORMED,
+    MAX_MESSAGE_BYTES,
+    RELEASE,
+    VERSION,
+    Count,
+)
+from envshard.wire.descriptions import ServedEnv
+from envshard.wire.entries import Call, Reset
 
 MAX_NAME_LENGTH = 200
-
-COLUMNS, BLOCKS, COPIES, WARNINGS = "columns", "blocks", "copies", "warnings"
-BLOBS, LOSSES = "blobs", "losses"
-FEATURES = [COLUMNS, BLOCKS, COPIES, WARNINGS, BLOBS, LOSSES]
-"""What this release adds to version 1. A peer is sent only the items of features that it lists."""
-
-SCORE = struct.Struct("<d??")
-"""A result's reward, terminated and truncated."""
 
 
 class Item(msgspec.Struct, array_like=True, gc=False, tag=str.lower):
@@ -35,10 +30,12 @@ class Item(msgspec.Struct, array_like=True, gc=False, tag=str.lower):
 
 
 class Hello(Item):
+    """Every version of the protocol begins with the first two fields."""
+
     version: int
+    release: str
     client: Annotated[str, msgspec.Meta(min_length=16, max_length=128)]
     slots: list[Count]
-    features: list[str] = []
     name: Annotated[str, msgspec.Meta(max_length=MAX_NAME_LENGTH)] = ""
 
 
@@ -90,72 +87,8 @@ class Describe(SlotRequest):
     pass
 
 
-class Reset(SlotRequest):
-    seed: bytes
-    options: bytes
-    drawn: bool = False
-    start: bytes | None = None
-
-
-PLAIN_RESET = Reset(0, 0, False, values.NONE, values.NONE)
-
-
-class Advance(Item):
-    """A step of each slot, or a reset of those whose position in `slots` is in `resets`."""
-
-    seq: Count
-    slots: bytes  # See `blocks.pack_integers`.
-    announce: bool
-    actions: Column | None  # None if all are resets.
-    resets: dict[int, Reset]
-    then_reset: bool
-    alone: bool = False  # No other call may run beside it.
-
-    def order(self) -> bytes | Reset:
-        """What its first slot is to do."""
-        return self.resets.get(0) or columns.encoded(self.actions or [])[0]
-
-    def check(self) -> None:
-        (count, rest), resets = divmod(len(self.slots), 8), self.resets
-        if self.actions is not None:
-            columns.check(self.actions, count)
-        if (self.actions is None and len(resets) != count) or rest or not count:
-            raise ProtocolError("malformed message: a slot has neither an action nor a reset")
-        if resets and not 0 <= min(resets) <= max(resets) < count:
-            raise ProtocolError("malformed message: a reset is for no slot")
-
-
-class Step(SlotRequest):
-    action: bytes
-    then_reset: bool = False
-
-
-class Steps(Item):
-    """Short for a step of each slot, or a plain reset where its action is None."""
-
-    slots: list[Count]
-    seqs: list[Count]
-    actions: list[bytes | None]
-    then_reset: bool
-
-
-class Call(SlotRequest):
-    name: str
-    arguments: bytes
-    read_only: bool = False
-    raised: bool = False  # In a journal: it raised, and may again.
-
-
-FAILED_MOVE = "envshard.failed_move"
-"""The name of the call that stands in a journal for a step or a reset that raised."""
-
-
-def failed_move(order: bytes | Reset, then_reset: bool) -> Call:
-    return Call(0, 0, False, FAILED_MOVE, _encode((order, then_reset)), raised=True)
-
-
-def read_failed_move(call: Call) -> tuple[bytes | Reset, bool]:
-    return msgspec.msgpack.decode(call.arguments, type=tuple[bytes | Reset, bool])
+class Invoke(SlotRequest):
+    call: Call
 
 
 class LoadSnapshot(Item):
@@ -163,43 +96,28 @@ class LoadSnapshot(Item):
     blobs: list[bytes] = []
 
 
-Entry = bytes | Reset | Call | LoadSnapshot
+ReplayEntry = bytes | Reset | Call | LoadSnapshot
 
 
 class Replay(SlotRequest):
-    entries: list[Entry]
+    entries: list[ReplayEntry]
 
 
 class Save(SlotRequest):
     """Asks for a snapshot, with which the slot is about to move."""
 
 
-Asked = Describe | Call | Replay | Save
+Asked = Describe | Invoke | Replay | Save
 """Requests that move no episode on."""
-
-SnapshotMode = Literal["never", "periodic", "step"]
 
 
 class Welcome(Item):
-    version: int
     incarnation: str
-    env: str
-    kwargs: bytes
-    spaces: bytes
-    client_kwargs: list[str]
+    env: ServedEnv
+    slots: list[Count]  # Those of this client that the shard still holds.
     capacity: Count
-    replayable: bool
-    slots: list[Count]
-    features: list[str] = []
-    release: str = "0.1.0"
-    native_mode: Literal["NextStep", "SameStep"] | None = None  # If it is a native vector env.
-    concurrency: Count = 1
-    snapshots: SnapshotMode = "never"
-    code: str | None = None
-    about: bytes = values.EMPTY_DICT
-    lease: float = 60.0
-    slots_per_client: Count | None = None
-    fingerprint: str | None = None
+    slots_per_client: Count
+    lease: float
 
 
 class Holding(msgspec.Struct):
@@ -249,38 +167,6 @@ class Running(SlotReply):
 class Described(SlotReply):
     spaces: bytes
     details: bytes
-    more: bytes = values.EMPTY_DICT  # Details that the first release did not give.
-
-
-class Result(SlotReply):
-    observation: bytes
-    reward: float
-    terminated: bool
-    truncated: bool
-    info: bytes
-    checksum: int
-    start: bytes | None = None
-    restart: "Result | None" = None
-
-
-class Results(Item):
-    """Short for several results: each field lists that field of each."""
-
-    slots: Annotated[list[Count], msgspec.Meta(min_length=1)]
-    seqs: list[int]
-    observations: list[bytes]
-    rewards: list[float]
-    terminated: list[bool]
-    truncated: list[bool]
-    infos: list[bytes]
-    checksums: list[int]
-    starts: list[bytes | None]
-    restarts: list[Result | None]
-
-    def items(self) -> list[Result]:
-        if len(set(map(len, astuple(self)))) != 1:
-            raise ProtocolError("malformed message: the lists of results differ in length")
-        return list(map(Result, *astuple(self)))
 
 
 class Snapshot(msgspec.Struct, array_like=True, gc=False):
@@ -292,44 +178,13 @@ class Snapshot(msgspec.Struct, array_like=True, gc=False):
 
 
 class Event(msgspec.Struct, array_like=True, gc=False):
-    """What only some rows of `Outcomes` have."""
+    """What only some rows of a reply's frame have."""
 
-    at: Count
-    ended: bool
-    start: bytes | None = None  # Set if an episode began, and then `checksum` is its reset's.
-    checksum: int = 0
+    at: Count = 0
     final: tuple[bytes, bytes] | None = None  # The observation and info before a `then_reset`.
     snapshot: Snapshot | None = None
     score: bytes | None = None  # A reward that is no number, and the flags if they are by agent.
     spaces: bytes | None = None  # If a reset has changed them.
-
-
-class Outcomes(Item):
-    """The results of some of an `Advance`'s slots."""
-
-    seq: int
-    slots: bytes
-    observations: Column
-    scores: bytes
-    infos: Column | None  # None if all are empty.
-    checksums: bytes
-    events: list[Event]
-
-    def check(self) -> None:
-        count = len(self.slots) // 8
-        columns.check(self.observations, count)
-        if self.infos is not None:
-            columns.check(self.infos, count)
-        if (
-            len(self.scores) != SCORE.size * count
-            or not 0 < len(self.slots) == len(self.checksums) == 8 * count
-        ):
-            raise ProtocolError("malformed message: the columns differ in length")
-        if self.events and max(map(_position, self.events)) >= count:
-            raise ProtocolError("malformed message: an event is for no slot")
-
-
-_position = attrgetter("at")
 
 
 class Returned(SlotReply):
@@ -368,47 +223,43 @@ class Death(msgspec.Struct):
     """How a worker ended, and whose slot it was running, if anyone's."""
 
     incarnation: str
-    cause: str
-    client: int = 0
+    cause: str  # It goes on from "the worker".
+    kind: Cause = "shard"  # Any other says that the running call did it.
+    client: int = 0  # See `client_mark`. It is -1 if several calls were running.
     slot: int = 0
 
 
 class Health(msgspec.Struct):
-    """The JSON of /healthz."""
+    """The JSON of /healthz. It is how a client finds out that a shard has another protocol."""
 
     name: str
     incarnation: str
     serving: bool
     call_seconds: float
     deaths: list[Death]
-    # Apart from the others, which a client of the first release would take as not its own doing.
-    unexplained: list[Death] = []
     release: str = "0.1.0"
+    protocol: int = 1
     code: str | None = None
     tls: bool = False  # Whether all but its probes and metrics demand it.
 
 
 Managing = Hello | Wait | Open | Lost | Ownership | Close | CloseAndConfirm
-Request = Managing | Describe | Reset | Advance | Step | Steps | Call | Replay | Save
-Answer = Described | Outcomes | Result | Results | Returned | Saved | Replayed | Failed
+Request = Managing | Asked
+Answer = Described | Returned | Saved | Replayed | Failed
 Reply = Welcome | Load | Opened | Closed | Refusal | Caution | Running | Answer
-
 
 _encode = msgspec.msgpack.Encoder().encode
 _requests = msgspec.msgpack.Decoder(list[Request]).decode
 _replies = msgspec.msgpack.Decoder(list[Reply]).decode
-MALFORMED = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
 
 def encode(items: Sequence[Item]) -> list[bytes]:
     """One message, or as many as it takes to keep each under the limit."""
     data = _encode(items)
-    if len(data) <= MAX_MESSAGE_BYTES:
+    if len(data) <= MAX_MESSAGE_BYTES or len(items) == 1:
         return [data]
-    if len(items) > 1:
-        del data
-        return encode(items[: len(items) // 2]) + encode(items[len(items) // 2 :])
-    return encode(items[0].items()) if isinstance(items[0], Results) else [data]
+    del data
+    return encode(items[: len(items) // 2]) + encode(items[len(items) // 2 :])
 
 
 def to_messages(items: Sequence[Item]) -> list[list[bytes]]:
@@ -416,21 +267,14 @@ def to_messages(items: Sequence[Item]) -> list[list[bytes]]:
     return [[message] for message in encode(items)]
 
 
-def check_fits(what: str, size: int) -> None:
-    """Raise ValueError unless an item that holds this many bytes fits a message."""
-    check_size(size + 1024, what, ValueError)
-
-
-def encode_checked(what: str, value: Any) -> bytes:
-    encoded = values.encode(value)
-    check_fits(what, len(encoded))
-    return encoded
-
-
 def decode_requests(data: bytes | memoryview) -> list[Request]:
     try:
         return _requests(data)
     except MALFORMED as error:
+        with suppress(*MALFORMED, ValueError, TypeError, LookupError):
+            name, version, release, *_ = msgspec.msgpack.decode(data)[0]
+            if name == "hello":  # That of another version may have other fields.
+                check_client(int(version), str(release))
         raise ProtocolError(f"malformed message: {error}") from None
 
 
@@ -439,6 +283,28 @@ def decode_replies(data: bytes | memoryview) -> list[Reply]:
         return _replies(data)
     except MALFORMED as error:
         raise ProtocolError(f"malformed message: {error}") from None
+
+
+def check_client(version: int, release: str) -> None:
+    """In a shard. Raises ProtocolError unless the client speaks this version."""
+    if version != VERSION:
+        # In version 1, that field of the hello holds the client's secret.
+        theirs = "0.4.0 or earlier" if version == 1 else release[:40]
+        raise _mismatch(theirs, version, RELEASE, VERSION)
+
+
+def check_shard(health: Health) -> None:
+    """In a client. Raises ProtocolError unless the shard speaks this version."""
+    if health.protocol != VERSION:
+        raise _mismatch(RELEASE, VERSION, health.release[:40], health.protocol)
+
+
+def _mismatch(client: str, client_version: int, shard: str, shard_version: int) -> ProtocolError:
+    return ProtocolError(
+        f"the client is EnvShard {client} (protocol {client_version}), and the shard is EnvShard "
+        f"{shard} (protocol {shard_version}); install the shard's release beside the trainer, or "
+        "restart the shards on the client's (for a set, change spec.image or deploy it again)"
+    )
 
 
 def client_mark(client: str) -> int:

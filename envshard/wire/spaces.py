@@ -116,19 +116,26 @@ def _graph(space: Any) -> Description:
     return {"type": "Graph", "nodes": describe(space.node_space), "edges": edges}
 
 
-def describe_roughly(space: Any) -> Description:
-    """As `describe`, but without a Box's `bounded`, which the first release did not send."""
+def fits_stored(stored: Any, served: Any) -> bool:
+    """Whether descriptions from a checkpoint are of the spaces that are served.
 
-    def strip(node: Any) -> Any:
-        if isinstance(node, list):
-            return [*map(strip, node)]
-        if not isinstance(node, dict):
-            return node
-        is_box = node.get("type") == "Box"
-        return {key: strip(part) for key, part in node.items() if not (is_box and key == "bounded")}
+    Up to release 0.4.0, checkpoints left out a Box's `bounded`, and had Gym's spaces as opaque.
+    """
+    if isinstance(stored, list) and isinstance(served, list):
+        return len(stored) == len(served) and all(map(fits_stored, stored, served))
+    if not (isinstance(stored, dict) and isinstance(served, dict)):
+        return type(stored) is type(served) and _are_equal(stored, served)
+    if stored.get("type") == "Opaque" != served.get("type"):
+        return bool(stored.get("name"))
+    is_rough = stored.get("type") == "Box" and "bounded" not in stored
+    keys = [key for key in served if not (is_rough and key == "bounded")]
+    return keys == [*stored] and all(fits_stored(stored[key], served[key]) for key in keys)
 
-    stripped: Description = strip(describe(space))
-    return stripped
+
+def _are_equal(one: Any, other: Any) -> bool:
+    if isinstance(one, np.ndarray):
+        return one.dtype == other.dtype and np.array_equal(one, other)
+    return bool(one == other)
 
 
 def has_own_text_rule(space: Any) -> bool:
@@ -170,7 +177,5 @@ def build(description: Description) -> Space[Any]:
         case {"type": "Graph", "nodes": nodes, "edges": edges}:
             return spaces.Graph(build(nodes), None if edges is None else build(edges))
         case {"type": "Opaque", "name": str(name)}:
-            return Opaque(name)
-        case {"type": str(name)} if name not in vars(spaces):  # From a newer shard.
             return Opaque(name)
     raise ValueError("not the description of a space")

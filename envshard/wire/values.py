@@ -14,7 +14,7 @@ import numpy as np
 from gymnasium.spaces import GraphInstance, Space
 
 from envshard.errors import ProtocolError
-from envshard.wire import MAX_DEPTH, foreign, spaces
+from envshard.wire import MAX_DEPTH, check_size, foreign, spaces
 
 EMPTY_DICT, NONE = b"\x80", b"\xc0"
 
@@ -23,7 +23,6 @@ _unpack = msgspec.msgpack.Decoder().decode
 
 _PLAIN = frozenset({type(None), bool, float, bytes})
 _OWN_FORM = _PLAIN | {str, int}  # MessagePack decodes these to their final form.
-_TYPED_TAG = _pack("typed")
 _FLOAT64 = np.float64
 _COLLECTIONS: dict[str, Any] = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset}
 _DTYPE = re.compile(r"[<>|][biufcSUMm]\d{1,9}(\[\w{1,8}\])?")
@@ -45,6 +44,17 @@ def encode(value: Any) -> bytes:
     return _pack(_lower(value, 0, None))
 
 
+def check_fits(what: str, size: int) -> None:
+    """Raise ValueError unless an item that holds this many bytes fits a message."""
+    check_size(size + 1024, what, ValueError)
+
+
+def encode_checked(what: str, value: Any) -> bytes:
+    encoded = encode(value)
+    check_fits(what, len(encoded))
+    return encoded
+
+
 def encode_sorted(value: Any) -> bytes:
     """As `encode`, but the order of a dict's keys makes no difference."""
 
@@ -62,28 +72,6 @@ def encode_info(info: Any) -> bytes:
         return _pack(_lower(info, 0, None))
     except CannotTravel:
         return _pack(_lower(_without_cycles(info), 0, "info"))
-
-
-def has_later_tags(data: bytes) -> bool:
-    """Whether a peer of the first release would fail to decode it."""
-    return _TYPED_TAG in data and downgrade(data) != data
-
-
-def downgrade(data: bytes) -> bytes:
-    """Replaces an info's `typed` values by their repr, for a peer of the first release."""
-
-    def walk(node: Any) -> Any:
-        if isinstance(node, dict):
-            return {key: walk(part) for key, part in node.items()}
-        if not isinstance(node, list):
-            return node
-        if node[:1] == ["dict"]:
-            return ["dict", *([walk(key), walk(part)] for key, part in node[1:])]
-        if node[:1] == ["typed"]:
-            return ["repr", f"a {node[1]}", printable(repr(_lift(node, 0, None)))]
-        return [*map(walk, node)]
-
-    return _pack(walk(_unpack(data))) if _TYPED_TAG in data else data
 
 
 class _Repr(str):

@@ -62,7 +62,7 @@ spec:
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: trainer
-          image: localhost/envshard:0.4.0
+          image: localhost/envshard:0.5.0
           command: [python, /opt/trainer/train.py]
           env:
             - name: ENVSHARD_TOKEN

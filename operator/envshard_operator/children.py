@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import UTC, datetime
 
-from envshard_operator import certificates, manifests, names
+from envshard_operator import certificates, manifests, names, upgrades
 from envshard_operator.api import Api, ApiError
 from envshard_operator.diagnosis import Problem
 from envshard_operator.names import Object
@@ -109,7 +109,8 @@ class Children:
     async def apply(self, wanted: list[Object], deployment: Object | None) -> Object:
         """Applies a Deployment and what goes with it, unless one of their names is taken."""
         others = [await self.read(each["kind"], each["metadata"]["name"]) for each in wanted[1:]]
-        pairs = zip(wanted, [deployment, *others], strict=True)
+        settled = upgrades.settle_template(self._set, wanted[0], deployment)
+        pairs = zip([settled, *wanted[1:]], [deployment, *others], strict=True)
         applied, *_ = [await self._apply(child, live) for child, live in pairs]
         return applied
 

@@ -13,7 +13,6 @@ _LOG_CHARACTERS = 700
 _REFUSED_POD = re.compile(r'pods "([^"]+)"')
 _REPLICA_SET = re.compile(r'replica ?set "([^"]+)"', re.IGNORECASE)
 _LONGEST_PREFIX = 58  # Of a generated name.
-_UNKNOWN_FLAG = re.compile(r"No such (?:option|command):? '?([-a-z]+)")
 
 
 @dataclass(frozen=True)
@@ -103,17 +102,7 @@ def _pod_problems(pod: Object) -> Iterator[Problem]:
                 cause = end.get("message", "").strip()[-_LOG_CHARACTERS:] or end.get("reason")
                 if end.get("reason") == "OOMKilled":
                     cause = "it needs a higher memory limit or fewer slots, since it was OOMKilled"
-                if flag := unknown_flag(end.get("message", "")):
-                    fix = "use a later image, or remove that setting from the spec"
-                    message = f"{where}: image {container['image']} has no {flag}; {fix}"
-                    yield Problem("SettingUnsupported", message)
                 yield Problem("Crashed", f"{where} exited with code {end['exitCode']}: {cause}")
-
-
-def unknown_flag(log: str) -> str | None:
-    """The flag or command that `envpod` refused, if that is how its log ends."""
-    found = _UNKNOWN_FLAG.search(log)
-    return found[1] if found else None
 
 
 def conditions_of(obj: Object) -> dict[str, Object]:

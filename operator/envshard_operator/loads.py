@@ -1,7 +1,6 @@
 """What the operator asks of pods themselves, on routes that need no token."""
 
 import asyncio
-import json
 import logging
 import math
 from collections.abc import Sequence
@@ -34,13 +33,6 @@ class PodReader:
     async def loads(self, pods: Sequence[Object]) -> list[Load | None]:
         """None for a pod that did not answer."""
         return await asyncio.gather(*map(self._load, pods))
-
-    async def drains(self, gateway: Object) -> bool | None:
-        """Whether this gateway hands over to its successor. None if it did not answer."""
-        try:
-            return json.loads(await self._get(gateway, "/healthz")).get("drains") is True
-        except (aiohttp.ClientError, TimeoutError, ValueError, AttributeError):
-            return None
 
     async def _load(self, pod: Object) -> Load | None:
         try:

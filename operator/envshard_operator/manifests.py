@@ -34,13 +34,12 @@ def shards(
     secret: Object | None,
     defaults: Defaults,
     key: Object | None = None,
-    live: Object | None = None,
     count: int | None = None,
     tls: Object | None = None,
 ) -> list[Object]:
     """The shards' Deployment, then what goes with it. `count` is for an autoscaled set."""
     name, label = shard_set["metadata"]["name"], names.SET_LABEL
-    template = pods.shard_template(shard_set, secret, defaults, key, live, tls)
+    template = pods.shard_template(shard_set, secret, defaults, key, tls)
     deployment = _deployment(shard_set, name, label, template)
     deployment["spec"]["replicas"] = shard_set["spec"].get("shards", count)
     if "code" in shard_set["spec"]:  # Nobody has seen that code run, so it must prove itself first.
@@ -61,18 +60,16 @@ def gateway(
     shard_set: Object,
     secret: Object | None,
     defaults: Defaults,
-    live: Object | None = None,
-    drains: bool = False,
     tls: Object | None = None,
 ) -> list[Object]:
-    """The gateway's Deployment, then what goes with it. `drains` is about the one that runs now."""
+    """The gateway's Deployment, then what goes with it."""
     set_name, label = shard_set["metadata"]["name"], names.GATEWAY_LABEL
     name = names.gateway_name(set_name)
-    template = pods.gateway_template(shard_set, secret, defaults, live, tls)
+    template = pods.gateway_template(shard_set, secret, defaults, tls)
     deployment = _deployment(shard_set, name, label, template)
-    # Episodes live in a gateway's memory. Two may overlap only if they forward to each other.
+    # Episodes live in a gateway's memory. Two that overlap forward to each other.
     overlap = {"type": "RollingUpdate", "rollingUpdate": {"maxSurge": 1, "maxUnavailable": 0}}
-    deployment["spec"] |= {"replicas": 1, "strategy": overlap if drains else {"type": "Recreate"}}
+    deployment["spec"] |= {"replicas": 1, "strategy": overlap}
 
     peers = _headless_service(shard_set, names.gateways_name(set_name), label)
     peers["spec"]["publishNotReadyAddresses"] = True  # One that is leaving must still be found.

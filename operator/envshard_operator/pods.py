@@ -1,8 +1,6 @@
 """From a set's spec to the pod templates of its shards and its gateway.
 
-The API server has filled in the CRD's defaults. Any change to what this module returns restarts
-the pods of every set when the operator is upgraded. So what a later release adds goes in
-`additions`, which a set gets only when its pods restart anyway.
+The API server has filled in the CRD's defaults.
 """
 
 import hashlib
@@ -23,13 +21,39 @@ _PULL_SECRETS = "/etc/envshard/pull-secrets"
 _TLS = "/etc/envshard/tls"
 _SYSTEM_CA = "/etc/ssl/certs/ca-certificates.crt"
 _EXIT_SECONDS = 10
-_ADDITIONS_ANNOTATION = f"{names.GROUP}/additions"
 _SECOND_TOKEN = "second-token"
 # The cluster autoscaler would otherwise keep a node for the sake of a pod's emptyDir.
-_EVICTABLE = {
-    "metadata": {"annotations": {"cluster-autoscaler.kubernetes.io/safe-to-evict": "true"}}
+_EVICTABLE = {"cluster-autoscaler.kubernetes.io/safe-to-evict": "true"}
+# The flag that each field of a spec is given to. One for a field that is false begins with "no-".
+_FLAGS = {
+    "slotsPerShard": "slots",
+    "slotsPerClient": "slots-per-client",
+    "startTimeoutSeconds": "start-timeout",
+    "stepTimeoutSeconds": "step-timeout",
+    "leaseSeconds": "lease",
+    "idleSeconds": "idle",
+    "drainSeconds": "drain",
+    "env.clientKwargs": "client-kwargs",
+    "env.replayable": "no-replay",
+    "env.vectorized": "vectorized",
+    "env.concurrency": "concurrency",
+    "env.snapshots": "snapshots",
+    "env.reuse": "no-reuse",
+    "env.isolation": "isolation",
+    "env.instanceMemory": "instance-memory",
+    "sandbox.enabled": "sandbox",
+    "sandbox.images": "sandbox-images",
+    "sandbox.hosts": "sandbox-hosts",
+    "sandbox.memory": "sandbox-memory",
+    "sandbox.disk": "sandbox-disk",
 }
-_SNAPSHOT_MODES = {"Periodic": "periodic", "EveryStep": "step"}
+_CHOICES = {
+    "Never": "never",
+    "Periodic": "periodic",
+    "EveryStep": "step",
+    "None": "none",
+    "Process": "process",
+}
 # A library sizes its thread pool by the node's cores, whatever the pod's share of them is.
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 
@@ -52,23 +76,16 @@ def shard_template(
     secret: Object | None,
     defaults: Defaults,
     key: Object | None = None,
-    live: Object | None = None,
     tls: Object | None = None,
 ) -> Object:
     """The Secrets `secret`, `key` and `tls` hold the token, the snapshots' key and the key for
-    TLS. `live` is the present Deployment."""
+    TLS."""
     spec, env = shard_set["spec"], shard_set["spec"]["env"]
     selector = {names.SET_LABEL: shard_set["metadata"]["name"]}
+    # The kwargs may hold secrets, and any user of a node can read a command line.
     variables = _variables(
         ENVSHARD_ENV=env["id"],
         ENVSHARD_KWARGS=json.dumps(env["kwargs"], sort_keys=True),
-        ENVSHARD_CLIENT_KWARGS=",".join(env["clientKwargs"]),
-        ENVSHARD_SLOTS=spec["slotsPerShard"],
-        ENVSHARD_START_TIMEOUT=spec["startTimeoutSeconds"],
-        ENVSHARD_STEP_TIMEOUT=spec["stepTimeoutSeconds"],
-        ENVSHARD_LEASE=spec["leaseSeconds"],
-        ENVSHARD_DRAIN=spec["drainSeconds"],
-        ENVSHARD_NO_REPLAY=not env["replayable"],
         ENVSHARD_TERMINATION_LOG="/dev/termination-log",
     )
     annotations = {}
@@ -77,14 +94,14 @@ def shard_template(
         variables.append({"name": "ENVSHARD_SNAPSHOT_KEY", "valueFrom": source})
         # All shards must have the same key, so another one rolls them.
         salted = [key["metadata"]["uid"], key["data"]["key"]]
-        annotations[f"{names.GROUP}/snapshot-key"] = _digest(salted)
+        annotations[f"{names.GROUP}/snapshot-key"] = digest(salted)
     pod_name = {"name": "ENVSHARD_NAME", "valueFrom": {"fieldRef": {"fieldPath": "metadata.name"}}}
     container = {
         "name": "envpod",
         "command": [
             "envpod",
             "serve",
-            *_later_settings(spec),
+            *_flags(spec, *_FLAGS),
             *_token_flags(secret),
             *_tls_flags(tls),
         ],
@@ -111,7 +128,7 @@ def shard_template(
         template = merge(template, {"spec": _pull_secrets(merge(template, spec["podTemplate"]))})
     if "code" in spec:
         template = merge(template, {"spec": _code(spec["code"], template["spec"]["containers"][0])})
-    return _finish(template, _EVICTABLE, spec["podTemplate"], selector, live)
+    return _finish(template, spec["podTemplate"], selector)
 
 
 def has_sandboxes(spec: Object) -> bool:
@@ -196,7 +213,7 @@ def _tls_files(shard_set: Object, tls: Object) -> Object:
     if "secretName" not in shard_set["spec"]["tls"]:
         only_key = {"name": name, "items": [{"key": "tls.key", "path": "tls.key"}]}
         sources = [{"secret": only_key}, {"configMap": {"name": name}}]
-        annotations[f"{names.GROUP}/tls"] = _digest(tls["metadata"]["uid"])  # New keys roll them.
+        annotations[f"{names.GROUP}/tls"] = digest(tls["metadata"]["uid"])  # New keys roll them.
     mount = {"name": "envshard-tls", "mountPath": _TLS, "readOnly": True}
     pod = {
         "containers": [{"name": "envpod", "volumeMounts": [mount]}],
@@ -205,34 +222,24 @@ def _tls_files(shard_set: Object, tls: Object) -> Object:
     return {"metadata": {"annotations": annotations}, "spec": pod}
 
 
-def _later_settings(spec: Object) -> list[str]:
-    """Flags, which an image that lacks them refuses, where it would ignore a variable."""
-    env = spec["env"]
-    flags = ["--vectorized"] if env.get("vectorized") else []
-    if "concurrency" in env:
-        flags.append(f"--concurrency={env['concurrency']}")
-    if mode := _SNAPSHOT_MODES.get(env.get("snapshots")):
-        flags.append(f"--snapshots={mode}")
-    if env.get("isolation") == "Process":
-        flags.append("--isolation=process")
-    if "instanceMemory" in env:
-        flags.append(f"--instance-memory={env['instanceMemory']}")
-    if "slotsPerClient" in spec:
-        flags.append(f"--slots-per-client={spec['slotsPerClient']}")
-    if has_sandboxes(spec):
-        flags.append("--sandbox")
-    for name in ("images", "hosts", "memory", "disk"):
-        if value := spec.get("sandbox", {}).get(name):
-            text = ",".join(value) if isinstance(value, list) else value
-            flags.append(f"--sandbox-{name}={text}")
-    return flags if env.get("reuse", True) else [*flags, "--no-reuse"]
+def _flags(spec: Object, *fields: str) -> list[str]:
+    flags = []
+    for path in fields:
+        parent, _, name = path.rpartition(".")
+        flag, value = _FLAGS[path], (spec.get(parent, {}) if parent else spec).get(name)
+        if isinstance(value, bool):
+            if value != flag.startswith("no-"):
+                flags.append(f"--{flag}")
+        elif value not in (None, []):
+            text = ",".join(value) if isinstance(value, list) else _CHOICES.get(value, str(value))
+            flags.append(f"--{flag}={_literal(text)}")
+    return flags
 
 
 def gateway_template(
     shard_set: Object,
     secret: Object | None,
     defaults: Defaults,
-    live: Object | None = None,
     tls: Object | None = None,
 ) -> Object:
     spec, name = shard_set["spec"], shard_set["metadata"]["name"]
@@ -241,6 +248,8 @@ def gateway_template(
         return f"dns://{service}.{shard_set['metadata']['namespace']}.svc:{PORT}"
 
     command = ["envpod", "gateway", address(name), *_token_flags(secret), *_tls_flags(tls)]
+    command += _flags(spec, "idleSeconds", "drainSeconds")
+    command.append(f"--peers={address(names.gateways_name(name))}")
     if tls:
         has_ca = "secretName" not in spec["tls"] or tls["data"].get("ca.crt")
         command.append(f"--ca={f'{_TLS}/ca.crt' if has_ca else _SYSTEM_CA}")
@@ -250,31 +259,24 @@ def gateway_template(
     # A pool keeps to the env that it first saw, so another env needs another gateway.
     env = [spec["env"], spec["code"]["digest"]] if "code" in spec else spec["env"]
     own = {
-        "metadata": {"annotations": {f"{names.GROUP}/env": _digest(env)}},
-        "spec": {"containers": [container]},
-    }
-    # Variables, which an image that cannot drain ignores.
-    drain = _variables(
-        ENVSHARD_DRAIN=spec["drainSeconds"], ENVSHARD_PEERS=address(names.gateways_name(name))
-    )
-    draining = {
-        "containers": [{"name": "envpod", "env": drain}],
-        "terminationGracePeriodSeconds": spec["drainSeconds"] + _EXIT_SECONDS,
+        "metadata": {"annotations": {f"{names.GROUP}/env": digest(env)}},
+        "spec": {
+            "containers": [container],
+            "terminationGracePeriodSeconds": spec["drainSeconds"] + _EXIT_SECONDS,
+        },
     }
     template = merge(_common(shard_set, secret, defaults, tls), own)
-    additions, custom = _EVICTABLE | {"spec": draining}, spec["gateway"]["podTemplate"]
-    return _finish(template, additions, custom, {names.GATEWAY_LABEL: name}, live)
+    return _finish(template, spec["gateway"]["podTemplate"], {names.GATEWAY_LABEL: name})
 
 
 def _common(
     shard_set: Object, secret: Object | None, defaults: Defaults, tls: Object | None
 ) -> Object:
     spec = shard_set["spec"]
-    annotations = {}
+    annotations = dict(_EVICTABLE)
     variables = _variables(
         ENVSHARD_HOST="0.0.0.0",
         ENVSHARD_PORT=PORT,
-        ENVSHARD_IDLE=spec["idleSeconds"],
         ENVSHARD_NO_AUTH=spec["auth"]["mode"] == "None",
         HOME=_HOME,
         **dict.fromkeys(_THREAD_VARIABLES, 1),
@@ -290,7 +292,7 @@ def _common(
             }
             variables.append({"name": "ENVSHARD_SECOND_TOKEN", "valueFrom": source})
             token.append(secret["data"][_SECOND_TOKEN])
-        annotations[f"{names.GROUP}/token"] = _digest(token)
+        annotations[f"{names.GROUP}/token"] = digest(token)
     container = {
         "name": "envpod",
         "image": spec["image"] or defaults.image,
@@ -330,19 +332,10 @@ def _common(
     return dict(merge(template, _tls_files(shard_set, tls))) if tls else template
 
 
-def _finish(
-    generated: Object,
-    additions: Object,
-    custom: Object,
-    selector: dict[str, str],
-    live: Object | None,
-) -> Object:
+def _finish(generated: Object, custom: Object, selector: dict[str, str]) -> Object:
     """Adds the user's template, which has no say in where the pod lives or what selects it."""
-    marks = {names.TEMPLATE_ANNOTATION: _digest(merge(generated, custom))}
-    running = live["spec"]["template"]["metadata"].get("annotations", {}) if live else {}
-    if _ADDITIONS_ANNOTATION in running or not marks.items() <= running.items():
-        generated, marks[_ADDITIONS_ANNOTATION] = merge(generated, additions), _digest(additions)
     merged = merge(generated, custom)
+    marks = {names.TEMPLATE_ANNOTATION: digest(merged)}
     labels = {
         key: value
         for key, value in merged["metadata"].get("labels", {}).items()
@@ -374,5 +367,5 @@ def _probe(path: str, *, period: int, failures: int) -> Object:
     }
 
 
-def _digest(value: Any) -> str:
+def digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]

@@ -1,7 +1,6 @@
 """Brings one set's children and status in line with its spec, whatever happened before."""
 
 import logging
-from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
 from envshard_operator import manifests, names, status
@@ -27,15 +26,6 @@ _NO_SANDBOXES = (
 )
 
 
-@dataclass
-class _Memory:
-    """Saves requests. A restarted operator does as well without it."""
-
-    applied: Applied = field(default_factory=dict)
-    gateway_asked: str | None = None  # The UID of the pod that last said whether it drains.
-    gateway_drains: bool = False
-
-
 class Reconciler:
     def __init__(
         self,
@@ -47,7 +37,7 @@ class Reconciler:
     ) -> None:
         self._api, self._defaults, self._reader = api, defaults, reader
         self._autoscaler, self._metrics = autoscaler, metrics
-        self._memories: dict[Key, _Memory] = {}
+        self._applied: dict[Key, Applied] = {}  # It only saves requests.
 
     async def reconcile(self, key: Key) -> Outcome:
         try:
@@ -61,11 +51,11 @@ class Reconciler:
     async def _reconcile(self, key: Key) -> Outcome:
         shard_set = await self._api.get(names.KIND, *key)
         if shard_set is None or "deletionTimestamp" in shard_set["metadata"]:
-            self._memories.pop(key, None)  # The garbage collector removes the children.
+            self._applied.pop(key, None)  # The garbage collector removes the children.
             self._metrics.statuses.pop(key, None)
             self._autoscaler.forget(key)
             return Outcome.GONE
-        children = Children(self._api, shard_set, self._memories.setdefault(key, _Memory()).applied)
+        children = Children(self._api, shard_set, self._applied.setdefault(key, {}))
         try:
             found = await self._converge(key, shard_set, children)
         except Blocked as blocked:
@@ -89,9 +79,7 @@ class Reconciler:
         size = await self._size(key, shard_set, children, current)
         if size.shards < current:
             await self._rank_for_deletion(await children.pods(names.SET_LABEL))
-        wanted = manifests.shards(
-            shard_set, token, self._defaults, snapshot_key, live, size.shards, tls
-        )
+        wanted = manifests.shards(shard_set, token, self._defaults, snapshot_key, size.shards, tls)
         shards = await _workload(children, await children.apply(wanted, live), names.SET_LABEL)
 
         gateway = None
@@ -99,8 +87,7 @@ class Reconciler:
             await children.remove(manifests.gateway(shard_set, token, self._defaults))
         elif shards.rolled:  # A gateway started sooner could settle on the env that is leaving.
             live = await children.read("Deployment", names.gateway_name(key.name))
-            drains = await self._gateway_drains(key, children, live)
-            wanted = manifests.gateway(shard_set, token, self._defaults, live, drains, tls)
+            wanted = manifests.gateway(shard_set, token, self._defaults, tls)
             gateway = await _workload(
                 children, await children.apply(wanted, live), names.GATEWAY_LABEL
             )
@@ -133,18 +120,6 @@ class Reconciler:
             cost = min(load.used, _HIGHEST_COST) if load else _HIGHEST_COST
             if pod["metadata"].get("annotations", {}).get(_DELETION_COST, "0") != str(cost):
                 await self._api.annotate(pod | {"kind": "Pod"}, {_DELETION_COST: str(cost)})
-
-    async def _gateway_drains(self, key: Key, children: Children, live: Object | None) -> bool:
-        """Only the running gateway knows whether its image can hand over to a successor."""
-        memory = self._memories[key]
-        if memory.gateway_asked is None and live:
-            memory.gateway_drains = live["spec"]["strategy"]["type"] == "RollingUpdate"
-        pods = [*filter(is_running, await children.pods(names.GATEWAY_LABEL))]
-        oldest = min(pods, key=lambda pod: pod["metadata"]["creationTimestamp"], default=None)
-        is_new = oldest and oldest["metadata"]["uid"] != memory.gateway_asked
-        if oldest and is_new and (drains := await self._reader.drains(oldest)) is not None:
-            memory.gateway_asked, memory.gateway_drains = oldest["metadata"]["uid"], drains
-        return memory.gateway_drains
 
     async def _report(self, key: Key, shard_set: Object, found: Findings) -> None:
         now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")

@@ -5,38 +5,37 @@ from types import SimpleNamespace
 import pytest
 
 from tests.cluster import kube
-from tests.cluster.kube import Namespace, eventually, image, shard_set
+from tests.cluster.kube import Namespace, image, shard_set
 from tests.cluster.programs import OUTSIDE, Script
-
-FIRST_RELEASE = "2d3fcaa"
+from tests.support.shards import release_0_4
 
 
 @pytest.fixture(scope="session")
 def upgrade(tmp_path_factory):
-    """Installs the first release, with two sets, and upgrades it under a trainer."""
-    chart = kube.chart_of(FIRST_RELEASE, tmp_path_factory.mktemp("first"))
-    tag = image("-first").rpartition(":")[2]
-    with kube.installed(f"image.tag={tag}", chart=chart):
+    """Installs release 0.4.0, with some sets, and upgrades it under a trainer of that release."""
+    earlier = release_0_4(tmp_path_factory.mktemp("earlier"))
+    tag = image("-earlier").rpartition(":")[2]
+    with kube.installed(f"image.tag={tag}", chart=str(earlier / "charts/envshard")):
         made = Namespace("envshard-test").create()
         env = {"id": "CartPole-v1", "clientKwargs": ["a"], "kwargs": {"render_mode": "rgb_array"}}
         custom = {"podTemplate": {"metadata": {"labels": {"team": "rl"}}}, "leaseSeconds": 70}
         pinned = shard_set(
-            "pinned", 1, env, image=image("-first"), gateway={"enabled": True}, **custom
+            "pinned", 1, env, image=image("-earlier"), gateway={"enabled": True}, **custom
         )
         made.apply(pinned, shard_set("following", 1))
         made.ready("pinned", "following")
-        specs = {name: made.get(f"ess/{name}")["spec"] for name in ("pinned", "following")}
-        pinned_pods, (old,) = (
-            made.pods("pinned") + made.pods("pinned", "gateway"),
-            made.pods("following"),
-        )
-        with Script(OUTSIDE, "trainer", made.target("following"), "1") as trainer:
+        made.kubectl("apply", "-f", "tests/stored/0.4.0/sets.yaml")
+        names = "pinned", "following", "stored-fixed", "stored-scaled"
+        specs = {name: made.get(f"ess/{name}")["spec"] for name in names}
+        pods = made.pods("pinned") + made.pods("pinned", "gateway") + made.pods("following")
+        python = ["env", "-C", str(earlier), *OUTSIDE]
+        with Script(python, "trainer", made.target("following"), "1") as trainer:
             trainer.ask()
             kube.helm("upgrade", reuse=True)
-            eventually("the set to follow", lambda: old not in made.pods("following"))
+            made_by = r"jsonpath={.metadata.annotations.envshard\.dev/made-by}=0.4.0"
+            made.wait(made_by, *(f"deployment/{name}" for name in (*names[:2], "pinned-gateway")))
             report = trainer.ask()
-        made.wait("jsonpath={.status.wantedShards}=1", "ess/pinned")
-        yield SimpleNamespace(namespace=made, specs=specs, pinned_pods=pinned_pods, report=report)
+        yield SimpleNamespace(namespace=made, specs=specs, pods=pods, report=report)
         made.remove()
 
 

@@ -18,7 +18,7 @@ def test_the_last_of_several_quick_edits_holds(namespace):
     namespace.apply(*(shard_set("quick", slotsPerShard=slots) for slots in range(1, 6)))
     namespace.ready("quick")
     assert namespace.get("ess/quick")["status"]["observedGeneration"] == 5
-    assert variable(namespace, "quick", "ENVSHARD_SLOTS") == "5"
+    assert "--slots=5" in template(namespace, "quick")["spec"]["containers"][0]["command"]
 
 
 def test_children_that_are_edited_or_deleted_are_put_back(namespace):

@@ -11,7 +11,7 @@ from contextlib import ExitStack
 import pytest
 
 import envshard
-from tests.cluster.kube import Namespace, eventually, image, kubeconfig, shard_set
+from tests.cluster.kube import Namespace, eventually, kubeconfig, shard_set
 from tests.cluster.project import GAME, Project
 from tests.cluster.relay import relay
 from tests.support import api_server
@@ -152,11 +152,6 @@ def test_no_batch_mixes_versions_before_the_warning_and_old_code_is_removed(name
     wanted = set(namespace.get(f"ess/{NAME}")["spec"]["code"]["configMaps"])
     assert len(wanted) == 2 and wanted.isdisjoint(former)
     eventually("the old code to go", lambda: config_maps(namespace) == wanted)
-
-
-def test_an_image_that_cannot_unpack_is_named(project):
-    code, _, progress = project.run("deploy", "game.env:Game", f"--image={image('-first')}")
-    assert code == 1 and "SettingUnsupported" in progress and "has no unpack" in progress
 
 
 def test_a_first_deploy_that_fails_leaves_no_set(namespace, project):

@@ -8,7 +8,7 @@ from tests.cluster.kube import ROOT, eventually, image
 
 def example(path):
     text = (ROOT / "examples/kubernetes" / path).read_text()
-    text = text.replace("localhost/envshard:0.4.0", image())
+    text = text.replace("localhost/envshard:0.5.0", image())
     return text.replace("localhost/corridor:1", image("-corridor"))
 
 

@@ -110,7 +110,7 @@ def test_sets_outlive_the_release_and_can_be_edited_and_deleted_without_it(names
     finally:
         kube.helm("install")
     namespace.ready("kept")
-    assert "ENVSHARD_SLOTS=7" in namespace.kubectl("set", "env", "deployment/kept", "--list")
+    assert "--slots=7" in namespace.kubectl("get", "deployment/kept", "-ojson")
     cartpole.ready("cartpole")
     assert cartpole.pods("cartpole") == pods
 
@@ -118,7 +118,7 @@ def test_sets_outlive_the_release_and_can_be_edited_and_deleted_without_it(names
 def test_an_upgrade_that_keeps_an_older_image_is_refused(namespace):
     before = SYSTEM.get(kube.OPERATOR)["spec"]
     with pytest.raises(Refused, match="image-must-be"):
-        kube.helm("upgrade", f"image.tag={image('-first').rpartition(':')[2]}", reuse=True)
+        kube.helm("upgrade", f"image.tag={image('-earlier').rpartition(':')[2]}", reuse=True)
     assert SYSTEM.get(kube.OPERATOR)["spec"] == before
 
 

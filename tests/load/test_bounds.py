@@ -15,7 +15,7 @@ from envpod.api.guard import Guard
 from envpod.settings import Settings
 from envshard import aio
 from envshard.wire import messages as m
-from tests.recovery.simulation import Wire, new_shard
+from tests.recovery.simulation import Wire, hello, new_shard
 from tests.support.envs import Puppet
 from tests.support.shards import until
 
@@ -55,7 +55,7 @@ def test_instances_never_outnumber_the_slots(shard):
 
 def greeted(settings, clock=lambda: 0):
     shard, wire = new_shard(Counted, settings, "worker", clock), Wire(None)
-    shard.receive(wire, [m.Hello(1, "c" * 16, [], m.FEATURES)])
+    shard.receive(wire, [hello()])
     return shard, wire
 
 

@@ -22,7 +22,7 @@ def with_container(**fields):
     return template(podTemplate=custom)["spec"]["containers"][0]
 
 
-def test_every_setting_reaches_the_shard_as_a_variable():
+def test_every_setting_reaches_the_shard():
     pod = template(
         env={"id": "m:f", "kwargs": {"a": 1}, "clientKwargs": ["b", "c"], "replayable": False},
         slotsPerShard=1,
@@ -35,21 +35,17 @@ def test_every_setting_reaches_the_shard_as_a_variable():
     assert {name: value for name, value in variables(pod).items() if "ENVSHARD" in name} == {
         "ENVSHARD_ENV": "m:f",
         "ENVSHARD_KWARGS": '{"a": 1}',
-        "ENVSHARD_CLIENT_KWARGS": "b,c",
         "ENVSHARD_HOST": "0.0.0.0",
         "ENVSHARD_PORT": "8000",
-        "ENVSHARD_SLOTS": "1",
-        "ENVSHARD_START_TIMEOUT": "2",
-        "ENVSHARD_STEP_TIMEOUT": "3",
-        "ENVSHARD_LEASE": "4",
-        "ENVSHARD_IDLE": "5",
-        "ENVSHARD_DRAIN": "6",
-        "ENVSHARD_NO_REPLAY": "true",
         "ENVSHARD_NO_AUTH": "false",
         "ENVSHARD_TOKEN": {"secretKeyRef": {"name": "pong-token", "key": "token"}},
         "ENVSHARD_NAME": {"fieldRef": {"fieldPath": "metadata.name"}},
         "ENVSHARD_TERMINATION_LOG": "/dev/termination-log",
     }
+    assert " ".join(pod["spec"]["containers"][0]["command"]) == (
+        "envpod serve --slots=1 --start-timeout=2 --step-timeout=3 --lease=4 --idle=5 --drain=6 "
+        "--client-kwargs=b,c --no-replay"
+    )
     assert pod["spec"]["terminationGracePeriodSeconds"] == 16
 
 
@@ -170,32 +166,19 @@ def test_the_set_is_left_as_it_was():
     assert parent == before
 
 
-def test_later_settings_are_flags_so_that_an_old_image_refuses_them():
+def test_settings_are_flags_so_that_an_image_refuses_those_that_it_lacks():
     env = {"id": "a", "concurrency": 8, "snapshots": "EveryStep", "reuse": False}
     key = {"metadata": {"name": "mine", "uid": "u"}, "data": {"key": "a2V5"}}
     pod = shard_template(shard_set(env=env), SECRET, DEFAULTS, key)
     flags = pod["spec"]["containers"][0]["command"][2:]
-    assert flags == ["--concurrency=8", "--snapshots=step", "--no-reuse"]
+    assert flags[6:] == ["--concurrency=8", "--snapshots=step", "--no-reuse"]
     source = variables(pod)["ENVSHARD_SNAPSHOT_KEY"]
     assert source == {"secretKeyRef": {"name": "mine", "key": "key"}}
 
 
-def test_later_settings_at_their_defaults_change_no_pod():
-    defaults = {"vectorized": False, "snapshots": "Never", "reuse": True}
+def test_switches_at_their_defaults_change_no_pod():
+    defaults = {"vectorized": False, "reuse": True}
     assert template(env={"id": "a", **defaults}) == template(env={"id": "a"})
-
-
-@pytest.mark.parametrize("build", [shard_template, gateway_template])
-def test_what_a_later_release_adds_waits_until_the_pods_restart_anyway(build):
-    def evictable(spec, live):
-        made = build(shard_set(**spec), SECRET, DEFAULTS, live={"spec": {"template": live}})
-        return "cluster-autoscaler.kubernetes.io/safe-to-evict" in made["metadata"]["annotations"]
-
-    todays = build(shard_set(), SECRET, DEFAULTS)
-    earlier = copy.deepcopy(todays)
-    del earlier["metadata"]["annotations"]["envshard.dev/additions"]
-    assert evictable({}, todays) and not evictable({}, earlier)
-    assert evictable({"idleSeconds": 1}, earlier)
 
 
 def test_default_requests_fill_only_what_the_set_leaves_open():
@@ -210,12 +193,9 @@ def test_the_user_can_be_left_to_the_platform():
     assert pod["securityContext"].keys() == {"runAsNonRoot", "seccompProfile"}
 
 
-def test_only_a_gateway_that_drains_overlaps_with_its_successor():
-    def strategy(drains):
-        deployment = manifests.gateway(shard_set(), SECRET, DEFAULTS, drains=drains)[0]
-        return deployment["spec"]["strategy"]["type"]
-
-    assert (strategy(False), strategy(True)) == ("Recreate", "RollingUpdate")
+def test_a_gateway_overlaps_with_its_successor():
+    strategy = manifests.gateway(shard_set(), SECRET, DEFAULTS)[0]["spec"]["strategy"]
+    assert strategy["rollingUpdate"] == {"maxSurge": 1, "maxUnavailable": 0}
 
 
 def test_the_headless_port_is_declared_as_tcp_and_keeps_its_name():

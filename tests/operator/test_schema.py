@@ -22,7 +22,7 @@ def test_the_reference_gives_each_setting_with_its_default():
     for path, field in fields(SCHEMA["properties"]["spec"]):
         if field["type"] != "object":
             (row,) = [line for line in lines if line.startswith(f"| `{path}` |")]
-            # A field that came after the first release has its default in the shard.
+            # Some fields have their default in the shard.
             default = field.get("default", "required" if path.endswith(REQUIRED) else "unset")
             assert str(default).lower() in row.lower()
 

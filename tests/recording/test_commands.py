@@ -179,7 +179,7 @@ def test_a_recording_of_format_1_opens_and_runs():
     assert [*map(repr, run)] == (STORED / "episodes.txt").read_text().splitlines()
     assert all(len(each.observations) == each.length + 1 for each in run)
     for file in run.files():
-        env = file.header.welcome.env
+        env = file.header.env.id
         assert run_cli("replay", file.path, env).stdout.endswith(" 0 different\n")
 
 
@@ -194,11 +194,11 @@ def test_a_file_that_cannot_be_read_is_named_with_its_trouble(tmp_path):
             envshard.recording.open(tmp_path)
     shutil.copy(original, path)
     with closing(sqlite3.connect(path)) as file:
-        file.execute("PRAGMA user_version = 2")
-    with pytest.raises(ValueError, match=r"has format 2.*upgrade"):
+        file.execute("PRAGMA user_version = 3")
+    with pytest.raises(ValueError, match=r"has format 3.*upgrade"):
         envshard.recording.open(tmp_path)
     shutil.copy(original, tmp_path / "whole.sqlite")
-    with pytest.warns(RuntimeWarning, match="has format 2"):
+    with pytest.warns(RuntimeWarning, match="has format 3"):
         assert len(envshard.recording.open(tmp_path)) > 0
 
 

@@ -12,12 +12,14 @@ from envpod.worker.hosts.overlapping import OverlappingHost
 from envpod.worker.jobs import Peer
 from envpod.worker.served import Served
 from envpod.worker.shard import Shard
-from envshard.core.blocks import take_messages
+from envshard.blob_file import BlobFile
 from envshard.core.fleet import Failure
+from envshard.core.flights import take_messages
 from envshard.core.link import Endpoint, Order, Phase
 from envshard.core.pool import Core
 from envshard.driver import Driver
 from envshard.net.calls import Waiter
+from envshard.wire import RELEASE, VERSION
 from envshard.wire import messages as m
 from envshard.wire.blocks import to_bytes
 from envshard.wire.native import Buffer
@@ -68,6 +70,10 @@ def new_shard(make_env, settings, incarnation, *clock, memory=None, host_clock=N
     return Shard(make_env, Served(settings), incarnation, memory, host, *clock)
 
 
+def hello(client="c"):
+    return m.Hello(VERSION, RELEASE, client * 16, [])
+
+
 def in_buffer(message):
     """As a stream hands a message on: a buffer, and where the message lies in it."""
     data = Buffer(3)
@@ -114,7 +120,7 @@ class SimulatedDriver(Driver):
     """Stands in for the sockets and threads, and for nothing above them."""
 
     def __init__(self, world):
-        self.core = Core(10_000, world.clock, world.clock, world.rng)
+        self.core = Core(10_000, BlobFile(), world.clock, world.clock, world.rng)
         self.timeout, self.closed, self.poller = 10_000, False, self
         self.wires, self._errands, self._world = {}, [], world
         self.flights, self._warnings = self.core.flights, self.core.slots.warnings
@@ -174,8 +180,8 @@ class SimulatedDriver(Driver):
         fleet, node = self.core.fleet, self._world.nodes.get(link.name)
         self.flush()
         if order is Order.PROBE and node:
-            known = [each for each in node.deaths if each.client != vitals.UNKNOWN]
-            fleet.probed(link, m.Health(node.name, node.incarnation, True, 0, known, node.deaths))
+            health = m.Health(node.name, node.incarnation, True, 0, node.deaths, RELEASE, VERSION)
+            fleet.probed(link, health)
         elif order is Order.PROBE:
             fleet.probe_failed(link, "refused", Failure.REFUSED)
         elif not node:

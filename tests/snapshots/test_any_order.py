@@ -1,7 +1,4 @@
-"""Random sequences of all that makes or needs a copy. Each result is a plain env's, or a loss.
-
-It uses only what release 0.3.0 has too, so that it can be run there.
-"""
+"""Random sequences of all that makes or needs a copy. Each result is a plain env's, or a loss."""
 
 import asyncio
 import copy

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import envshard
+from envshard.wire import RELEASE
 from tests.support.shards import ENVIRON, free_port, wait_until
 
 pytestmark = pytest.mark.slow
@@ -61,7 +62,7 @@ def test_a_pool_keeps_to_its_code_and_warns_once_before_any_result_of_the_new(st
         command = Path(sys.executable).with_name("envshard"), "status", f"{old.url},{new.url}"
         table = subprocess.check_output(command, env=ENVIRON, text=True)
         codes = code_of(old), code_of(new)
-        assert all(code in table for code in codes) and table.count("0.4.0") == 2
+        assert all(code in table for code in codes) and table.count(RELEASE) == 2
         old.process.terminate()
         wait_until(lambda: pool.shards[0].draining)
         assert [envs.step([0, 0])[0] for _ in range(2)] == [("old", "old")] * 2 and not caught

@@ -10,8 +10,8 @@ from tests.support.shards import free_port, wait_until
 class Place:
     """A shard behind a proxy, at an address that outlives both."""
 
-    def __init__(self, shards, arguments, release=None):
-        self._shards, self._arguments, self._release = shards, arguments, release
+    def __init__(self, shards, arguments):
+        self._shards, self._arguments = shards, arguments
         self._port = free_port()
         self.url = f"http://127.0.0.1:{self._port}"
         self._start()
@@ -40,5 +40,5 @@ class Place:
 
     def _start(self):
         flags = "--client-kwargs", "*", "--drain", 3
-        self.server = self._shards.start(*self._arguments, *flags, release=self._release)
+        self.server = self._shards.start(*self._arguments, *flags)
         self.proxy = Proxy(self.server.port, self._port)

@@ -5,14 +5,12 @@ import gc
 import math
 import random
 import signal
-import tempfile
 import threading
 import time
 from collections import Counter
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from contextlib import suppress
 from itertools import takewhile
-from pathlib import Path
 
 import psutil
 
@@ -20,7 +18,7 @@ from tests.soak.places import Place
 from tests.soak.trainers import EpisodeTrainer, TerminalTrainer, VectorTrainer
 from tests.support.dice import DICE_OR_GYMNASIUM
 from tests.support.envs import ANY, any_env, normalized_rewards
-from tests.support.shards import Shards, first_release, wait_until
+from tests.support.shards import Shards, wait_until
 
 TERMINAL = "envshard.sandbox:Terminal"
 CROWD = 12
@@ -29,10 +27,10 @@ FAULTS = Counter(shard=1, sigterm=1, worker=2, sigstop=2, cut=5, restore=3, sign
 
 
 class Set:
-    def __init__(self, shards, arguments, releases, make_trainers, is_spared=False):
+    def __init__(self, shards, arguments, count, make_trainers, is_spared=False):
         """A set that `is_spared` keeps its worker from start to end, so that a leak would show."""
         self.is_spared = is_spared
-        self.places = [Place(shards, arguments, release) for release in releases]
+        self.places = [Place(shards, arguments) for _ in range(count)]
         self.trainers = make_trainers([place.url for place in self.places])
 
     def wait_until_calm(self, check):
@@ -55,7 +53,7 @@ class Set:
             rng.choice(self.places).suffer(fault, rng, lambda: not self.trainers[0].has_all_shards)
 
 
-def make_sets(shards, old, players):
+def make_sets(shards, players):
     def mixed(urls):
         vectors = [VectorTrainer(urls, any_env, mode) for mode in ("NextStep", "SameStep")]
         return [*vectors, EpisodeTrainer(urls, players, id="Dice")]
@@ -70,24 +68,22 @@ def make_sets(shards, old, players):
         return [EpisodeTrainer(urls, 1, id="Dice") for _ in range(CROWD)]
 
     isolated = "--isolation", "process", "--concurrency", 4, "--no-reuse"
-    waiting, two, periodic = "tests.support.waiting", [None, None], ("--snapshots", "periodic")
+    waiting, periodic = "tests.support.waiting", ("--snapshots", "periodic")
     return [
-        Set(shards, [ANY], [*two, old], mixed),
-        Set(shards, [f"{waiting}:AsyncDice", "--snapshots", "step"], two, episodes),
-        Set(shards, [f"{waiting}:SlowDice", "--concurrency", 64], two, episodes),
+        Set(shards, [ANY], 3, mixed),
+        Set(shards, [f"{waiting}:AsyncDice", "--snapshots", "step"], 2, episodes),
+        Set(shards, [f"{waiting}:SlowDice", "--concurrency", 64], 2, episodes),
         Set(
             shards,
             ["tests.support.envs:normalized_rewards", *periodic],
-            two,
+            2,
             lambda urls: [VectorTrainer(urls, normalized_rewards)],
         ),
-        Set(shards, ["CartPole-v1", "--vectorized", *periodic], two, lambda u: [VectorTrainer(u)]),
-        Set(shards, [ANY], [None], crowd),
-        Set(
-            shards, [TERMINAL, "--snapshots", "step"], two, lambda urls: [TerminalTrainer(urls, 4)]
-        ),
-        Set(shards, [DICE_OR_GYMNASIUM, *isolated], two, both),
-        Set(shards, [DICE_OR_GYMNASIUM, *isolated], [None], both, is_spared=True),
+        Set(shards, ["CartPole-v1", "--vectorized", *periodic], 2, lambda u: [VectorTrainer(u)]),
+        Set(shards, [ANY], 1, crowd),
+        Set(shards, [TERMINAL, "--snapshots", "step"], 2, lambda urls: [TerminalTrainer(urls, 4)]),
+        Set(shards, [DICE_OR_GYMNASIUM, *isolated], 2, both),
+        Set(shards, [DICE_OR_GYMNASIUM, *isolated], 1, both, is_spared=True),
     ]
 
 
@@ -113,11 +109,10 @@ def soak(faults, seed, players=16, minutes=math.inf):
     rng, kinds = random.Random(seed), [*FAULTS.elements()]
     done, samples, has_failed = Counter(), [], threading.Event()
     with (
-        tempfile.TemporaryDirectory() as folder,
         Shards() as shards,
         ThreadPoolExecutor(64) as threads,
     ):
-        sets = make_sets(shards, first_release(Path(folder)), players)
+        sets = make_sets(shards, players)
         main, *others = trainers = [trainer for each in sets for trainer in each.trainers]
         plans = {each: [] for each in sets}
         for fault in rng.sample((kinds * faults)[:faults], faults):

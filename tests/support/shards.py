@@ -23,18 +23,11 @@ ENVIRON = {
 }
 
 
-def first_release(folder):
-    """Its Python, and a folder from which it sees the tests' envs and none of today's source."""
-    (folder / "tests").symlink_to(ROOT / "tests")
-    return ROOT / ".venv-first/bin/python", folder
-
-
-def run_under(release, *arguments):
-    python, folder = release
-    environ = {**ENVIRON, "PYTHONPATH": str(folder)}
-    return subprocess.run(
-        [python, *arguments], env=environ, cwd=folder, capture_output=True, text=True
-    )
+def release_0_4(folder):
+    """Puts its source into the folder, from this repository's history."""
+    archive = subprocess.check_output(["git", "archive", "9153d07"], cwd=ROOT)
+    subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+    return folder
 
 
 def wait_until(condition, timeout=60):

@@ -16,6 +16,8 @@ import envshard.cli.main
 from envpod.api.app import create_app
 from tests.support.shards import ROOT
 
+RELEASED = ["surface.txt", *(f"surface-0.{minor}.txt" for minor in (2, 3, 4))]
+
 
 def signature(function):
     parameters = inspect.signature(function).parameters.values()
@@ -98,13 +100,19 @@ def pinned(name):
 
 
 def only_gains_keywords(old, new):
-    if not (old.endswith(")") and new.startswith(old[:-1] + ", ")):
+    """The same parameters, and perhaps more that have defaults. Those after * have no order."""
+    if not old.endswith(")") or old.partition("(")[0] != new.partition("(")[0]:
         return False
-    gained = new.removeprefix(old[:-1] + ", ")[:-1].split(", ")
-    return all(each == "*" or "=" in each for each in gained)
+    (before, _, keywords), (now, _, more) = (each[:-1].partition("*, ") for each in (old, new))
+    before, now, keywords, more = (
+        [*filter(None, each.split(", "))] for each in (before, now, keywords, more)
+    )
+    gained = now[len(before) :] + [each for each in more if each not in keywords]
+    is_kept = now[: len(before)] == before and {*keywords} <= {*more}
+    return is_kept and all("=" in each for each in gained)
 
 
-@pytest.mark.parametrize("release", ["surface.txt", "surface-0.2.txt", "surface-0.3.txt"])
+@pytest.mark.parametrize("release", RELEASED)
 def test_nothing_of_an_earlier_release_has_changed(release):
     now = surface()
     for line in pinned(release):
@@ -112,5 +120,5 @@ def test_nothing_of_an_earlier_release_has_changed(release):
 
 
 def test_what_was_added_since_is_pinned_too():
-    earlier = {*pinned("surface.txt"), *pinned("surface-0.2.txt"), *pinned("surface-0.3.txt")}
-    assert sorted(set(surface()) - earlier) == pinned("surface-0.4.txt")
+    earlier = {line for release in RELEASED for line in pinned(release)}
+    assert sorted(set(surface()) - earlier) == pinned("surface-0.5.txt")

@@ -13,30 +13,18 @@ from hypothesis import strategies as st
 from envshard.wire import layouts
 from envshard.wire.native import Buffer, GeneratorState, Places, Result
 from tests.support.strategies import seeded
-from tests.wire.test_stream import Peer, bystander, shard  # noqa: F401 (fixtures)
+from tests.wire.test_stream import HEADER, Peer, bystander, request, shard  # noqa: F401 (fixtures)
 
 pack = msgspec.msgpack.encode
-HEADER = struct.Struct("<BBxxIQIII")
 INT = pack(["int"])
-
-
-def request(seq=1, slots=(1,), ops=b"\1", layout=b"", records=b"", tail=b"", count=None):
-    header = HEADER.pack(0xC1, 0, len(slots) if count is None else count, seq, len(layout), 0, 0)
-    return header + layout + struct.pack(f"<{len(slots)}Q", *slots) + ops + records + tail
 
 
 def opened(shard):  # noqa: F811
     peer = Peer(shard)
     kwargs = pack({"id": "CartPole-v1"})
-    peer.send([*peer.hello, ["columns", "blocks"]], ["open", 1, kwargs, True])
-    assert "blocks" in peer.expect("welcome")[9]
+    peer.send(peer.hello, ["open", 1, kwargs, True])
+    peer.expect("welcome")
     return peer
-
-
-def next_frame(peer):
-    while (message := peer.socket.recv(60))[0] != 0xC1:
-        pass
-    return message
 
 
 def test_a_frame_is_answered_as_the_protocol_says(shard):  # noqa: F811
@@ -47,7 +35,7 @@ def test_a_frame_is_answered_as_the_protocol_says(shard):  # noqa: F811
     wanted = [(plain.reset(seed=3)[0], 0.0), plain.step(1)[:2]]
     for seq, (frame, (observation, reward)) in enumerate(zip(asked, wanted, strict=True), 1):
         peer.socket.send(frame)
-        reply, layout = next_frame(peer), pack(["array", "<f4", [4]])
+        reply, layout = peer.next_frame(), pack(["array", "<f4", [4]])
         *head, starts = HEADER.unpack_from(reply)
         assert head == [0xC1, 0, 1, seq, len(layout), 0] and bool(starts) == (seq == 1)
         score, record = struct.pack("<d??", reward, False, False), observation.tobytes()
@@ -57,7 +45,7 @@ def test_a_frame_is_answered_as_the_protocol_says(shard):  # noqa: F811
         assert reply[HEADER.size :].startswith(columns)
         assert reply[HEADER.size + len(columns) + starts :] == record
     peer.socket.send(step)
-    assert next_frame(peer) == reply
+    assert peer.next_frame() == reply
 
 
 @pytest.mark.parametrize(

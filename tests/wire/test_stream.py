@@ -3,6 +3,7 @@
 import base64
 import resource
 import secrets
+import struct
 from contextlib import ExitStack
 
 import msgspec
@@ -12,13 +13,31 @@ from websockets.sync.client import connect
 
 import envshard
 from envshard.net.http import Route
-from envshard.wire import frames
+from envshard.wire import RELEASE, frames
 from tests.support.envs import ANY
 from tests.support.shards import wait_until
 
 TOKEN = "open-sesame"
 pack, unpack = msgspec.msgpack.encode, msgspec.msgpack.decode
-NONE, PUPPET = pack(None), pack({"id": "Puppet"})
+PUPPET = pack({"id": "Puppet"})
+HEADER = struct.Struct("<BBxxIQIII")
+
+
+def request(seq=1, slots=(1,), ops=b"\1", layout=b"", records=b"", tail=b"", count=None):
+    """By default it resets slot 1."""
+    header = HEADER.pack(0xC1, 0, len(slots) if count is None else count, seq, len(layout), 0, 0)
+    return header + layout + struct.pack(f"<{len(slots)}Q", *slots) + ops + records + tail
+
+
+def step(seq, slots=(1,), action=b"\0"):
+    return request(seq, slots, bytes(len(slots)), tail=pack([{}, [action] * len(slots)]))
+
+
+def count_in(frame):
+    """A puppet's observation, which is how many steps it has taken."""
+    _, _, rows, _, size, _, _ = HEADER.unpack_from(frame)
+    assert rows == 1 and unpack(frame[HEADER.size :][:size]) == ["int"]
+    return int.from_bytes(frame[-8:], "little")
 
 
 @pytest.fixture(scope="module")
@@ -44,20 +63,30 @@ class Peer:
         self.socket = connect(
             url, additional_headers=headers, max_size=None, max_queue=1, proxy=None
         ).__enter__()
-        self.hello = ["hello", 1, client or secrets.token_hex(16), list(slots)]
+        self.hello = ["hello", 2, RELEASE, client or secrets.token_hex(16), list(slots)]
 
     def send(self, *items):
         self.socket.send(pack(items))
 
     def expect(self, tag):
         while True:
-            for item in unpack(self.socket.recv(60)):
+            message = self.socket.recv(60)
+            for item in () if message[0] == 0xC1 else unpack(message):
                 if item[0] == tag:
                     return item[1:]
 
+    def next_frame(self):
+        while (message := self.socket.recv(60))[0] != 0xC1:
+            pass
+        return message
+
+    def ask(self, frame):
+        self.socket.send(frame)
+        return self.next_frame()
+
     def start(self):
-        self.send(self.hello, ["open", 1, PUPPET, False], ["reset", 1, 1, False, NONE, NONE])
-        self.expect("result")
+        self.send(self.hello, ["open", 1, PUPPET, False])
+        self.ask(request())
         return self
 
     def refusal(self):
@@ -91,13 +120,17 @@ def test_a_refused_token_from_the_environment_is_named_as_such(shard, monkeypatc
 def test_the_token_may_come_as_authorization(shard, value):
     peer = Peer(shard, {"Authorization": value})
     peer.send(peer.hello)
-    assert peer.expect("welcome")[2] == ANY
+    assert peer.expect("welcome")[1]["id"] == ANY
 
 
-def test_another_version_is_refused_with_both_numbers(shard):
+@pytest.mark.parametrize("rest", [["s" * 16, []], [{"fields": "of its own"}]])
+def test_another_version_is_refused_with_both_releases_and_the_way_out(shard, rest):
     peer = Peer(shard)
-    peer.send(["hello", 2, *peer.hello[2:]])
-    assert "version 1, not 2" in peer.refusal()
+    peer.send(["hello", 3, "9.1.0", *rest])
+    both = (
+        f"client is EnvShard 9.1.0 (protocol 3), and the shard is EnvShard {RELEASE} (protocol 2)"
+    )
+    assert f"{both}; install the shard's release" in peer.refusal()
 
 
 def test_a_stream_begins_with_hello(shard):
@@ -110,13 +143,11 @@ def test_a_stream_begins_with_hello(shard):
     ("message", "complaint"),
     [
         (b"\xc1", "malformed"),
-        (pack([["step", 1, 2, False, b"0"]])[:-1], "truncated"),
+        (pack([["describe", 1, 2, False]])[:-1], "truncated"),
         (pack([["launch", 1]]), "launch"),
-        (pack([["step", -1, 2, False, b"0"]]), ">= 0"),
+        (pack([["describe", -1, 2, False]]), ">= 0"),
         (b"\x91" * 100_000, "malformed"),
-        (pack([["step", 1, 9, False, b"0"]]), "out of turn"),
-        (pack([["steps", [1], [9], [b"0"], False]]), "out of turn"),
-        (pack([["steps", [1], [2], [], False]]), "differ in length"),
+        (request(2, ops=b"\0", tail=pack([{}, []])), "differ in length"),
         ("text", "not text"),
     ],
     ids=lambda value: ascii(value)[:30],
@@ -127,6 +158,12 @@ def test_a_bad_message_ends_its_connection_with_the_cause(shard, message, compla
     assert complaint in peer.refusal()
 
 
+def test_a_second_request_of_a_slot_that_has_one_ends_its_connection(shard):
+    peer = Peer(shard).start()
+    peer.send(["describe", 1, 2, False], ["describe", 1, 3, False])
+    assert "out of turn" in peer.refusal()
+
+
 def test_an_oversized_message_is_refused_before_it_is_sent(shard):
     peer = Peer(shard).start()
     peer.socket.socket.sendall(frames.header(frames.BINARY, 2**40, masked=True))
@@ -135,15 +172,15 @@ def test_an_oversized_message_is_refused_before_it_is_sent(shard):
 
 def test_a_bad_value_fails_its_request_and_does_not_move_the_env(shard):
     peer = Peer(shard).start()
-    peer.send(["step", 1, 2, False, b"\x92\xa4list" * 65 + b"\x00"])
+    peer.socket.send(step(2, action=b"\x92\xa4list" * 65 + b"\x00"))
     assert "64 levels" in peer.expect("failed")[3]
-    peer.send(["step", 1, 3, False, pack(0)])
-    assert unpack(peer.expect("result")[2]) == 1
+    assert count_in(peer.ask(step(3))) == 1
 
 
 def test_another_clients_slot_cannot_be_named(shard):
     peer = Peer(shard)
-    peer.send(peer.hello, ["close", 1], ["step", 1, 3, False, pack(0)])
+    peer.send(peer.hello, ["close", 1])
+    peer.socket.send(step(3))
     assert peer.expect("failed")[3] == "this client has no slot 1"
 
 
@@ -154,32 +191,35 @@ def test_the_shard_itself_refuses_kwargs_that_it_does_not_list(shard):
 
 
 def test_a_step_that_is_sent_again_moves_the_env_once(shard):
-    first, step = Peer(shard).start(), ["step", 1, 2, False, pack(0)]
-    first.send(step)
-    answer = first.expect("result")
-    second = Peer(shard, client=first.hello[2], slots=[1])
-    second.send(second.hello, step)
-    assert second.expect("result") == answer
-    second.send(["step", 1, 3, False, pack(0)])
-    assert unpack(second.expect("result")[2]) == 2
+    first = Peer(shard).start()
+    answer = first.ask(step(2))
+    second = Peer(shard, client=first.hello[3], slots=[1])
+    second.send(second.hello)
+    assert second.ask(step(2)) == answer
+    assert count_in(second.ask(step(3))) == 2
 
 
-def test_steps_stands_for_its_single_requests(shard):
+def test_an_earlier_number_is_ignored_and_a_later_one_may_leave_a_gap(shard):
     peer = Peer(shard).start()
-    peer.send(["steps", [1, 1, 7], [2, 2, 1], [pack(0)] * 3, False])
+    assert count_in(peer.ask(step(5))) == 1
+    peer.socket.send(step(4))
+    assert count_in(peer.ask(step(9))) == 2
+
+
+def test_a_frame_of_many_rows_stands_for_its_single_requests(shard):
+    peer = Peer(shard).start()
+    peer.socket.send(step(2, slots=(1, 1, 7)))
     assert peer.expect("failed")[3] == "this client has no slot 7"
-    row = [column for (column,) in peer.expect("results")]
-    peer.send(["step", 1, 2, False, pack(0)])
-    assert peer.expect("result") == row and unpack(row[2]) == 1
-    peer.send(["steps", [1], [3], [None], False])
-    assert peer.expect("results")[2] == [pack(0)]
+    answer = peer.next_frame()
+    assert peer.ask(step(2)) == answer and count_in(answer) == 1
+    assert count_in(peer.ask(request(3))) == 0
 
 
 def test_a_client_that_does_not_read_holds_up_nobody_and_little_memory(shard, bystander):
     peer, before = Peer(shard), shard.metric("resets_total")
     kwargs = pack({"id": "Frames", "size": 1_000_000})
     peer.send(peer.hello, *(["open", slot, kwargs, False] for slot in range(200)))
-    peer.send(*(["reset", slot, 1, False, NONE, NONE] for slot in range(200)))
+    peer.socket.send(request(slots=range(200), ops=b"\1" * 200))
     wait_until(lambda: shard.metric("resets_total") > before + 4)
     for _ in range(300):  # Each of these would give the other client a turn.
         bystander.reset()

@@ -9,7 +9,6 @@ import pytest
 from gymnasium import spaces
 from hypothesis import given
 from hypothesis import strategies as st
-from msgspec.structs import astuple
 
 from envshard import ProtocolError
 from envshard.wire import messages as m
@@ -140,11 +139,10 @@ def test_a_cut_value_is_a_protocol_error(value, data):
         values.decode(encoded[: data.draw(st.integers(0, len(encoded) - 1))])
 
 
-def test_results_too_large_for_one_message_travel_one_by_one(monkeypatch):
-    results = [m.Result(slot, 1, bytes(600), 0.0, False, False, b"\x80", 0) for slot in range(3)]
+def test_replies_too_large_for_one_message_travel_one_by_one(monkeypatch):
+    replies = [m.Returned(slot, 1, bytes(600), False) for slot in range(3)]
     monkeypatch.setattr(m, "MAX_MESSAGE_BYTES", 1000)
-    messages = m.encode([m.Results(*zip(*map(astuple, results), strict=True))])
-    assert [m.decode_replies(each) for each in messages] == [[result] for result in results]
+    assert [m.decode_replies(each) for each in m.encode(replies)] == [[each] for each in replies]
 
 
 def test_rows_that_only_add_up_to_the_spaces_size_are_not_taken_for_its_own():

@@ -85,8 +85,7 @@ spec:
                       default: 300
                 code:
                   description: >-
-                    A packed folder that the shards run in, as `envshard deploy` writes it. Needs
-                    an image of 0.3.0 or later.
+                    A packed folder that the shards run in, as `envshard deploy` writes it.
                   type: object
                   required: [digest, configMaps]
                   properties:
@@ -157,41 +156,41 @@ spec:
                     vectorized:
                       description: >-
                         Whether the env is a native vector env, of which each shard makes one for
-                        its share of a client's vector. Needs an image of 0.2.0 or later.
+                        its share of a client's vector.
                       type: boolean
                     concurrency:
                       description: >-
                         How many env calls a shard runs at once. If unset, 1, or for an async env,
-                        one for each slot. Needs an image of 0.2.0 or later.
+                        one for each slot.
                       type: integer
                       minimum: 1
                       maximum: 65536
                     snapshots:
                       description: >-
                         When envs are pickled, so that state which a replay cannot rebuild outlives
-                        a pod. If unset, Never. Needs an image of 0.2.0 or later.
+                        a pod. If unset, Never.
                       type: string
                       enum: [Never, Periodic, EveryStep]
                     reuse:
                       description: >-
                         Whether an instance may serve several asyncio or JSON episodes. If unset,
-                        true. Needs an image of 0.2.0 or later.
+                        true.
                       type: boolean
                     isolation:
                       description: >-
                         Whether each instance has a process of its own, so that a crash, a hang or
-                        a leak costs one episode. If unset, None. Needs an image of 0.4.0 or later.
+                        a leak costs one episode. If unset, None.
                       type: string
                       enum: [None, Process]
                     instanceMemory:
                       description: >-
                         The most that an isolated instance may hold, with its children, such as
-                        2Gi. If unset, no limit. Needs an image of 0.4.0 or later.
+                        2Gi. If unset, no limit.
                       type: string
                       maxLength: 16
                       pattern: &size '^([0-9]*[1-9][0-9]*(\.[0-9]+)?|0?\.[0-9]*[1-9][0-9]*)([KMGT]i|[MGT])$'
                 sandbox:
-                  description: What the env's sandboxes may do. Needs an image of 0.4.0 or later.
+                  description: What the env's sandboxes may do.
                   type: object
                   x-kubernetes-validations:
                     - rule: >-
@@ -251,8 +250,7 @@ spec:
                   default: 1024
                 slotsPerClient:
                   description: >-
-                    The most slots that one client holds on each shard. If unset, all. Needs an
-                    image of 0.3.0 or later.
+                    The most slots that one client holds on each shard. If unset, all.
                   type: integer
                   minimum: 1
                   maximum: 65536
@@ -330,7 +328,7 @@ spec:
                       type: object
                       x-kubernetes-preserve-unknown-fields: true
                 tls:
-                  description: Encryption of streams and JSON routes. Needs an image of 0.4.0 or later.
+                  description: Encryption of streams and JSON routes.
                   type: object
                   x-kubernetes-validations:
                     - rule: "!has(self.secretName) || (has(self.enabled) && self.enabled)"

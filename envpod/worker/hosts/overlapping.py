@@ -82,7 +82,7 @@ class OverlappingHost(Host):
                 if job.announce:
                     job.announce_call(slot)
                 slot.in_call, self._is_clearing = True, job.alone
-                work = slot.runner.run(job.orders[at], job.then_reset)
+                work = slot.runner.run_as_task(job.orders[at], job.then_reset)
                 self._run(Call(instance, work, self._clock(), job, slot))
 
     def discard(self, instance: Instance) -> None:

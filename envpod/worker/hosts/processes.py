@@ -7,7 +7,6 @@ from typing import Any
 
 import psutil
 
-from envpod import family
 from envpod import vitals as v
 from envpod.settings import Settings
 from envpod.worker.answers import TURN_SECONDS
@@ -18,6 +17,7 @@ from envpod.worker.isolation.channel import Pulse
 from envpod.worker.isolation.process import QUICK_SECONDS, Process, Processes
 from envpod.worker.isolation.remote import END, Ended, IsolatedInstance
 from envpod.worker.jobs import Job
+from envshard import processes
 from envshard.net.poller import MAX_EVENTS, READ, new_poller
 
 _GRACE_SECONDS = 2.0  # For a call whose slot has been closed, until its process is killed.
@@ -28,10 +28,10 @@ _WEIGHING_SECONDS = 0.05
 
 class ProcessHost(OverlappingHost):
     def __init__(
-        self, settings: Settings, vitals: v.Vitals, concurrency: int, processes: Processes
+        self, settings: Settings, vitals: v.Vitals, concurrency: int, started: Processes
     ) -> None:
         super().__init__(settings, vitals, concurrency)
-        self._processes, self._poller = processes, new_poller()
+        self._processes, self._poller = started, new_poller()
         self._limit = settings.instance_bytes
         self._instances: dict[int, IsolatedInstance] = {}  # By their process's `fileno`.
         self._calls: dict[Instance, Call] = {}  # Those that wait for their process.
@@ -198,7 +198,7 @@ class ProcessHost(OverlappingHost):
         assert instance.ended and process.exit_code is not None
         if not str(instance.ended):
             instance.ended.args = (
-                f"ended its process, which {family.describe_exit(process.exit_code)}",
+                f"ended its process, which {processes.describe_exit(process.exit_code)}",
             )
         if call := self._calls.pop(instance, None):
             self._resume(call, call.work.throw, instance.ended)

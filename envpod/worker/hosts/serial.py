@@ -17,7 +17,7 @@ from envpod.vitals import (
 )
 from envpod.worker import global_random
 from envpod.worker.answers import TURN_SECONDS
-from envpod.worker.host import Host, run_blocking
+from envpod.worker.host import Host, run_blocking, settle
 from envpod.worker.instance import Instance
 from envpod.worker.jobs import Job, Slot
 from envshard.net.calls import monotonic
@@ -92,13 +92,11 @@ class SerialHost(Host):
                 continue
             runner = slot.runner
             instance = runner.instance
-            if (env := instance.env) is None or job.announce:
+            if instance.env is None or job.announce:
                 self._prepare(job, slot)
             self._vitals[SLOT], _current[0] = slot.number, instance.streams
-            if job.advances and env is not None:
-                slot.reply = runner.advance(env, job.orders[at], job.then_reset)
-            else:
-                slot.reply = run_blocking(runner.run(job.orders[at], job.then_reset))
+            reply = runner.run(job.orders[at], job.then_reset)
+            slot.reply = reply if reply is runner.result else settle(reply)
             done.append(slot)
             self._vitals[BEAT] = after = monotonic() if self._clock is None else self._clock()
             slot.slow, now = after - now > _SLOW_SECONDS, after

@@ -8,9 +8,10 @@ from enum import Enum, auto
 from mmap import mmap
 from typing import Any, NamedTuple
 
-from envpod.worker.runner import Setup
+from envpod.worker.stepper import Setup
 from envshard.wire import layouts
 from envshard.wire import messages as m
+from envshard.wire.columns import SCORE
 from envshard.wire.native import Result
 
 SHARED_BYTES = 2**23  # Only the pages that are written take memory.
@@ -106,7 +107,7 @@ def unflatten(flat: Any, result: Result, shared: Any) -> Result | m.SlotReply:
     result.record = shared[:record] if type(record) is int else record
     result.layout = layouts.named(name) if name else layouts.NO_LAYOUT
     result.info_layout = _info_layout(info_name)
-    result.set_score(*m.SCORE.unpack(score))
+    result.set_score(*SCORE.unpack(score))
     (result.checksum, result.start_checksum), (result.start, result.event) = sums, rest
     return result
 

@@ -11,19 +11,18 @@ from contextlib import suppress
 from time import monotonic, process_time
 from typing import Any
 
-from envpod import family
 from envpod import vitals as v
 from envpod.worker import belongings, global_random, output
+from envpod.worker.counts import Counts
 from envpod.worker.factories import Maker, NeedsLoop
-from envpod.worker.failures import ENV_ERRORS, Reported, explain
-from envpod.worker.host import Host, run_blocking
+from envpod.worker.failures import ENV_ERRORS, Reported, start_failure
+from envpod.worker.host import Host, run_blocking, settle
 from envpod.worker.instances import Instances
 from envpod.worker.isolation.channel import Begin, Channel, Ordered, Pulse, Task, flatten
-from envpod.worker.runner import Counts, Runner
-from envpod.worker.runners import new_runner
+from envpod.worker.runner import Runner
 from envpod.worker.served import Served
 from envpod.worker.torch_random import IsolatedStreams
-from envshard.wire import messages as m
+from envshard import processes
 
 _PULSE_SECONDS = 0.01
 _REAPING_SECONDS = 1.0
@@ -33,7 +32,7 @@ def run(channel: Channel, begin: Begin, maker: Maker, served: Served) -> None:
     try:
         gc.freeze()  # A collection would write to, and so copy, every page of the worker's.
         os.setpgid(0, 0)
-        family.adopt_orphans()
+        processes.adopt_orphans()
         os.environ["TMPDIR"] = tempfile.tempdir = begin.folder
         child = _Child(channel, begin, maker, served)
         if begin.is_async:
@@ -81,7 +80,7 @@ class _Child:
                 if type(message) is Task:
                     self._channel.send(run_blocking(self._do(message)))
                 else:
-                    self._reply(self._run(*self._take(message)))
+                    self._reply(self._run(message))
 
     def serve_on_a_loop(self) -> None:
         """The loop runs between calls too, for the env's own tasks."""
@@ -102,19 +101,19 @@ class _Child:
                     self._channel.send(await self._do(message))
                 else:
                     order, then_reset = self._take(message)
-                    self._reply(await self._runner.run(order, then_reset))
+                    self._reply(await self._runner.run_as_task(order, then_reset))
 
-    def _run(self, order: Any, then_reset: bool) -> Any:
-        if (env := self._instance.env) is None or isinstance(order, m.Asked):
-            return run_blocking(self._runner.run(order, then_reset))
-        return self._runner.advance(env, order, then_reset)
+    def _run(self, message: Ordered) -> Any:
+        order, then_reset = self._take(message)
+        reply = self._runner.run(order, then_reset)
+        return reply if reply is self._runner.result else settle(reply)
 
     async def _do(self, task: Task) -> Any:
         if task is Task.CLOSE:
             await self._instance.close()
             self._instance.drop()
             gc.collect()  # So that a file which the env never closed is flushed.
-            family.before_exit()
+            processes.before_exit()
             output.finish()
             return None
         variables = dict(os.environ)
@@ -123,14 +122,14 @@ class _Child:
         except NeedsLoop:
             return NeedsLoop()
         except ENV_ERRORS as error:
-            return Reported(*explain(error))
+            return Reported(start_failure(error))
         # A factory that sets a variable before it imports its env must be the one to import it.
         return self._served.description, os.environ == variables
 
     def _take(self, message: Ordered) -> tuple[Any, bool]:
         setup, order, then_reset = message
         if setup:
-            self._runner = new_runner(self._instance, self._counts, setup, self._served)
+            self._runner = Runner(self._instance, self._counts, setup, self._served)
         self._pulse.told_at, self._is_in_call = monotonic(), True
         return order, then_reset
 
@@ -156,7 +155,7 @@ class _Child:
 def _reap_orphans() -> None:
     """The children that the env started itself are for it to wait for."""
     own = belongings.of_running_instance()
-    for pid in family.children(os.getpid()):
+    for pid in processes.children(os.getpid()):
         if not own.has_child(pid):
             with suppress(ChildProcessError):
                 os.waitpid(pid, os.WNOHANG)

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import psutil
 
-from envpod.worker import own_code
+from envshard.fingerprint import sources
 
 _GPU_DEVICES = "/dev/nvidia", "/dev/kfd", "/dev/dri/"
 _GENERATORS = random.Random, np.random.Generator, np.random.RandomState
@@ -30,7 +30,7 @@ def are_sound() -> bool:
 
 
 def _own_variables() -> Iterator[Any]:
-    for name in own_code.not_installed([*sys.modules]):
+    for name in sources.not_installed([*sys.modules]):
         for value in vars(sys.modules[name]).values():
             yield from vars(value).values() if issubclass(type(value), type) else (value,)
 

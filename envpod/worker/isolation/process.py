@@ -18,13 +18,12 @@ from functools import cache
 from itertools import count
 
 import msgspec
-import psutil
 
-from envpod import family
 from envpod.worker.factories import Maker
 from envpod.worker.isolation import child, forks
 from envpod.worker.isolation.channel import SHARED_BYTES, Begin, Channel
 from envpod.worker.served import Served
+from envshard import processes
 from envshard.discovery import trainer_state
 from envshard.net.stream import close_in_forks
 
@@ -48,17 +47,8 @@ class Process:
 
     def holds_more_than(self, limit: int) -> bool:
         """With its descendants, and without the pages that it still shares with the worker."""
-        tree = []
-        for pid in (self.pid, *family.descendants(self.pid)):
-            with suppress(psutil.Error):
-                tree.append((process := psutil.Process(pid), process.memory_info().rss))
-        if sum(resident for _, resident in tree) <= limit:  # Which is far quicker to read.
-            return False
-        held = 0
-        for process, _ in tree:
-            with suppress(psutil.Error):
-                held += process.memory_full_info().uss
-        return held > limit
+        tree = processes.running([self.pid, *processes.descendants(self.pid)])
+        return processes.hold_more_than(tree, limit, processes.PRIVATE)
 
 
 class Processes:
@@ -71,7 +61,7 @@ class Processes:
         self._cpu, settings = None, served.settings
         if settings.cpu is not None and (settings.concurrency or 1) == 1 and not is_async:
             self._cpu = _all_cpus()[settings.cpu % len(_all_cpus())]
-        family.adopt_orphans()
+        processes.adopt_orphans()
         self.look_after_import()
 
     @property
@@ -81,7 +71,7 @@ class Processes:
     def look_after_import(self) -> None:
         """Call while no instance has a process."""
         self._forks = self._served.settings.template_fd is not None or forks.are_sound()
-        self._spared = {*family.children(os.getpid())}
+        self._spared = {*processes.children(os.getpid())}
 
     def start(self, kwargs: bytes) -> Process:
         """Raises OSError if the machine allows no more processes or descriptors."""
@@ -114,7 +104,7 @@ class Processes:
             process.is_ending = True
             self._ending += 1
             if process.exit_code is None:
-                family.kill(process.pid)
+                processes.kill(process.pid)
             with suppress(OSError):
                 os.killpg(process.pid, signal.SIGKILL)
 
@@ -148,9 +138,9 @@ class Processes:
 
     def _kill_leftovers(self) -> bool:
         known = self._running.keys() | self._removing.keys() | self._spared
-        leftovers = {*family.children(os.getpid())} - known
+        leftovers = {*processes.children(os.getpid())} - known
         for pid in leftovers:
-            family.kill(pid, *family.descendants(pid))
+            processes.kill(pid, *processes.descendants(pid))
         return bool(leftovers)
 
     def _begin_removing(self, process: Process) -> bool:
@@ -159,7 +149,7 @@ class Processes:
             os.rmdir(process.folder)
         except OSError:
             with suppress(OSError):  # Then it goes with the worker's.
-                command = [*family.REMOVE, process.folder]
+                command = [*processes.REMOVE, process.folder]
                 self._removing[os.posix_spawn(command[0], command, os.environ)] = process
                 return True
         return False
@@ -173,7 +163,7 @@ class Processes:
 
     def _fork(self, fd: int, begin: Begin, shared: mmap.mmap) -> int:
         if not (pid := os.fork()):
-            family.after_fork()
+            processes.after_fork()
             channel = Channel(close_in_forks(socket.socket(fileno=fd)), shared, begin.cpu)
             child.run(channel, begin, self._maker, self._served)
         return pid

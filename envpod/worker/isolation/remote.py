@@ -10,10 +10,13 @@ from collections.abc import Generator
 from contextlib import suppress
 from typing import Any
 
+from envpod.worker.counts import Counts
 from envpod.worker.instance import Instance
 from envpod.worker.isolation.channel import Task, unflatten
 from envpod.worker.isolation.process import Process
-from envpod.worker.runner import Counts, Order, Runner, Setup
+from envpod.worker.runner import Runner
+from envpod.worker.served import Served
+from envpod.worker.stepper import Order, Setup
 from envshard.wire import messages as m
 from envshard.wire.native import Result
 
@@ -65,12 +68,12 @@ class IsolatedInstance(Instance):
 
 
 class RemoteRunner(Runner):
-    def __init__(self, instance: Instance, counts: Counts, setup: Setup, replayable: bool) -> None:
-        super().__init__(instance, counts, setup, replayable)
+    def __init__(self, instance: Instance, counts: Counts, setup: Setup, served: Served) -> None:
+        super().__init__(instance, counts, setup, served)
         self._setup = setup
         self._told: Instance | None = None  # The instance that has had the setup.
 
-    async def run(self, order: Order, then_reset: bool = False) -> Result | m.SlotReply:
+    async def run_as_task(self, order: Order, then_reset: bool) -> Result | m.SlotReply:
         instance: Any = self.instance
         setup = None if self._told is instance else self._setup
         self._told = instance

@@ -12,7 +12,7 @@ from enum import Enum
 from types import FunctionType, SimpleNamespace
 from typing import Any
 
-from envshard.discovery import factory_digest
+from envshard.fingerprint import objects
 
 MAX_BYTES = 2**12  # A larger object is data, and is copied.
 
@@ -55,7 +55,7 @@ def forget(value: Any) -> None:
 def restore(name: str, pickled: bytes) -> Any:
     """The pickle is for a shard on which that name holds something else."""
     saved, here = pickle.loads(pickled), _constants.get(name)
-    return here if factory_digest.of(saved) == factory_digest.of(here) else saved
+    return here if objects.of(saved) == objects.of(here) else saved
 
 
 def _search(prefix: str, space: dict[str, Any]) -> Iterator[tuple[str, Any]]:

@@ -18,9 +18,12 @@ _TAKES_ANYTHING = inspect.signature(lambda *_, **__: None)
 class Unservable(TypeError):
     """The factory's env cannot be served with this shard's settings, or cannot be served at all."""
 
-    @classmethod
-    def vector_env(cls, sign: str) -> "Unservable":
-        return cls(
+
+class IsVectorEnv(Unservable):
+    setting = "vectorized"
+
+    def __init__(self, sign: str) -> None:
+        super().__init__(
             f"{sign}, so it is a native vector env; "
             "set `vectorized` (--vectorized, spec.env.vectorized)"
         )

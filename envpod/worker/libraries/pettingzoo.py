@@ -3,8 +3,8 @@
 from typing import Any
 
 from envpod.worker.libraries.base import Spaceless
-from envshard.steps import AgentFlags
 from envshard.wire import spaces
+from envshard.wire.rewards import AgentFlags
 
 
 class Parallel(Spaceless):

@@ -1,4 +1,4 @@
-ARG BASE=localhost/envshard:0.4.0
+ARG BASE=localhost/envshard:0.5.0
 FROM $BASE
 # For packages that your env needs:
 #   USER root

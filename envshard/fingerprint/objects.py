@@ -17,11 +17,43 @@ import cloudpickle
 import numpy as np
 from xxhash import xxh3_64
 
-from envshard.fingerprint import SCRIPT
+from envshard.fingerprint import sources
+from envshard.fingerprint.sources import SCRIPT
+from envshard.wire import values
 
 _PLAIN = str, bytes, int, float, complex, bool, type(None)
 _LOADS = "LOAD_GLOBAL", "LOAD_NAME"
 _GENERATORS = random.Random, np.random.Generator, np.random.RandomState
+
+
+# Where each library keeps the envs that were registered with it.
+REGISTRIES = {
+    "gymnasium.envs.registration": "registry",
+    "textarena.envs.registration": "ENV_REGISTRY",
+    "gem.envs.registration": "ENV_REGISTRY",
+    "skyrl_gym.envs.registration": "registry",
+}
+
+
+def of_given(env: Any, kwargs: dict[str, Any]) -> str | None:
+    """Of what a shard cannot hash itself. None for an env that `envpod serve` could be given."""
+    parts = [] if isinstance(env, str) else [env]
+    parts += [(name, value) for name, value in sorted(kwargs.items()) if not _travels(value)]
+    for module, name in REGISTRIES.items():
+        for key, spec in getattr(sys.modules.get(module), name, {}).items():
+            entry = getattr(spec, "entry_point", None)
+            may_be_used = not isinstance(env, str) or env.endswith(key)
+            if may_be_used and callable(entry) and sources.module_of(entry) in sources.SCRIPT:
+                parts.append(spec)
+    return of(parts) if parts else None
+
+
+def _travels(value: Any) -> bool:
+    try:
+        values.encode_sorted(value)
+    except (values.CannotTravel, RecursionError):
+        return False
+    return True
 
 
 def of(value: Any) -> str:

@@ -1,36 +1,22 @@
-"""A short name for the code of an env, which changes when that code does."""
+"""Finds and hashes the files of an env's code."""
 
 import os
+import site
 import sys
+import sysconfig
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from xxhash import xxh3_64
 
 SCRIPT = "__main__", "__mp_main__"
 """The names of the trainer's script. It has the second in a process that was started by spawn."""
 
+OURS = "envshard", "envpod", *SCRIPT
 _frozen: dict[Path, bytes] = {}
-
-
-class Code(NamedTuple):
-    """A version of an env. The protocol calls these `code` and `fingerprint`."""
-
-    package: str | None = None  # None from release 0.1.0, which then matches any code.
-    whole: str | None = None  # Of all that makes the env. None before release 0.4.0.
-
-    def matches(self, other: "Code") -> bool:
-        if self.whole and other.whole:
-            return self.whole == other.whole
-        return None in (self.package, other.package) or self.package == other.package
-
-    def names_beside(self, other: "Code") -> tuple[str | None, str | None]:
-        """Names for the two that differ if they do."""
-        if self.package != other.package:
-            return self.package, other.package
-        return f"{self.package}+{self.whole}", f"{other.package}+{other.whole}"
 
 
 def module_of(factory: Any) -> str:
@@ -73,16 +59,37 @@ def read(path: Path) -> bytes:
     return _frozen[path] if path in _frozen else path.read_bytes()
 
 
-def freeze(paths: list[Path]) -> None:
-    """From now on, `read` gives what they hold now."""
-    for path in paths:
-        with suppress(OSError):
-            _frozen[path] = path.read_bytes()
-
-
 def _sources(folder: str) -> list[Path]:
     found: list[Path] = []
     for parent, folders, names in os.walk(folder):
         folders[:] = sorted(name for name in folders if name.isidentifier())
         found += (Path(parent, name) for name in sorted(names) if name.endswith(".py"))
     return found
+
+
+def freeze_files() -> None:
+    """Forks of this process run the code that it has loaded, whatever becomes of the files."""
+    files = not_installed([*sys.modules])
+    packages = {name.partition(".")[0] for name in files}
+    paths = [path for package in packages for path, _ in files_of(package)]
+    for path in (*paths, *map(Path, files.values())):
+        with suppress(OSError):
+            _frozen[path] = path.read_bytes()
+
+
+def not_installed(modules: Iterable[str]) -> dict[str, str]:
+    """The files of those that are neither installed nor ours."""
+    installed, found = _installed_folders(), {}
+    for name in modules:
+        file: Any = getattr(sys.modules[name], "__dict__", {}).get("__file__")
+        is_own = isinstance(file, str) and name.partition(".")[0] not in OURS
+        if is_own and not file.startswith(installed) and os.path.isfile(file):
+            found[name] = file
+    return found
+
+
+def _installed_folders() -> tuple[str, ...]:
+    folders = [sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")]
+    folders += *site.getsitepackages(), site.getusersitepackages()
+    folders += (path for path in sys.path if path.endswith(("site-packages", "dist-packages")))
+    return tuple(os.path.join(each, "") for each in {*folders, *map(os.path.realpath, folders)})

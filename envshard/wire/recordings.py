@@ -12,15 +12,26 @@ import numpy as np
 from msgspec.structs import astuple
 from xxhash import xxh3_64_digest, xxh3_64_intdigest
 
-from envshard.core.tape import LARGE_BYTES, Part
 from envshard.errors import Cause
-from envshard.wire import RELEASE, checkpoints, episode_id, values
-from envshard.wire import messages as m
-from envshard.wire.columns import Column
+from envshard.fingerprint import Code
+from envshard.wire import RELEASE, episode_id, values
+from envshard.wire.columns import Column, Packed
+from envshard.wire.descriptions import ServedEnv
+from envshard.wire.entries import Actions, Call, Entry, Reset
 
-FORMAT = 1
+FORMAT = 2
 APPLICATION_ID = int.from_bytes(b"EnvS")
 SUFFIX = ".sqlite"
+_ENV_IN_FORMAT_1 = (
+    "_ _ _ id kwargs spaces client_kwargs _ replayable _ _ _ native_mode concurrency snapshots "
+    "code about _ _ fingerprint"
+)
+
+LARGE_BYTES = 4096
+"""An array of this size is left out, if a replay would give it back."""
+
+Part = Packed | list[bytes] | int
+"""The values of consecutive rows, or else how many were left out."""
 
 Ending = Literal["terminated", "truncated", "lost", "error", "abandoned"]
 ENDINGS: tuple[Ending | None, ...] = None, "terminated", "truncated", "lost", "error", "abandoned"
@@ -54,7 +65,7 @@ class Header(msgspec.Struct):
     pool: Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]{1,32}\Z")]  # Exports name files after it.
     client: str
     started: float
-    welcome: m.Welcome
+    env: ServedEnv
     release: str = RELEASE
 
 
@@ -84,17 +95,17 @@ class Point(msgspec.Struct, gc=False):
         return Point(*map(operator.add, astuple(self), astuple(other)))
 
 
-class Start(m.Item):
+class Start(Entry):
     """The first entry. Both lists are as in a checkpoint, but the options are in `Details`."""
 
-    prologue: list[m.Reset | m.Call] | None  # None if the slot has had too many calls.
-    lead: list[m.Reset | m.Call | checkpoints.Actions]  # Empty if some of it is not known.
+    prologue: list[Reset | Call] | None  # None if the slot has had too many calls.
+    lead: list[Reset | Call | Actions]  # Empty if some of it is not known.
     checksum: int | None
     observation: bytes  # Empty if it was left out, as is the info.
     info: bytes
 
 
-class Steps(m.Item):
+class Steps(Entry):
     actions: Column
     scores: bytes
     checksums: bytes
@@ -103,23 +114,34 @@ class Steps(m.Item):
     odd_scores: dict[int, bytes]
 
 
-class Called(m.Item):
-    call: m.Call
+class Called(Entry):
+    call: Call
     value: bytes
     error: str | None
 
 
-class Failed(m.Item):
+class Failed(Entry):
     """An action or a call that gave no result."""
 
-    order: bytes | m.Call
+    order: bytes | Call
     error: str
 
 
-Entry = Start | Steps | Called | Failed
+EpisodeEntry = Start | Steps | Called | Failed
 
 _encode = msgspec.msgpack.Encoder().encode
-_decode = msgspec.msgpack.Decoder(list[Entry]).decode
+_decode = msgspec.msgpack.Decoder(list[EpisodeEntry]).decode
+
+
+def decode_header(data: bytes, version: int) -> Header:
+    fields = msgspec.msgpack.decode(data)
+    if version == 1:  # It has the env as an array, among things that mean nothing here.
+        env = dict(zip(_ENV_IN_FORMAT_1.split(), fields["welcome"], strict=False))
+        env["code"] = str(Code(env["code"], env["fingerprint"]))
+        if exact := values.decode(env["about"]).get("spaces"):
+            env["spaces"] = values.encode(exact)
+        fields["env"] = env
+    return msgspec.convert(fields, Header)
 
 
 def key_of(slot_number: int, begun: int) -> int:
@@ -142,18 +164,18 @@ def _tools_in(about: bytes) -> dict[str, list[str]]:
     return {each["name"]: [*each["parameters"]["properties"]] for each in tools}
 
 
-def tools_of(welcome: m.Welcome) -> dict[str, list[str]]:
+def tools_of(env: ServedEnv) -> dict[str, list[str]]:
     """The methods of a tool class, whose calls count as steps, each with its parameters."""
-    return _tools_in(welcome.about)
+    return _tools_in(env.about)
 
 
-def encode_entries(entries: list[Entry]) -> bytes:
+def encode_entries(entries: list[EpisodeEntry]) -> bytes:
     """With a checksum, since SQLite has none."""
     data = _encode(entries)
     return xxh3_64_digest(data) + data
 
 
-def decode_entries(data: bytes) -> list[Entry]:
+def decode_entries(data: bytes) -> list[EpisodeEntry]:
     if xxh3_64_digest(data[8:]) != data[:8]:
         raise ValueError("the checksum of an episode's steps does not match")
     return _decode(data[8:])
