@@ -20,7 +20,7 @@ from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 import envshard
 from benchmarks import measure
 from benchmarks.measure import compare, interleave, python, race, row, running, stepper
-from envshard.core.log import Log
+from envshard.core.history.log import Log
 from tests.support.certificates import issue
 from tests.support.nginx import nginx
 from tests.support.shards import Shards

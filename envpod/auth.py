@@ -6,7 +6,7 @@ import logging
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 
-from envshard.wire import TOKEN_HEADER
+from envshard.protocol import TOKEN_HEADER
 
 log = logging.getLogger("envpod")
 

@@ -19,10 +19,10 @@ from envpod.supervisor.shard import run_shard
 from envpod.tls import Certificate
 from envshard.cli import flags
 from envshard.cli.running import new_app, run_app
-from envshard.discovery import snapshot_key
-from envshard.discovery.local import listen
 from envshard.env_settings import EnvSettings, parse_names
 from envshard.errors import EnvError, StartFailure
+from envshard.local_shards import snapshot_key
+from envshard.local_shards.source import listen
 from envshard.net.stream import require_unix
 
 app = new_app("Serve envs. The token comes from ENVSHARD_TOKEN.")

@@ -6,7 +6,7 @@ from typing import Any, get_args
 
 import msgspec
 
-from envshard.wire.messages import Cause, Holding
+from envshard.protocol.messages import Cause, Holding
 
 (
     BEAT,  # The monotonic time at which the worker last began an env call or a turn of its loop.

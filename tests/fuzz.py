@@ -27,30 +27,31 @@ with atheris.instrument_imports(include=["envshard", "envpod"]):
     from envpod.api import guard
     from envpod.gateway import forwarding
     from envpod.settings import Settings
-    from envpod.worker import shard as _  # noqa: F401 (to instrument it)
-    from envpod.worker.libraries import tool_schemas
+    from envpod.worker.envs.libraries import tool_schemas
+    from envpod.worker.protocol import shard as _  # noqa: F401 (to instrument it)
     from envshard import InvalidAction, ProtocolError, compiled
     from envshard.adapters import chat
-    from envshard.core import saving
-    from envshard.core.blocks import Block, Holder
-    from envshard.core.flights import Flights
-    from envshard.core.journal import Journal, Keep
-    from envshard.core.link import Endpoint, Link
-    from envshard.core.log import Log
+    from envshard.core.history.journal import Journal, Keep
+    from envshard.core.history.log import Log
+    from envshard.core.recovery import saving
+    from envshard.core.shards.link import Endpoint, Link
+    from envshard.core.steps.blocks import Block, Holder
+    from envshard.core.steps.flights import Flights
     from envshard.deploy import packing
-    from envshard.discovery.targets import parse_target
+    from envshard.formats import checkpoints as checkpoint_format
+    from envshard.formats import columns, layouts
+    from envshard.formats import spaces as space_format
+    from envshard.formats import values as value_format
+    from envshard.formats.batches import Joiner
+    from envshard.formats.entries import Call, Reset
     from envshard.net import proxies
+    from envshard.protocol import frames
+    from envshard.protocol import messages as m
+    from envshard.protocol import websocket as framing
+    from envshard.protocol.request_frames import Actions, RequestFrame
     from envshard.rollout import View
     from envshard.sync.results import Results
-    from envshard.wire import blocks, columns, layouts
-    from envshard.wire import checkpoints as checkpoint_format
-    from envshard.wire import frames as framing
-    from envshard.wire import messages as m
-    from envshard.wire import spaces as space_format
-    from envshard.wire import values as value_format
-    from envshard.wire.batches import Joiner
-    from envshard.wire.entries import Call, Reset
-    from envshard.wire.requests import Actions, RequestFrame
+    from envshard.targets.parsing import parse_target
 
 from tests.recovery.simulation import Wire, hello, in_buffer, new_shard
 from tests.support.projects import write
@@ -141,8 +142,8 @@ def _request(seq, actions=None, then_reset=False):
     frame, loaded = RequestFrame([1, 2], [0, 1]), Actions()
     loaded.load(actions, None if actions else dict.fromkeys((0, 1), Reset(seed=b"\x01")))
     frame.write(loaded, None, None)
-    blocks.stamp(frame.data, seq, blocks.pack_flags(False, then_reset))
-    return blocks.to_bytes(frame.data)
+    frames.stamp(frame.data, seq, frames.pack_flags(False, then_reset))
+    return frames.to_bytes(frame.data)
 
 
 def request_frames(data):

@@ -9,7 +9,7 @@ from envpod.api.siblings import Siblings
 from envpod.api.values import respond
 from envshard import CapacityError, EnvError, EnvShardError, EpisodeLost
 from envshard.errors import UsageError
-from envshard.wire.values import CannotTravel
+from envshard.formats.values import CannotTravel
 
 _STATUSES: dict[type[Exception], int] = {
     UnknownEpisode: 404,

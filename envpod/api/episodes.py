@@ -15,8 +15,8 @@ from typing import Any, NamedTuple, cast
 from envpod.api import values as json_values
 from envshard import CapacityError, EnvError, EnvInfo, EpisodeLost, Unavailable, aio
 from envshard.errors import UsageError
+from envshard.formats import CONTAINS, values
 from envshard.net.trust import CaFile
-from envshard.wire import CONTAINS, values
 
 log = logging.getLogger("envpod")
 

@@ -9,7 +9,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from envpod import auth
 from envpod.api.values import respond
-from envshard.wire import MAX_DEPTH
+from envshard.formats import MAX_DEPTH
 
 MAX_BODY_BYTES = 16 * 2**20
 MAX_CONTAINERS = 300_000  # Each costs a hundred times its two bytes, and they are parsed in one go.

@@ -13,7 +13,7 @@ from envpod.api.episodes import Episodes, UnknownEpisode
 from envpod.api.sessions import PARSE_ERROR, SERVER_ERROR, Sessions, rpc_failure
 from envpod.api.values import InvalidField, dumps, respond
 from envshard import CapacityError, EnvError, EnvShardError, EpisodeLost
-from envshard.wire.spaces import describe
+from envshard.formats.spaces import describe
 
 _CODES: dict[type[Exception], str] = {
     ValueError: "VALIDATION_ERROR",

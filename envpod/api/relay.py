@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 import h11
 
 from envshard.net.trust import Trust
-from envshard.wire import TOKEN_HEADER
+from envshard.protocol import TOKEN_HEADER
 
 Headers = Sequence[tuple[bytes, bytes]]
 

@@ -5,8 +5,8 @@ from typing import Any
 
 from envpod.api.episodes import Episodes, UnknownEpisode
 from envshard import EnvShardError
-from envshard.wire import OPENENV_SESSION
-from envshard.wire.values import CannotTravel
+from envshard.formats import OPENENV_SESSION
+from envshard.formats.values import CannotTravel
 
 PARSE_ERROR, _BAD_REQUEST, _BAD_PARAMETERS, SERVER_ERROR = -32700, -32600, -32602, -32000
 

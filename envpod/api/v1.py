@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from envpod.api.episodes import Episodes
 from envpod.api.values import respond
-from envshard.wire import spaces
+from envshard.formats import spaces
 
 
 class NewEpisode(BaseModel):

@@ -11,8 +11,8 @@ import numpy as np
 from gymnasium import spaces
 from starlette.responses import Response
 
-from envshard.wire.batches import stack
-from envshard.wire.spaces import Opaque
+from envshard.formats.batches import stack
+from envshard.formats.spaces import Opaque
 
 _SPELT = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 

@@ -21,10 +21,10 @@ from websockets.asyncio.client import ClientConnection
 from envpod.api import relay
 from envpod.auth import Tokens
 from envpod.gateway import sockets
-from envshard.core.link import Endpoint
-from envshard.discovery.source import http_url
-from envshard.discovery.targets import parse_target
+from envshard.core.shards.link import Endpoint
 from envshard.net.trust import Trust
+from envshard.targets.parsing import parse_target
+from envshard.targets.source import http_url
 
 _PATH = "/gateway/greetings"
 _GREETING_SECONDS, _PATIENCE_SECONDS, _FORGOTTEN_SECONDS = 1.0, 3.0, 15.0

@@ -19,9 +19,9 @@ from envpod.gateway.peers import Peers
 from envpod.gateway.probes import probe_routes
 from envpod.server import serving
 from envpod.tls import Certificate
-from envshard.discovery.targets import parse_target
 from envshard.errors import Unavailable
-from envshard.wire import GATEWAY_NAME
+from envshard.protocol import GATEWAY_NAME
+from envshard.targets.parsing import parse_target
 
 log = logging.getLogger("envpod")
 

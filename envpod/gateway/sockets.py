@@ -9,7 +9,7 @@ from websockets.exceptions import WebSocketException
 
 from envpod.api import relay
 from envshard.net.trust import Trust
-from envshard.wire import TOKEN_HEADER
+from envshard.protocol import TOKEN_HEADER
 
 _CONNECT_SECONDS = 3.0
 

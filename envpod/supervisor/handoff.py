@@ -11,7 +11,7 @@ from websockets.server import ServerProtocol
 from envpod import auth
 from envpod.supervisor.relay import relay
 from envpod.supervisor.supervisor import Supervisor
-from envshard.wire import STREAM_PATH
+from envshard.protocol import STREAM_PATH
 
 MAX_CONNECTIONS = 8192
 

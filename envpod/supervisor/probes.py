@@ -16,7 +16,7 @@ from starlette.routing import Route
 
 from envpod import vitals as v
 from envpod.supervisor.supervisor import Supervisor
-from envshard.wire import CLIENTS_PATH
+from envshard.protocol import CLIENTS_PATH
 
 _SIGNS = {"positive": v.POSITIVE_RETURNS, "negative": v.NEGATIVE_RETURNS}
 # Each has a name, a help text, perhaps a label, and the vital for each of that label's values.

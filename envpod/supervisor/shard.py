@@ -19,7 +19,7 @@ from envpod.supervisor.handoff import websocket_protocol
 from envpod.supervisor.probes import probe_routes
 from envpod.supervisor.supervisor import Supervisor
 from envpod.tls import Certificate
-from envshard.discovery.source import http_url
+from envshard.targets.source import http_url
 
 
 async def run_shard(

@@ -19,9 +19,10 @@ from envpod.supervisor.process import ForkedWorker, SpawnedWorker, WorkerProcess
 from envpod.worker import CONNECTION, DRAIN, OUT_OF_DESCRIPTORS, STOP
 from envshard import processes
 from envshard.errors import Cause, StartFailure
-from envshard.fingerprint import Code
-from envshard.wire import RELEASE, VERSION
-from envshard.wire.messages import Death, Health, Holding
+from envshard.formats import RELEASE
+from envshard.formats.descriptions import Code
+from envshard.protocol import VERSION
+from envshard.protocol.messages import Death, Health, Holding
 
 log = logging.getLogger("envpod")
 

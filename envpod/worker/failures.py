@@ -4,7 +4,7 @@ import traceback
 from typing import Any
 
 from envshard.errors import InvalidAction, ProtocolError, StartFailure
-from envshard.wire import MAX_MESSAGE_BYTES, values
+from envshard.formats import MAX_MESSAGE_BYTES, values
 
 ENV_ERRORS = (BaseException,)
 """What an env may raise without ending the worker. A panic in Rust is no `Exception`."""

@@ -9,15 +9,16 @@ from xxhash import xxh3_64_hexdigest
 
 from envpod import logs
 from envpod.settings import Settings
-from envpod.worker import belongings, global_random, output, pickling, rebinding
-from envpod.worker.factories import Maker
-from envpod.worker.keeping import atari
-from envpod.worker.sandboxes import ShardSite
-from envpod.worker.served import Served
-from envshard.discovery import trainer_state
+from envpod.worker.calls.served import Served
+from envpod.worker.envs.factories import Maker
+from envpod.worker.patches import global_random, output, owned_resources, rebinding
+from envpod.worker.patches.sandboxes import ShardSite
+from envpod.worker.snapshots import pickling
+from envpod.worker.snapshots.reducers import atari
 from envshard.fingerprint.own_code import OwnCode
+from envshard.formats import values
+from envshard.local_shards import trainer_state
 from envshard.sandbox import site
-from envshard.wire import values
 
 Given = tuple[Any, dict[str, Any], str | None]
 """The env and the kwargs that `envshard.local` was given, and their digest."""
@@ -30,7 +31,7 @@ def load(settings: Settings, given: Given | None = None) -> tuple[Maker, Served]
     trainer_state.restore_variables()
     global_random.install()
     if settings.snapshots != "never" or settings.is_isolated:
-        belongings.install()
+        owned_resources.install()
     if settings.snapshots != "never":
         atari.remember_calls()
     if given:

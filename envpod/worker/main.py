@@ -11,11 +11,12 @@ import msgspec
 
 from envpod import vitals as v
 from envpod.settings import Settings
-from envpod.worker import Report, loading, output
+from envpod.worker import Report, loading
 from envpod.worker.failures import ENV_ERRORS, start_failure
 from envpod.worker.hosts import choice
-from envpod.worker.server import Server
-from envpod.worker.shard import Shard
+from envpod.worker.patches import output
+from envpod.worker.protocol.server import Server
+from envpod.worker.protocol.shard import Shard
 from envshard.net.stream import close_in_forks
 
 

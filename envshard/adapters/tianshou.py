@@ -9,7 +9,7 @@ import numpy as np
 from gymnasium.vector.utils import concatenate, create_empty_array, iterate
 
 from envshard import EnvError, Pool
-from envshard.wire import REWARDS
+from envshard.formats import REWARDS
 
 _NOT_SEEDABLE = "raised AttributeError", "raised NotImplementedError"
 

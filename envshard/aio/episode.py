@@ -10,13 +10,14 @@ from gymnasium.spaces import Space
 
 from envshard.aio.opening import Closes, Opening
 from envshard.aio.session import Session
-from envshard.core import outcomes, requests
-from envshard.core.state import Slot
+from envshard.client.steps import Step, returned
+from envshard.core import requests
+from envshard.core.slots import outcomes
+from envshard.core.slots.state import Slot
 from envshard.errors import EnvError, InvalidAction, UsageError
-from envshard.steps import Step, returned
-from envshard.wire import checkpoints, spaces, values
-from envshard.wire import messages as m
-from envshard.wire.entries import Call, Reset
+from envshard.formats import checkpoints, spaces, values
+from envshard.formats.entries import Call, Reset
+from envshard.protocol import messages as m
 
 _COPY = 'use check=False, or snapshots="step" to copy one start if `envshard check` advises it'
 

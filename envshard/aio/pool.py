@@ -6,16 +6,16 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from envshard import opening
 from envshard.aio.episode import Episode, Group, begin_group, started
 from envshard.aio.opening import Closes, Opening
 from envshard.aio.session import Session
+from envshard.client import opening
+from envshard.client.driver import Driver
 from envshard.core import requests
 from envshard.core.info import EnvInfo, ShardInfo, Stats
-from envshard.driver import Driver
+from envshard.formats import OBSERVATION, checkpoints, values
 from envshard.net.stream import require_unix
-from envshard.wire import OBSERVATION, checkpoints, values
-from envshard.wire import messages as m
+from envshard.protocol import messages as m
 
 Options = dict[str, Any] | None
 

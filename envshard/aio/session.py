@@ -8,11 +8,11 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
 
-from envshard.core.state import Kind, Slot
-from envshard.driver import Driver
+from envshard.client.driver import Driver
+from envshard.client.signals import deferral
+from envshard.client.steps import StepInbox
+from envshard.core.slots.state import Kind, Slot
 from envshard.errors import UsageError
-from envshard.signals import deferral
-from envshard.steps import StepInbox
 
 
 class Session:

@@ -10,8 +10,8 @@ import typer
 from gymnasium import spaces
 
 from envshard import EnvInfo, RemoteVectorEnv
-from envshard.wire.batches import ARRAY_SPACES, stack
-from envshard.wire.spaces import is_opaque
+from envshard.formats.batches import ARRAY_SPACES, stack
+from envshard.formats.spaces import is_opaque
 
 Choices = Annotated[
     list[str] | None,

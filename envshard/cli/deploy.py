@@ -14,9 +14,9 @@ from envshard.deploy import manifests, packing
 from envshard.deploy.logs import PodLogs
 from envshard.deploy.manifests import Wishes
 from envshard.deploy.rollout import Rollout
-from envshard.discovery.kube_api import KubernetesApi, ask_for, sets_path
-from envshard.discovery.targets import parse_set
 from envshard.env_settings import EnvSettings
+from envshard.kube.api import KubernetesApi, ask_for, sets_path
+from envshard.targets.parsing import parse_set
 
 SetTarget = Annotated[str, typer.Argument(metavar="k8s://NAMESPACE/NAME")]
 Text = str | None

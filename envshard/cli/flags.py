@@ -10,8 +10,8 @@ from typing import Annotated, Any
 
 import typer
 
-from envshard.discovery.source import token_from_environment
 from envshard.env_settings import SETTINGS, EnvSettings, Setting
+from envshard.targets.source import token_from_environment
 
 Command = Callable[..., None]
 

@@ -14,7 +14,7 @@ from envshard.cli.run import run
 from envshard.cli.running import new_app, run_app
 from envshard.cli.status import status
 from envshard.cli.up import up
-from envshard.wire import RELEASE
+from envshard.formats import RELEASE
 
 app = new_app("Run, serve and inspect reinforcement-learning envs on shards.")
 for command in (run, check, deploy, status, logs, delete, up, view, replay, export):

@@ -8,8 +8,8 @@ from typing import Any
 
 import envshard
 from envshard.cli.actions import env_sampler, sampler
-from envshard.wire import values
-from envshard.wire.rewards import as_number
+from envshard.formats import values
+from envshard.formats.rewards import as_number
 
 _MAX_STEPS = 300
 _MAX_SECONDS = 2.0  # For one episode.

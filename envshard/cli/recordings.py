@@ -18,11 +18,11 @@ from rich.progress import track
 
 import envshard.recording
 from envshard.cli.running import one_line
+from envshard.formats import recordings as stored
+from envshard.formats import values
 from envshard.recording import RecordedEpisode, Recording
-from envshard.review import exports
-from envshard.review.replaying import Replayer
-from envshard.wire import recordings as stored
-from envshard.wire import values
+from envshard.viewer import exports
+from envshard.viewer.replaying import Replayer
 
 Folder = Annotated[Path, typer.Argument(help="The folder of a recording.")]
 Env = Annotated[
@@ -41,7 +41,7 @@ def view(
     """Serve a page with a recording's curves, episodes and transcripts, on this machine only."""
     import uvicorn  # These two are slow to import, and no other command needs them.
 
-    from envshard.review.page import create_app
+    from envshard.viewer.page import create_app
 
     recording, token = _open(folder), secrets.token_urlsafe(16)
     with (

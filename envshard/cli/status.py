@@ -22,11 +22,11 @@ from rich.text import Text
 from envshard.cli import flags
 from envshard.cli.actions import AsJson
 from envshard.cli.running import one_line
-from envshard.core.link import Endpoint
-from envshard.discovery.source import NOT_A_SHARD, Source
-from envshard.discovery.targets import parse_target
+from envshard.core.shards.link import Endpoint
 from envshard.errors import Cause, EnvShardError, Unavailable
 from envshard.net.http import Route
+from envshard.targets.parsing import parse_target
+from envshard.targets.source import NOT_A_SHARD, Source
 
 _LISTING_SECONDS = 10
 _FULL = 0.85

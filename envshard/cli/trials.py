@@ -15,8 +15,8 @@ from envshard.cli.actions import check_has_row
 from envshard.cli.player import Inputs, Player
 from envshard.cli.status import read_metrics
 from envshard.errors import NotSaved
+from envshard.formats import checkpoints
 from envshard.net.http import Route
-from envshard.wire import checkpoints
 
 _EPISODES = 6
 _INSTANCES = 4

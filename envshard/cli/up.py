@@ -7,12 +7,12 @@ from typing import Annotated
 import typer
 
 from envshard.cli import flags
-from envshard.discovery.local import LocalSource
-from envshard.discovery.source import http_url
-from envshard.driver import Driver
+from envshard.client.driver import Driver
+from envshard.client.options import PoolOptions
 from envshard.env_settings import EnvSettings
-from envshard.options import PoolOptions
+from envshard.local_shards.source import LocalSource
 from envshard.sync.pool import Pool
+from envshard.targets.source import http_url
 
 
 @flags.with_settings()

@@ -6,8 +6,8 @@ from typing import Any
 from gymnasium.spaces import Space
 from gymnasium.vector import AutoresetMode
 
-from envshard.wire import spaces, values
-from envshard.wire.descriptions import ServedEnv
+from envshard.formats import spaces, values
+from envshard.formats.descriptions import ServedEnv
 
 
 @dataclass

@@ -15,22 +15,24 @@ from typing import Any
 
 from gymnasium.vector import AutoresetMode
 
-from envshard.core import arrivals, notes, outcomes, routing, saving, shortage
-from envshard.core.blobs import Shelf, Store
-from envshard.core.blocks import Answers, Block, Holder, Inbox, Request, Rows
-from envshard.core.fleet import Fleet
-from envshard.core.flights import Flights
+from envshard.core.history.blobs import Shelf, Store
+from envshard.core.history.journal import Journal, Keep
+from envshard.core.history.log import Log
+from envshard.core.history.rebuild import Reason
 from envshard.core.info import EnvInfo, ShardInfo, Stats, describe_env
-from envshard.core.journal import Journal, Keep
-from envshard.core.link import Link, Phase
-from envshard.core.log import Log
-from envshard.core.placement import Placement
-from envshard.core.rebuild import Reason
+from envshard.core.recovery import arrivals, saving
+from envshard.core.recovery.fleet import Fleet
 from envshard.core.replies import Replies
-from envshard.core.slots import Slots
-from envshard.core.state import Claim, Kind, Slot
-from envshard.core.tape import Tape
-from envshard.core.versions import Versions
+from envshard.core.shards.link import Link, Phase
+from envshard.core.shards.versions import Versions
+from envshard.core.slots import outcomes, routing, shortage
+from envshard.core.slots.placement import Placement
+from envshard.core.slots.slots import Slots
+from envshard.core.slots.state import Claim, Kind, Slot
+from envshard.core.steps import notes
+from envshard.core.steps.blocks import Answers, Block, Holder, Inbox, Request, Rows
+from envshard.core.steps.capture import Tape
+from envshard.core.steps.flights import Flights
 from envshard.errors import (
     CapacityError,
     EnvShardError,
@@ -38,13 +40,12 @@ from envshard.errors import (
     ProtocolError,
     Unavailable,
 )
-from envshard.fingerprint import Code
-from envshard.wire import checkpoints, foreign, values
-from envshard.wire import messages as m
-from envshard.wire.blocks import Frame
-from envshard.wire.descriptions import ServedEnv
-from envshard.wire.entries import Call
-from envshard.wire.requests import Actions
+from envshard.formats import checkpoints, foreign, values
+from envshard.formats.descriptions import Code, ServedEnv
+from envshard.formats.entries import Call
+from envshard.protocol import messages as m
+from envshard.protocol.frames import Frame
+from envshard.protocol.request_frames import Actions
 
 log = logging.getLogger("envshard")
 

@@ -2,19 +2,21 @@
 
 from msgspec.structs import replace
 
-from envshard.core import arrivals, losses, notes, outcomes
-from envshard.core.blobs import Store
-from envshard.core.blocks import Advance, Request, Rows
-from envshard.core.homes import enter
-from envshard.core.journal import Taken
-from envshard.core.link import Link
-from envshard.core.slots import Slots
-from envshard.core.state import Home, Replaying, Saving, Slot
-from envshard.core.versions import Versions
+from envshard.core.history.blobs import Store
+from envshard.core.history.journal import Taken
+from envshard.core.recovery import arrivals, losses
+from envshard.core.shards.link import Link
+from envshard.core.shards.versions import Versions
+from envshard.core.slots import outcomes
+from envshard.core.slots.instances import enter
+from envshard.core.slots.slots import Slots
+from envshard.core.slots.state import Home, Replaying, Saving, Slot
+from envshard.core.steps import notes
+from envshard.core.steps.blocks import Advance, Request, Rows
 from envshard.errors import ProtocolError
-from envshard.wire import messages as m
-from envshard.wire.blocks import Frame, read_starts
-from envshard.wire.entries import FAILED_MOVE, Call, failed_move
+from envshard.formats.entries import FAILED_MOVE, Call, failed_move
+from envshard.protocol import messages as m
+from envshard.protocol.frames import Frame, read_starts
 
 
 class Replies:

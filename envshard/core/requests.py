@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from envshard.wire import CONTAINS, values
-from envshard.wire.entries import Call, Reset
+from envshard.formats import CONTAINS, values
+from envshard.formats.entries import Call, Reset
 
 READ_ONLY = "action_masks", "compute_reward", "compute_terminated", "compute_truncated"
 """Methods that change nothing, and that trainers call so often that they would fill a journal."""

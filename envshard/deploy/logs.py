@@ -8,8 +8,8 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
 
-from envshard.discovery.kube_api import KubernetesApi, ask_for, check_permission
 from envshard.errors import AuthError
+from envshard.kube.api import KubernetesApi, ask_for, check_permission
 from envshard.net.http import StatusError
 
 _MAX_LINE_BYTES = 2**16

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from envshard.deploy.packing import Package
-from envshard.discovery.kube_api import API_VERSION
+from envshard.kube.api import API_VERSION
 
 Object = dict[str, Any]
 

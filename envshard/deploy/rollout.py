@@ -13,8 +13,8 @@ from envshard.deploy import manifests
 from envshard.deploy.logs import PodLogs
 from envshard.deploy.manifests import Object, Wishes
 from envshard.deploy.packing import Package
-from envshard.discovery.kube_api import KubernetesApi, ask_for, explanation, sets_path
 from envshard.errors import EnvShardError, Unavailable
+from envshard.kube.api import KubernetesApi, ask_for, explanation, sets_path
 from envshard.net.http import StatusError
 
 _OPERATOR_SECONDS = 60

@@ -19,7 +19,7 @@ from xxhash import xxh3_64
 
 from envshard.fingerprint import sources
 from envshard.fingerprint.sources import SCRIPT
-from envshard.wire import values
+from envshard.formats import values
 
 _PLAIN = str, bytes, int, float, complex, bool, type(None)
 _LOADS = "LOAD_GLOBAL", "LOAD_NAME"

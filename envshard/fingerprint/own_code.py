@@ -7,7 +7,8 @@ from typing import Any
 import gymnasium
 from xxhash import xxh3_64_hexdigest
 
-from envshard.fingerprint import Code, sources
+from envshard.fingerprint import sources
+from envshard.formats.descriptions import Code
 
 
 class OwnCode:

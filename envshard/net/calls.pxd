@@ -1,6 +1,6 @@
 cimport cython
 
-from envshard.wire.native cimport Buffer
+from envshard.formats.packing cimport Buffer
 
 @cython.final
 cdef class Waiter:

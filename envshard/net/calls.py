@@ -10,8 +10,8 @@ import time
 from collections.abc import Iterable
 from typing import Any
 
+from envshard.formats.packing import Buffer
 from envshard.net.poller import MAX_EVENTS, Ready
-from envshard.wire.native import Buffer
 
 WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 

@@ -14,7 +14,7 @@ from urllib.parse import urlsplit
 
 from envshard.net.proxies import Proxy
 from envshard.net.stream import close_in_forks
-from envshard.wire import STREAM_PATH, TOKEN_HEADER
+from envshard.protocol import STREAM_PATH, TOKEN_HEADER
 
 TIMEOUT = 5.0
 _MAX_BODY_BYTES = 2**26

@@ -1,8 +1,8 @@
 cimport cython
 
 from envshard.net.calls cimport receive, send
-from envshard.wire.frames cimport FrameReader
-from envshard.wire.native cimport Buffer, append_websocket_header
+from envshard.protocol.websocket cimport FrameReader
+from envshard.formats.packing cimport Buffer, append_websocket_header
 
 cdef Py_ssize_t _JOINED_BYTES, BINARY
 

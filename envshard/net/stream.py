@@ -10,11 +10,11 @@ from itertools import islice
 from time import monotonic
 
 from envshard.errors import UsageError
+from envshard.formats.packing import Buffer, append_websocket_header
 from envshard.net.calls import WOULD_BLOCK, receive, send
-from envshard.wire import frames
-from envshard.wire.blocks import Message
-from envshard.wire.frames import BINARY, header
-from envshard.wire.native import Buffer, append_websocket_header
+from envshard.protocol import websocket
+from envshard.protocol.frames import Message
+from envshard.protocol.websocket import BINARY, header
 
 IS_UNIX = hasattr(os, "register_at_fork")
 
@@ -78,7 +78,7 @@ class Stream:
         self._client = client
         self._tls = sock if isinstance(sock, ssl.SSLSocket) else None
         self.fd = -1 if self._tls else sock.fileno()
-        self.reader = frames.FrameReader(masked=not client)
+        self.reader = websocket.FrameReader(masked=not client)
         self._joined = Buffer()
         self._output: deque[bytes | memoryview] = deque()
         sock.setblocking(False)
@@ -175,11 +175,11 @@ class Stream:
     def _on_control(self) -> None:
         reader = self.reader
         payload = reader.data.take(reader.at, reader.stop - reader.at)
-        if reader.opcode == frames.PING:
-            self.send_control(frames.PONG, payload)
-        elif reader.opcode == frames.CLOSE:
-            self.said_goodbye = payload[:2] == frames.NORMAL_CLOSURE
-            self.send_control(frames.CLOSE, payload[:2])
+        if reader.opcode == websocket.PING:
+            self.send_control(websocket.PONG, payload)
+        elif reader.opcode == websocket.CLOSE:
+            self.said_goodbye = payload[:2] == websocket.NORMAL_CLOSURE
+            self.send_control(websocket.CLOSE, payload[:2])
             raise ConnectionResetError("the stream was closed")
 
     def _queue(self, pieces: list[bytes]) -> None:

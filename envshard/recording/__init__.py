@@ -1,7 +1,7 @@
 """Recordings: what a pool's episodes saw and did. Any step of one can be opened as a live env."""
 
-from envshard.options import Record
-from envshard.recording.episodes import RecordedEpisode
-from envshard.recording.reading import Recording, open
+from envshard.recording.read.episodes import RecordedEpisode
+from envshard.recording.read.folder import Recording, open
+from envshard.recording.settings import Record
 
 __all__ = ["Record", "RecordedEpisode", "Recording", "open"]

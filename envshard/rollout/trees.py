@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from envshard.wire.batches import ARRAY_SPACES
+from envshard.formats.batches import ARRAY_SPACES
 
 Tree = Any
 Inputs = dict[str, Tree]

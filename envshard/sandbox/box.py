@@ -18,9 +18,11 @@ import msgspec
 from envshard import processes
 from envshard.env_settings import count_bytes
 from envshard.errors import SandboxError, UsageError
-from envshard.sandbox import archives, images, mounts, names, proxy, site, tree
+from envshard.sandbox import archives, mounts, site, tree
+from envshard.sandbox.commands import Exceeded, Finished, Limits, Session
+from envshard.sandbox.images import cache, names
 from envshard.sandbox.jail import Jail, NoShell
-from envshard.sandbox.session import Exceeded, Finished, Limits, Session
+from envshard.sandbox.network import proxy
 from envshard.sandbox.writing import Writer
 
 MAX_PROCESSES = 4096
@@ -204,7 +206,7 @@ class _Inner:
     def __init__(self, spec: Spec) -> None:
         self.spec, self.lock, self._pid = spec, threading.RLock(), os.getpid()
         self._folder = site.current.folder / secrets.token_hex(8)
-        self._image: images.Image | None = None
+        self._image: cache.Image | None = None
         self._proxy: proxy.Proxy | None = None
         sizes = count_bytes("memory", spec.memory), count_bytes("disk", spec.disk)
         self._limits = Limits(*sizes, spec.processes)
@@ -214,7 +216,7 @@ class _Inner:
     def begin(self) -> None:
         spec, start = self.spec, mounts.WORKSPACE
         if spec.image:
-            spec.digest = images.pin(spec.image)
+            spec.digest = cache.pin(spec.image)
             start = self._use_image().workdir
         spec.workdir = posixpath.normpath(posixpath.join(start, spec.workdir))
         self.make_folder(None, {})
@@ -254,9 +256,9 @@ class _Inner:
                 self._image.release()
             processes.remove(self._folder)
 
-    def _use_image(self) -> images.Image:
+    def _use_image(self) -> cache.Image:
         assert self.spec.image and self.spec.digest
-        self._image = self._image or images.use(self.spec.image, self.spec.digest)
+        self._image = self._image or cache.use(self.spec.image, self.spec.digest)
         return self._image
 
     def _variables(self) -> dict[str, str]:

@@ -17,8 +17,8 @@ from typing import NamedTuple
 import msgspec
 
 from envshard.errors import SandboxError
+from envshard.formats import blobs
 from envshard.sandbox.writing import OPAQUE, Writer
-from envshard.wire import blobs
 
 _LISTS = 64
 _TICK_NS = 20 * 10**6  # A file that changes twice within a tick of the clock may keep its times.

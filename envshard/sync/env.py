@@ -7,11 +7,11 @@ from typing import Any
 
 import gymnasium
 
+from envshard.client.steps import Step, StepInbox, check, returned
 from envshard.core import requests
 from envshard.errors import EpisodeLost, InvalidAction, ResetNeeded, UsageError
-from envshard.steps import Step, StepInbox, check, returned
-from envshard.sync.held import Held
-from envshard.wire import checkpoints, foreign, is_served, spaces, values
+from envshard.formats import checkpoints, foreign, is_served, spaces, values
+from envshard.sync.owned import Held
 
 _ONLY = [0]
 

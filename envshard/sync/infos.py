@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import VectorEnv
 
-from envshard.wire import layouts
-from envshard.wire.batches import Plan
-from envshard.wire.columns import Packed
+from envshard.formats import layouts
+from envshard.formats.batches import Plan
+from envshard.formats.columns import Packed
 
 Infos = Iterable[tuple[int, dict[str, Any]]]
 """Pairs of a row and an info. A row may come more than once."""

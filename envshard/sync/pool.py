@@ -8,20 +8,20 @@ from typing import Any, Literal, Self
 
 from gymnasium.vector import AutoresetMode
 
-from envshard import opening
+from envshard.client import opening
+from envshard.client.driver import Driver
+from envshard.client.steps import StepInbox
 from envshard.core import requests
-from envshard.core.blocks import Holder
 from envshard.core.info import EnvInfo, ShardInfo, Stats
-from envshard.core.state import Kind, Slot
-from envshard.driver import Driver
-from envshard.steps import StepInbox
+from envshard.core.slots.state import Kind, Slot
+from envshard.core.steps.blocks import Holder
+from envshard.formats import checkpoints
 from envshard.sync import arguments, saved_rows, shares
 from envshard.sync.env import RemoteEnv
-from envshard.sync.held import Held
+from envshard.sync.owned import Held
 from envshard.sync.results import Results
 from envshard.sync.session import Session
 from envshard.sync.vector import RemoteVectorEnv
-from envshard.wire import checkpoints
 
 Opener = Callable[[Holder], list[Slot]]
 

@@ -1,9 +1,9 @@
 cimport cython
 
-from envshard.core.blocks cimport Inbox, Rows
-from envshard.wire.blocks cimport Frame
-from envshard.wire.layouts cimport Layout
-from envshard.wire.native cimport Buffer, Places, copy_array, unpack_scores
+from envshard.core.steps.blocks cimport Inbox, Rows
+from envshard.protocol.frames cimport Frame
+from envshard.formats.layouts cimport Layout
+from envshard.formats.packing cimport Buffer, Places, copy_array, unpack_scores
 
 cdef Py_ssize_t _SCORE_BYTES
 cdef Layout NO_LAYOUT

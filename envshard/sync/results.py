@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from envshard.core.blocks import Inbox, Rows
+from envshard.core.steps.blocks import Inbox, Rows
 from envshard.errors import EnvError, EpisodeLost
+from envshard.formats import columns, values
+from envshard.formats.batches import Plan
+from envshard.formats.columns import Column, Packed
+from envshard.formats.layouts import NO_LAYOUT, Layout
+from envshard.formats.packing import SCORE, Buffer, copy_array, unpack_scores
+from envshard.protocol.frames import Frame
 from envshard.sync.infos import plan_merge
-from envshard.wire import columns, values
-from envshard.wire.batches import Plan
-from envshard.wire.blocks import Frame
-from envshard.wire.columns import Column, Packed
-from envshard.wire.layouts import NO_LAYOUT, Layout
-from envshard.wire.native import SCORE, Buffer, copy_array, unpack_scores
 
 _SCORE_BYTES = SCORE.itemsize
 _NOBODY: Set[int] = frozenset()

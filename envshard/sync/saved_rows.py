@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from envshard.core.blocks import Holder
+from envshard.core.steps.blocks import Holder
 from envshard.errors import UsageError
+from envshard.formats import checkpoints, columns, values
 from envshard.sync.results import Receipt, Results
-from envshard.wire import checkpoints, columns, values
 
 
 def save(holder: Holder, receipts: list[Receipt]) -> list[checkpoints.Row]:

@@ -1,8 +1,8 @@
 cimport cython
 
-from envshard.core.blocks cimport Holder
-from envshard.driver cimport Driver
-from envshard.signals cimport Deferral
+from envshard.core.steps.blocks cimport Holder
+from envshard.client.driver cimport Driver
+from envshard.client.signals cimport Deferral
 from envshard.sync.results cimport Results
 from envshard.net.calls cimport monotonic
 

@@ -10,13 +10,13 @@ from threading import get_ident
 from typing import Any
 
 from envshard import compiled
-from envshard.core.blocks import Holder
-from envshard.driver import Driver
+from envshard.client.driver import Driver
+from envshard.client.signals import deferral
+from envshard.core.steps.blocks import Holder
 from envshard.errors import UsageError
 from envshard.net.calls import monotonic
 from envshard.net.stream import IS_UNIX
-from envshard.signals import deferral
-from envshard.sync.keeper import Keeper
+from envshard.sync.idle import Keeper
 from envshard.sync.results import Batch, Receipt, Results
 
 _FOREVER = math.inf

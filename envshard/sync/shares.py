@@ -13,12 +13,12 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from envshard.core import requests
+from envshard.formats import BY_ROW, batches, checkpoints, columns, values
+from envshard.formats.entries import Call, Reset
 from envshard.sync import arguments
-from envshard.sync.held import Held
+from envshard.sync.owned import Held
 from envshard.sync.results import Batch
 from envshard.sync.vector import RemoteVectorEnv
-from envshard.wire import BY_ROW, batches, checkpoints, columns, values
-from envshard.wire.entries import Call, Reset
 
 
 def widths(rows: int, shards: int) -> list[int]:

@@ -9,15 +9,15 @@ from gymnasium.vector import VectorEnv
 from gymnasium.vector.utils import batch_space
 from msgspec.structs import replace
 
+from envshard.client.steps import returned
 from envshard.core import requests
-from envshard.core.state import Kind
+from envshard.core.slots.state import Kind
 from envshard.errors import EpisodeLost, ResetNeeded, UsageError
-from envshard.steps import returned
+from envshard.formats import batches, checkpoints, columns, values
+from envshard.formats.entries import Call, Reset
 from envshard.sync import arguments, infos, saved_rows
-from envshard.sync.held import Held
+from envshard.sync.owned import Held
 from envshard.sync.results import Batch, Receipt, Results, follow
-from envshard.wire import batches, checkpoints, columns, values
-from envshard.wire.entries import Call, Reset
 
 
 class RemoteVectorEnv(VectorEnv[Any, Any, Any]):

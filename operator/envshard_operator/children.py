@@ -6,10 +6,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import UTC, datetime
 
-from envshard_operator import certificates, manifests, names, upgrades
+from envshard_operator import names
 from envshard_operator.api import Api, ApiError
 from envshard_operator.diagnosis import Problem
 from envshard_operator.names import Object
+from envshard_operator.objects import certificates, manifests, upgrades
 
 Applied = dict[tuple[str, str], tuple[Object, str]]
 """By a child's kind and name: what was last applied, and the resourceVersion that came of it."""

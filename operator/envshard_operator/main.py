@@ -12,14 +12,14 @@ try:
     from kubernetes.aio import client, config
 
     from envshard_operator import monitoring
-    from envshard_operator.autoscaler import Autoscaler
-    from envshard_operator.loads import PodReader
+    from envshard_operator.scaling.autoscaler import Autoscaler
+    from envshard_operator.scaling.loads import PodReader
     from envshard_operator.watches import watch
 except ModuleNotFoundError as missing:
     sys.exit(f"envshard-operator: {missing}; install envshard with its [operator] extra")
 
 from envshard_operator.api import Api
-from envshard_operator.pods import Defaults
+from envshard_operator.objects.pods import Defaults
 from envshard_operator.reconcile import Reconciler
 from envshard_operator.workqueue import WorkQueue
 

@@ -3,16 +3,17 @@
 import logging
 from datetime import UTC, datetime
 
-from envshard_operator import manifests, names, status
+from envshard_operator import names, status
 from envshard_operator.api import Api
-from envshard_operator.autoscaler import Autoscaler
 from envshard_operator.children import Applied, Blocked, Children
 from envshard_operator.diagnosis import Workload
-from envshard_operator.loads import PodReader, is_running
 from envshard_operator.monitoring import Metrics
 from envshard_operator.names import Object
-from envshard_operator.pods import Defaults, has_sandboxes
-from envshard_operator.sizing import Size
+from envshard_operator.objects import manifests
+from envshard_operator.objects.pods import Defaults, has_sandboxes
+from envshard_operator.scaling.autoscaler import Autoscaler
+from envshard_operator.scaling.loads import PodReader, is_running
+from envshard_operator.scaling.sizing import Size
 from envshard_operator.status import Findings
 from envshard_operator.workqueue import Key, Outcome
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from envshard_operator import names
 from envshard_operator.diagnosis import Problem, Workload, conditions_of
 from envshard_operator.names import Object
-from envshard_operator.sizing import Size
+from envshard_operator.scaling.sizing import Size
 
 _MESSAGE_CHARACTERS = 1000
 

@@ -23,8 +23,8 @@ from gymnasium.wrappers import TimeAwareObservation
 
 import envshard
 from envshard import aio
-from envshard.core import journal
-from envshard.wire import values
+from envshard.core.history import journal
+from envshard.formats import values
 from tests.support.compare import assert_same
 from tests.support.envs import Puppet
 from tests.support.shards import ENVIRON, kill_worker, local_shard

@@ -67,7 +67,7 @@ def test_an_edit_is_never_hidden_by_a_stale_binary(tmp_path):
     ask = "-c", "from envshard import compiled, signals as s; print(compiled.STATE, s.__file__)"
     assert re.fullmatch(r"compiled .*\.so\n", python(*ask, cwd=tmp_path))
     assert "NO_EXTENSIONS is set" in python(*ask, cwd=tmp_path, ENVSHARD_NO_EXTENSIONS="1")
-    with (tmp_path / "envpod/worker/runner.py").open("a") as file:
+    with (tmp_path / "envpod/worker/calls/runner.py").open("a") as file:
         file.write("# An edit.\n")
     assert re.fullmatch(r"uncompiled: its source .*signals\.py\n", python(*ask, cwd=tmp_path))
 

@@ -11,7 +11,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 import envshard
-from envshard.discovery.kube_api import KubernetesApi
+from envshard.kube.api import KubernetesApi
 from envshard.net.proxies import is_exempt
 from tests.support.api_server import POD, TARGET, ApiServer, ForwardProxy, kubeconfig
 from tests.support.shards import free_port, wait_until
@@ -44,8 +44,8 @@ def assert_episode_outlives(disturb):
 
 @pytest.mark.parametrize("failure", [401, 403, 404, 503, "hang up"])
 def test_trouble_on_the_way_to_a_shard_is_not_its_death(api, monkeypatch, failure):
-    monkeypatch.setattr("envshard.core.fleet.SILENT_SECONDS", 0.0)
-    monkeypatch.setattr("envshard.core.fleet._REFUSED_SECONDS_UNREPLAYABLE", 0.0)
+    monkeypatch.setattr("envshard.core.recovery.fleet.SILENT_SECONDS", 0.0)
+    monkeypatch.setattr("envshard.core.recovery.fleet._REFUSED_SECONDS_UNREPLAYABLE", 0.0)
 
     def disturb(step):
         api.change(failure=failure)
@@ -95,7 +95,7 @@ def test_an_exec_plugin_that_fails_is_named_as_the_cause(api, tmp_path, command,
 
 def test_an_exec_plugin_that_hangs_while_renewing_is_named_as_the_cause(api, tmp_path, monkeypatch):
     kubernetes = KubernetesApi()
-    monkeypatch.setattr("envshard.discovery.kube_api._PLUGIN_SECONDS", 2)
+    monkeypatch.setattr("envshard.kube.api._PLUGIN_SECONDS", 2)
     os.mkfifo(login := tmp_path / "login")
     plugin = {"apiVersion": "client.authentication.k8s.io/v1", "command": "cat", "args": ["login"]}
     kubeconfig(tmp_path / "config", api.url, {"exec": plugin})

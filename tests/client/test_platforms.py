@@ -7,7 +7,7 @@ import threading
 
 import pytest
 
-from envshard.discovery.local import listen
+from envshard.local_shards.source import listen
 from envshard.net.http import Route
 from tests.support.shards import ENVIRON
 

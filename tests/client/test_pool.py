@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 import envshard
-from envshard.discovery.targets import parse_target
+from envshard.targets.parsing import parse_target
 from tests.support.envs import ANY, Gate, Puppet
 from tests.support.shards import ENVIRON, free_port, is_gone, local_shard, wait_until
 

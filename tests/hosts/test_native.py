@@ -11,7 +11,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 import envshard
 from envshard import aio
-from envshard.core import journal
+from envshard.core.history import journal
 from tests.support.compare import assert_same, assert_same_through_a_reset_and_a_kill
 from tests.support.envs import Entropy, Sampler
 from tests.support.shards import kill_worker, local_shard

@@ -81,7 +81,7 @@ def make(library, name=None, players=None):
     """For the shard. Constructors draw too, so they start from the same seed as above."""
     offline()
     seed_all(0)
-    served = importlib.import_module(f"envpod.worker.libraries.{library}")
+    served = importlib.import_module(f"envpod.worker.envs.libraries.{library}")
     if library == "gem":
         return served.make(name or "game:Sudoku-v0-easy")
     return served.make(name or "GuessTheNumber-v0", players or 1)

@@ -11,7 +11,7 @@ from collections import Counter
 import pytest
 
 import envshard
-from envpod.worker.libraries import reasoning_gym as envshard_reasoning_gym
+from envpod.worker.envs.libraries import reasoning_gym as envshard_reasoning_gym
 from envshard.adapters.trl import environment_factory
 from tests.libraries import own_loops
 from tests.support.shards import ENVIRON

@@ -21,11 +21,11 @@ from transformers.utils import get_json_schema
 from trl import GRPOConfig, GRPOTrainer
 
 import envshard
-from envpod.worker.libraries import tool_schemas
+from envpod.worker.envs.libraries import tool_schemas
 from envshard.adapters import trl_tools
 from envshard.adapters.rules import _first_seeds
 from envshard.adapters.trl import environment_factory, log_losses
-from envshard.wire import values
+from envshard.formats import values
 from examples.doors import Doors
 from tests.llm import games
 from tests.support.envs import Gate, Notebook

@@ -14,7 +14,7 @@ from envpod.api import episodes as table
 from envpod.api.guard import Guard
 from envpod.settings import Settings
 from envshard import aio
-from envshard.wire import messages as m
+from envshard.protocol import messages as m
 from tests.recovery.simulation import Wire, hello, new_shard
 from tests.support.envs import Puppet
 from tests.support.shards import until

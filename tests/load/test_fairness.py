@@ -16,7 +16,7 @@ from websockets.sync.client import connect
 
 import envshard
 from envshard import aio
-from envshard.wire import values
+from envshard.formats import values
 from tests.support.envs import Gate, Puppet
 from tests.support.shards import ENVIRON, free_port, until, wait_until
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import yaml
 
-from envshard_operator.pods import Defaults
+from envshard_operator.objects.pods import Defaults
 
 ROOT = Path(__file__).parents[2]
 _CRD = yaml.safe_load((ROOT / "charts/envshard/files/crd.yaml").read_text())

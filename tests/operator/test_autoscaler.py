@@ -6,8 +6,8 @@ import aiohttp
 import pytest
 
 import envshard
-from envshard_operator import loads
-from envshard_operator.autoscaler import Autoscaler
+from envshard_operator.scaling import loads
+from envshard_operator.scaling.autoscaler import Autoscaler
 from envshard_operator.workqueue import Key
 from tests.operator.sets import shard_set
 
@@ -19,8 +19,8 @@ POD = {"metadata": {"name": "a"}, "status": {"podIP": "127.0.0.1", "containerSta
 def test_only_a_shard_that_is_seen_to_be_idle_is_removed(shards, monkeypatch, state, size):
     shard, now = shards.start("CartPole-v1").ready(), 0
     monkeypatch.setattr(loads, "PORT", shard.port)
-    monkeypatch.setattr("envshard_operator.autoscaler.monotonic", lambda: now)
-    monkeypatch.setattr("envshard_operator.autoscaler._POLL_SECONDS", 0.001)
+    monkeypatch.setattr("envshard_operator.scaling.autoscaler.monotonic", lambda: now)
+    monkeypatch.setattr("envshard_operator.scaling.autoscaler._POLL_SECONDS", 0.001)
     parent, key = shard_set(autoscale={"maxShards": 3, "scaleDownSeconds": 5}), Key("team", "pong")
 
     async def main():

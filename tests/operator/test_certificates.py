@@ -3,7 +3,7 @@
 import subprocess
 from datetime import UTC, datetime, timedelta
 
-from envshard_operator import certificates
+from envshard_operator.objects import certificates
 
 NOW = datetime.now(UTC)
 

@@ -3,8 +3,9 @@ import json
 
 import pytest
 
-from envshard_operator import manifests, names
-from envshard_operator.pods import Defaults, gateway_template, shard_template
+from envshard_operator import names
+from envshard_operator.objects import manifests
+from envshard_operator.objects.pods import Defaults, gateway_template, shard_template
 from tests.operator.sets import DEFAULTS, SECRET, shard_set
 
 

@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 import envshard
 from envpod import cli
 from envshard.env_settings import SETTINGS, EnvSettings
-from envshard_operator.pods import shard_template
+from envshard_operator.objects.pods import shard_template
 from tests.operator.sets import DEFAULTS, ROOT, SCHEMA, SECRET, shard_set
 
 UNUSUAL = {

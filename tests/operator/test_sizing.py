@@ -1,6 +1,6 @@
 import pytest
 
-from envshard_operator.sizing import Load, Sizer, need
+from envshard_operator.scaling.sizing import Load, Sizer, need
 
 SPEC = {"slotsPerShard": 10, "autoscale": {"minShards": 0, "maxShards": 8, "scaleDownSeconds": 60}}
 IDLE, BUSY = Load(), Load(used=4, busy=1.0)

@@ -1,7 +1,7 @@
 import pytest
 
-from envshard_operator import manifests
 from envshard_operator.diagnosis import Problem, Workload
+from envshard_operator.objects import manifests
 from envshard_operator.status import Findings, derive, event
 from tests.operator.sets import DEFAULTS, SECRET, shard_set
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from envshard_operator import manifests, upgrades
-from envshard_operator.pods import Defaults
+from envshard_operator.objects import manifests, upgrades
+from envshard_operator.objects.pods import Defaults
 from tests.operator.sets import SECRET, shard_set
 
 

@@ -11,8 +11,8 @@ import pytest
 from starlette.testclient import TestClient
 
 import envshard
-from envshard.review import search
-from envshard.review.page import create_app
+from envshard.viewer import search
+from envshard.viewer.page import create_app
 from tests.recording.commands import run_cli, viewing
 from tests.recording.games import Calculator, Curriculum, Painter, Ranked, add
 from tests.support.shards import ROOT

@@ -6,23 +6,24 @@ from collections import deque
 
 from envpod import vitals
 from envpod.settings import Settings
-from envpod.worker.host import run_blocking
+from envpod.worker.calls.host import run_blocking
+from envpod.worker.calls.jobs import Peer
+from envpod.worker.calls.served import Served
 from envpod.worker.hosts import serial
 from envpod.worker.hosts.overlapping import OverlappingHost
-from envpod.worker.jobs import Peer
-from envpod.worker.served import Served
-from envpod.worker.shard import Shard
-from envshard.blob_file import BlobFile
-from envshard.core.fleet import Failure
-from envshard.core.flights import take_messages
-from envshard.core.link import Endpoint, Order, Phase
+from envpod.worker.protocol.shard import Shard
+from envshard.client.blob_file import BlobFile
+from envshard.client.driver import Driver
 from envshard.core.pool import Core
-from envshard.driver import Driver
+from envshard.core.recovery.fleet import Failure
+from envshard.core.shards.link import Endpoint, Order, Phase
+from envshard.core.steps.flights import take_messages
+from envshard.formats import RELEASE
+from envshard.formats.packing import Buffer
 from envshard.net.calls import Waiter
-from envshard.wire import RELEASE, VERSION
-from envshard.wire import messages as m
-from envshard.wire.blocks import to_bytes
-from envshard.wire.native import Buffer
+from envshard.protocol import VERSION
+from envshard.protocol import messages as m
+from envshard.protocol.frames import to_bytes
 
 
 class Crash(BaseException):

@@ -8,7 +8,8 @@ import sys
 import pytest
 
 import envshard
-from envshard.core import fleet, link
+from envshard.core.recovery import fleet
+from envshard.core.shards import link
 from tests.support.envs import Gate
 from tests.support.proxy import Proxy
 from tests.support.shards import ENVIRON, free_port, wait_until

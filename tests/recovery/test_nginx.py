@@ -14,7 +14,9 @@ pytestmark = pytest.mark.slow
 
 
 def test_a_502_counts_as_gone_at_once(shards, tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr("envshard.core.fleet.SILENT_SECONDS", 10_000)  # So waiting cannot pass.
+    monkeypatch.setattr(
+        "envshard.core.recovery.fleet.SILENT_SECONDS", 10_000
+    )  # So waiting cannot pass.
     victim, other = (shards.start("CartPole-v1") for _ in range(2))
     with (
         nginx(tmp_path, [victim], [other]) as urls,

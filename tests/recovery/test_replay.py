@@ -9,7 +9,7 @@ import pytest
 from gymnasium.vector import AutoresetMode
 
 import envshard
-from envshard.core import journal
+from envshard.core.history import journal
 from tests.support.compare import Twins, assert_same
 from tests.support.envs import ANY
 from tests.support.shards import kill_worker, local_shard

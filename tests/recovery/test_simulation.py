@@ -103,7 +103,7 @@ async def group(pool, rng, bomb=None):
 
 @pytest.fixture(autouse=True, scope="module")
 def crashes_are_no_errors():
-    with patch("envpod.worker.runner.ENV_ERRORS", (Exception,)):
+    with patch("envpod.worker.calls.runner.ENV_ERRORS", (Exception,)):
         yield
 
 
@@ -171,15 +171,15 @@ def simulate(seed, fault_rate, bombs=(), **settings):
 
     with ExitStack() as patches:
         for module in (
-            "envpod.worker.answers",
-            "envpod.worker.runner",
+            "envpod.worker.calls.answers",
+            "envpod.worker.calls.runner",
             "envpod.worker.saving_runner",
         ):
             patches.enter_context(patch(f"{module}.monotonic", ticks.__next__))
         patches.enter_context(patch("envpod.worker.saving_runner._ENV_TIME_FOR_A_SNAPSHOT", 3))
-        patches.enter_context(patch("envshard.core.log._MAX_BYTES", 3000))
-        patches.enter_context(patch("envshard.core.log._BYTES", 3000))
-        patches.enter_context(patch("envshard.sync.keeper.Keeper.run", lambda _: None))
+        patches.enter_context(patch("envshard.core.history.log._MAX_BYTES", 3000))
+        patches.enter_context(patch("envshard.core.history.log._BYTES", 3000))
+        patches.enter_context(patch("envshard.sync.idle.Keeper.run", lambda _: None))
         # A blocking player stops all others while it waits, so there must be room for them all.
         world = World(Walk, rng, fault, slots=18, **settings)
         world.add_shard(), world.add_shard()

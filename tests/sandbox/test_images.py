@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 import envshard
-from envshard.sandbox import Sandbox, images
+from envshard.sandbox import Sandbox
 from tests.sandbox.images import busybox_image, push, registry
 
 # bcrypt of "decoy".
@@ -81,7 +81,7 @@ def test_an_image_that_is_missing_or_too_large_is_named(tmp_path, address, monke
         Sandbox(image=f"{address}/team/nothing")
     push(busybox_image(tmp_path, {"zeros": bytes(20 * 2**20)}), image := f"{address}/team/large")
     for limit in (2**10, 10 * 2**20):  # Before it is downloaded, and while it is unpacked.
-        monkeypatch.setattr(images, "MAX_IMAGE_BYTES", limit)
+        monkeypatch.setattr(cache, "MAX_IMAGE_BYTES", limit)
         with pytest.raises(ValueError, match="team/large' is too large"):
             Sandbox(image=image)
 
@@ -94,7 +94,7 @@ def test_a_served_shard_opens_no_folder_as_an_image(tmp_path, shards):
 
 def test_a_full_cache_drops_only_images_that_are_not_in_use(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr(images, "MAX_CACHE_BYTES", 1)
+    monkeypatch.setattr(cache, "MAX_CACHE_BYTES", 1)
     used, idle, new = (busybox_image(tmp_path / f"i{n}", {"n": b"%d" % n}) for n in range(3))
     with Sandbox(image=used) as box:
         Sandbox(image=idle).close()

@@ -175,7 +175,7 @@ def test_an_env_that_was_closed_at_a_drains_deadline_is_lost(shards, tmp_path):
 
 
 def test_an_env_on_a_shard_that_went_silent_gets_no_second_owner(shards, tmp_path, monkeypatch):
-    monkeypatch.setattr("envshard.core.fleet.SILENT_SECONDS", 1.0)
+    monkeypatch.setattr("envshard.core.recovery.fleet.SILENT_SECONDS", 1.0)
     rental = Rental(shards, tmp_path)
     with rental.open() as pool:
         busy = pool.env(kwargs={"id": "Reader"})

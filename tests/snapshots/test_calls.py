@@ -9,8 +9,8 @@ import pytest
 
 import envshard
 from envshard import aio
-from envshard.core import journal
-from envshard.wire import checkpoints
+from envshard.core.history import journal
+from envshard.formats import checkpoints
 from tests.support.compare import assert_same
 from tests.support.shards import kill_worker, local_shard, wait_until
 

@@ -14,8 +14,8 @@ from gymnasium.vector import AutoresetMode
 
 import envshard
 from envshard import aio
+from envshard.formats import checkpoints
 from envshard.rollout import Collector, View
-from envshard.wire import checkpoints
 from tests.support.compare import Twins, assert_same
 from tests.support.envs import ANY
 from tests.support.shards import ENVIRON, kill_worker, local_shard, wait_until

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import envshard
-from envshard.wire import RELEASE
+from envshard.formats import RELEASE
 from tests.support.shards import ENVIRON, free_port, wait_until
 
 pytestmark = pytest.mark.slow

@@ -11,7 +11,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from envpod.worker import pickling
+from envpod.worker.snapshots import pickling
 from tests.support.compare import assert_same
 
 

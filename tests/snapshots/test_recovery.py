@@ -12,7 +12,7 @@ from gymnasium.vector import AutoresetMode
 
 import envshard
 from envshard import aio
-from envshard.core import journal
+from envshard.core.history import journal
 from tests.support.compare import Twins, assert_same
 from tests.support.envs import Gate, Recorder
 from tests.support.shards import free_port, kill_worker, local_shard, until, wait_until

@@ -6,7 +6,7 @@ import numpy as np
 from gymnasium.spaces import Space
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
-from envshard.wire.spaces import Opaque
+from envshard.formats.spaces import Opaque
 from tests.support.envs import any_env
 
 

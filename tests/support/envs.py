@@ -17,7 +17,7 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
-from envshard.wire.spaces import Opaque
+from envshard.formats.spaces import Opaque
 from tests.support.dice import Dice as Dice
 
 ANY = "tests.support.envs:any_env"

@@ -3,6 +3,7 @@ import os
 import subprocess
 import sys
 import zipfile
+from collections import Counter
 
 import pytest
 
@@ -40,3 +41,11 @@ def test_the_wheel_runs_in_an_empty_environment_and_is_typed(tmp_path):
 def test_a_git_url_installs_and_runs_even_without_a_compiler(tmp_path):
     version = install_and_run(f"git+{ROOT.as_uri()}", tmp_path, CC=str(tmp_path / "no-compiler"))
     assert "uncompiled: it was installed without a C compiler" in version
+
+
+def test_no_folder_of_the_source_has_over_15_modules():
+    sources = (
+        path for top in ("envshard", "envpod", "operator") for path in (ROOT / top).rglob("*.py")
+    )
+    ((folder, count),) = Counter(path.parent for path in sources).most_common(1)
+    assert count <= 15, folder

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import envshard
-from envshard.wire import values
+from envshard.formats import values
 from tests.support.compare import assert_same
 from tests.support.strategies import SPACES, seeded
 

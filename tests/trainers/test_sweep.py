@@ -12,8 +12,8 @@ import torch
 from stable_baselines3.common.atari_wrappers import AtariWrapper
 
 import envshard
-from envpod.worker import pickling
-from envshard.wire import values
+from envpod.worker.snapshots import pickling
+from envshard.formats import values
 from tests.support.compare import assert_same
 
 gymnasium.register_envs(ale_py)

@@ -10,8 +10,8 @@ import xxhash
 from hypothesis import given
 from hypothesis import strategies as st
 
-from envshard.wire import layouts
-from envshard.wire.native import Buffer, GeneratorState, Places, Result
+from envshard.formats import layouts
+from envshard.formats.packing import Buffer, GeneratorState, Places, Result
 from tests.support.strategies import seeded
 from tests.wire.test_stream import HEADER, Peer, bystander, request, shard  # noqa: F401 (fixtures)
 

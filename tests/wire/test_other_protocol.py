@@ -7,7 +7,7 @@ import sys
 import pytest
 
 import envshard
-from envshard.wire import RELEASE
+from envshard.formats import RELEASE
 from tests.support.shards import ENVIRON, release_0_4
 
 pytestmark = pytest.mark.slow

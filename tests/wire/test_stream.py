@@ -12,8 +12,9 @@ from websockets.exceptions import ConnectionClosed, InvalidStatus
 from websockets.sync.client import connect
 
 import envshard
+from envshard.formats import RELEASE
 from envshard.net.http import Route
-from envshard.wire import RELEASE, frames
+from envshard.protocol import websocket
 from tests.support.envs import ANY
 from tests.support.shards import wait_until
 
@@ -166,7 +167,7 @@ def test_a_second_request_of_a_slot_that_has_one_ends_its_connection(shard):
 
 def test_an_oversized_message_is_refused_before_it_is_sent(shard):
     peer = Peer(shard).start()
-    peer.socket.socket.sendall(frames.header(frames.BINARY, 2**40, masked=True))
+    peer.socket.socket.sendall(websocket.header(websocket.BINARY, 2**40, masked=True))
     assert "256 MiB" in peer.refusal()
 
 

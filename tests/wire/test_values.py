@@ -11,10 +11,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from envshard import ProtocolError
-from envshard.wire import messages as m
-from envshard.wire import values
-from envshard.wire.batches import Joiner
-from envshard.wire.spaces import Opaque
+from envshard.formats import values
+from envshard.formats.batches import Joiner
+from envshard.formats.spaces import Opaque
+from envshard.protocol import messages as m
 from tests.support.compare import assert_same
 from tests.support.strategies import SPACES, VALUES, seeded
 

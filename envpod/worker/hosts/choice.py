@@ -3,16 +3,16 @@
 from typing import Protocol, TypeVar
 
 from envpod import vitals as v
-from envpod.worker import envs
-from envpod.worker.factories import Maker, NeedsLoop
-from envpod.worker.host import Host
+from envpod.worker.calls.host import Host
+from envpod.worker.calls.instance import Instance
+from envpod.worker.calls.served import Served
+from envpod.worker.envs import adapting
+from envpod.worker.envs.factories import Maker, NeedsLoop
 from envpod.worker.hosts.loop import LoopHost
-from envpod.worker.hosts.processes import ProcessHost
+from envpod.worker.hosts.process.host import ProcessHost
+from envpod.worker.hosts.process.process import Processes
 from envpod.worker.hosts.serial import SerialHost
 from envpod.worker.hosts.threads import ThreadHost
-from envpod.worker.instance import Instance
-from envpod.worker.isolation.process import Processes
-from envpod.worker.served import Served
 
 T = TypeVar("T", covariant=True)
 
@@ -20,7 +20,7 @@ T = TypeVar("T", covariant=True)
 class Build(Protocol[T]):
     """It makes the first instance."""
 
-    def __call__(self, factory: envs.Factory, *, host: Host) -> T: ...
+    def __call__(self, factory: adapting.Factory, *, host: Host) -> T: ...
 
 
 def start(maker: Maker, served: Served, vitals: v.Vitals, build: Build[T]) -> T:

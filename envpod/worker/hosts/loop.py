@@ -12,10 +12,10 @@ from typing import Any
 
 from envpod import vitals as v
 from envpod.settings import Settings
-from envpod.worker import global_random
+from envpod.worker.calls.instance import Instance
 from envpod.worker.hosts.overlapping import OverlappingHost
 from envpod.worker.hosts.timing import Call
-from envpod.worker.instance import Instance
+from envpod.worker.patches import global_random
 
 _DONE = types.SimpleNamespace(cancel=lambda: False)  # Breaks the cycle of a call and its task.
 

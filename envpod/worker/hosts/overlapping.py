@@ -10,10 +10,10 @@ from typing import Any
 
 from envpod import vitals as v
 from envpod.settings import Settings
-from envpod.worker.host import Host
+from envpod.worker.calls.host import Host
+from envpod.worker.calls.instance import Instance
+from envpod.worker.calls.jobs import Client, Job, Slot
 from envpod.worker.hosts.timing import Call, Timer
-from envpod.worker.instance import Instance
-from envpod.worker.jobs import Client, Job, Slot
 
 _CALLS_IN_A_TURN = 64
 _SLOW_SECONDS = 0.005

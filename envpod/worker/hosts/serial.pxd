@@ -1,8 +1,8 @@
 cimport cython
 
-from envpod.worker.host cimport Host
-from envpod.worker.jobs cimport Client, Job, Slot
-from envpod.worker.runner cimport Runner
+from envpod.worker.calls.host cimport Host
+from envpod.worker.calls.jobs cimport Client, Job, Slot
+from envpod.worker.calls.runner cimport Runner
 from envshard.net.calls cimport monotonic
 
 cdef Py_ssize_t ACTIVITY, BEAT, CALL_SECONDS, CALLS, CLIENT, SLOT

@@ -15,11 +15,11 @@ from envpod.vitals import (
     SLOT,
     Vitals,
 )
-from envpod.worker import global_random
-from envpod.worker.answers import TURN_SECONDS
-from envpod.worker.host import Host, run_blocking, settle
-from envpod.worker.instance import Instance
-from envpod.worker.jobs import Job, Slot
+from envpod.worker.calls.answers import TURN_SECONDS
+from envpod.worker.calls.host import Host, run_blocking, settle
+from envpod.worker.calls.instance import Instance
+from envpod.worker.calls.jobs import Job, Slot
+from envpod.worker.patches import global_random
 from envshard.net.calls import monotonic
 
 _SLOW_SECONDS = 0.005

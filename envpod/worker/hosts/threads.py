@@ -11,12 +11,12 @@ from queue import SimpleQueue
 
 from envpod import vitals as v
 from envpod.settings import Settings
-from envpod.worker import global_random
+from envpod.worker.calls.host import run_blocking
+from envpod.worker.calls.instance import Instance
 from envpod.worker.failures import explain
-from envpod.worker.host import run_blocking
 from envpod.worker.hosts.overlapping import OverlappingHost
 from envpod.worker.hosts.timing import Call
-from envpod.worker.instance import Instance
+from envpod.worker.patches import global_random
 
 
 class ThreadHost(OverlappingHost):

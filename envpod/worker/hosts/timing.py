@@ -13,8 +13,8 @@ from typing import Any
 
 from envpod import vitals as v
 from envpod.settings import Settings
-from envpod.worker.instance import Instance
-from envpod.worker.jobs import Job, Slot
+from envpod.worker.calls.instance import Instance
+from envpod.worker.calls.jobs import Job, Slot
 
 _LEAST_SHARE = 0.1
 

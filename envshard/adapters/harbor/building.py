@@ -4,7 +4,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from envshard.sandbox import names
+from envshard.sandbox.images import names
 
 _LOG_CHARACTERS = 1500
 _SHORT_NAMES = (

@@ -10,7 +10,8 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-from envshard.sandbox import archives, names
+from envshard.sandbox import archives
+from envshard.sandbox.images import names
 
 Network = Literal["public", "no-network", "allowlist"]
 _Megabytes = Annotated[int, msgspec.Meta(gt=0)]

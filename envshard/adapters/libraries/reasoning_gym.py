@@ -4,7 +4,7 @@ from typing import Any
 
 from envshard.adapters.content import Content, to_text
 from envshard.adapters.libraries.base import Info, Library, Message
-from envshard.wire import ANY_QUESTION
+from envshard.formats import ANY_QUESTION
 
 
 class ReasoningGym(Library):

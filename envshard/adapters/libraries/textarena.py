@@ -4,7 +4,7 @@ from typing import Any
 
 from envshard.adapters.content import Content
 from envshard.adapters.libraries.base import Info, Library
-from envshard.wire import NEW_TEXT
+from envshard.formats import NEW_TEXT
 
 
 class TextArena(Library):

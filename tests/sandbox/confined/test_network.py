@@ -4,7 +4,8 @@ import threading
 import pytest
 
 import envshard
-from envshard.sandbox import Sandbox, Terminal, hosts, proxy, site
+from envshard.sandbox import Sandbox, Terminal, site
+from envshard.sandbox.network import hosts, proxy
 from tests.support.shards import wait_until
 
 FETCH = """

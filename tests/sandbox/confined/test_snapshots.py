@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import envshard
+from envshard.formats import blobs
 from envshard.sandbox import Sandbox, tree
-from envshard.wire import blobs
 from tests.sandbox.images import busybox_image
 from tests.support.shards import until
 

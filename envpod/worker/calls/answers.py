@@ -1,0 +1,109 @@
+"""Answers the requests that move no episode on: descriptions, calls and replays."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from time import monotonic
+from typing import Any
+
+from envpod import vitals as v
+from envpod.worker.calls.stepper import Stepper
+from envpod.worker.envs import adapting
+from envpod.worker.envs.libraries.base import Env, resolved
+from envpod.worker.failures import ENV_ERRORS, check_fits
+from envshard.errors import ProtocolError
+from envshard.formats import CONTAINS, OBSERVATION, columns, is_served, values
+from envshard.formats.entries import FAILED_MOVE, Call, read_failed_move
+from envshard.protocol import messages as m
+
+TURN_SECONDS = 0.02
+
+_READS = frozenset({"render", "get_wrapper_attr", "has_wrapper_attr"})
+_NO_SNAPSHOTS = "this shard has snapshots off, or the snapshot is not first in its replay"
+
+
+async def answer(runner: Stepper, env: Env, request: m.Asked) -> m.SlotReply:
+    if isinstance(request, m.Save):
+        raise ProtocolError(_NO_SNAPSHOTS)
+    if isinstance(request, m.Replay):
+        runner.is_replaying = True
+        try:
+            return await _replay(runner, env, request)
+        finally:
+            runner.is_replaying = False
+    if isinstance(request, m.Describe):
+        runner.changed_spaces(env)
+        return m.Described(0, 0, adapting.encode_spaces(env), adapting.encode_details(env))
+    method, changed = _find(runner, env, request.call)
+    try:
+        value = await resolved(method())
+    except ENV_ERRORS as error:
+        failed = runner.failure(error, in_call=True)
+        failed.changed = changed and failed.kind != "timeout"
+        runner.count += failed.changed
+        return failed
+    runner.count += changed
+    runner.count_call(env, request.call.name, value)
+    try:
+        encoded = values.encode(value)
+        check_fits(len(encoded))
+    except values.CannotTravel as error:
+        return m.Failed(0, 0, "value", str(error), "", changed)
+    return m.Returned(0, 0, encoded, changed)
+
+
+def _find(runner: Stepper, env: Env, call: Call) -> tuple[Callable[[], Any], bool]:
+    """What makes the call, and whether that may change the env."""
+    args, kwargs = values.decode(call.arguments)
+    if call.name == CONTAINS:
+        return lambda: bool(env.action_space.contains(*args)), False
+    if call.name == OBSERVATION:
+        encoded = columns.encoded_record(runner.result.layout, runner.result.record)
+        return partial(values.decode, encoded), False
+    if call.name in ("get_wrapper_attr", "set_wrapper_attr", "has_wrapper_attr"):
+        found = getattr(env, call.name)
+        runner.reusable &= call.name in _READS  # The next episode must not inherit a setting.
+        _check_is_served(args[0] if args else kwargs.get("name"))
+    else:
+        _check_is_served(call.name)
+        found = env.get_wrapper_attr(call.name)
+    if not callable(found):
+        return lambda: found, False
+    return partial(found, *args, **kwargs), not (call.name in _READS or call.read_only)
+
+
+def _check_is_served(name: object) -> None:
+    if not is_served(str(name)):
+        raise AttributeError(f"{name!r} is private: names that start with _ are not served")
+
+
+async def _replay(runner: Stepper, env: Env, request: m.Replay) -> m.SlotReply:
+    """Runs entries for one turn, so that a long replay does not hold up the other slots."""
+    count, began = 0, monotonic()
+    for entry in request.entries:
+        runner.instance.pulse[v.BEAT] = now = monotonic()
+        if count and now > began + TURN_SECONDS:
+            break
+        if isinstance(entry, m.LoadSnapshot):
+            raise ProtocolError(_NO_SNAPSHOTS)
+        if not isinstance(entry, Call):
+            await resolved(runner.move(env, entry, False))
+        elif entry.raised:
+            await _fail_again(runner, env, entry)
+        else:
+            method, changed = _find(runner, env, entry)
+            runner.count_call(env, entry.name, await resolved(method()))
+            runner.count += changed
+        count += 1
+    return m.Replayed(0, 0, count, runner.checksum)
+
+
+async def _fail_again(runner: Stepper, env: Env, call: Call) -> None:
+    """For what it did to the env before it raised."""
+    checksum, count = runner.checksum, runner.count
+    with suppress(*ENV_ERRORS):
+        if call.name == FAILED_MOVE:
+            await resolved(runner.move(env, *read_failed_move(call)))
+        else:
+            await resolved(_find(runner, env, call)[0]())
+    runner.checksum, runner.count, runner.reusable = checksum, count + 1, False

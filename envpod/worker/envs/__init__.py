@@ -1,0 +1,1 @@
+"""Makes an env from its name, and gives it Gymnasium's interface."""

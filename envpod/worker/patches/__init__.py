@@ -1,0 +1,1 @@
+"""All that alters another module, so that instances can share a process."""

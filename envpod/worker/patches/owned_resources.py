@@ -1,0 +1,100 @@
+"""Notes the temporary folders, the processes and the sandboxes that each instance makes."""
+
+import multiprocessing.process
+import os
+import subprocess
+import tempfile
+from collections.abc import Callable
+from contextlib import suppress
+from functools import wraps
+from typing import Any
+from weakref import WeakKeyDictionary, WeakSet
+
+import psutil
+
+from envpod.worker.patches import global_random, rebinding
+from envshard.sandbox import Sandbox
+from envshard.sandbox.jail import JailProcess
+
+_PRUNED_EVERY = 256
+
+
+class Belongings:
+    def __init__(self) -> None:
+        self.sandboxes: WeakSet[Sandbox] = WeakSet()
+        self._folders: list[str] = []
+        self._children: list[psutil.Process] = []
+
+    def add_folder(self, path: Any) -> None:
+        self._folders.append(os.fsdecode(path))
+        if not len(self._folders) % _PRUNED_EVERY:
+            self._forget_removed_folders()
+
+    def add_child(self, pid: int) -> None:
+        with suppress(psutil.Error):
+            if pid:  # A fork gives the child itself 0.
+                self._children.append(psutil.Process(pid))
+        if not len(self._children) % _PRUNED_EVERY:
+            self.children()
+
+    def has_child(self, pid: int) -> bool:
+        return any(child.pid == pid for child in self._children)
+
+    def folders(self, pickled: bytes) -> list[str]:
+        """Those that still exist, and that the pickle names."""
+        self._forget_removed_folders()
+        return [path for path in self._folders if os.fsencode(os.path.basename(path)) in pickled]
+
+    def children(self) -> list[str]:
+        """Those that are running, each as its name and its pid."""
+        self._children = [child for child in self._children if child.is_running()]
+        running = []
+        for child in self._children:
+            with suppress(psutil.Error):
+                if child.status() != psutil.STATUS_ZOMBIE:
+                    running.append(f"{child.name()} (pid {child.pid})")
+        return running
+
+    def _forget_removed_folders(self) -> None:
+        self._folders = [*filter(os.path.isdir, self._folders)]
+
+
+_all: WeakKeyDictionary[global_random.Streams, Belongings] = WeakKeyDictionary()
+
+
+def of_running_instance() -> Belongings:
+    return _all.setdefault(global_random.running(), Belongings())
+
+
+def sandboxes_of(streams: global_random.Streams) -> list[Sandbox]:
+    return [*_all[streams].sandboxes] if streams in _all else []
+
+
+def install() -> None:
+    """Call before the env is imported. An audit hook would miss a spawned process, and its pid."""
+    own = of_running_instance
+    _after(tempfile, "mkdtemp", lambda path, *_: own().add_folder(path))
+    _after(subprocess.Popen, "__init__", _note_child)
+    _after(
+        multiprocessing.process.BaseProcess, "start", lambda _, child: own().add_child(child.pid)
+    )
+    _after(os, "forkpty", lambda made: own().add_child(made[0]))
+    for name in ("fork", "posix_spawn", "posix_spawnp"):
+        _after(os, name, lambda pid, *_: own().add_child(pid))
+
+
+def _note_child(_: None, child: "subprocess.Popen[Any]", *__: Any) -> None:
+    if not isinstance(child, JailProcess):
+        of_running_instance().add_child(child.pid)
+
+
+def _after(owner: Any, name: str, note: Callable[..., None]) -> None:
+    """`note` gets the function's result, and then its arguments."""
+    function = getattr(owner, name)
+
+    @wraps(function)
+    def noting(*args: Any, **kwargs: Any) -> Any:
+        note(result := function(*args, **kwargs), *args)
+        return result
+
+    rebinding.replace(owner, name, noting)

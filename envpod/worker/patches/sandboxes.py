@@ -1,0 +1,50 @@
+"""What a shard allows its envs' sandboxes."""
+
+import logging
+from pathlib import Path
+from time import monotonic
+
+from envpod import vitals as v
+from envpod.settings import Settings
+from envpod.worker.patches import global_random, owned_resources
+from envshard.fingerprint.own_code import OwnCode
+from envshard.sandbox import Sandbox, site
+
+log = logging.getLogger("envpod")
+
+
+class ShardSite(site.Site):
+    limits_are_ceilings = True
+
+    def __init__(self, settings: Settings, own_code: OwnCode) -> None:
+        self.images, self.hosts = settings.sandbox_images, settings.sandbox_hosts
+        self.memory, self.disk = settings.sandbox_memory, settings.sandbox_disk
+        self.has_image_folders, self._own_code = settings.is_from_a_script, own_code
+        self._warning: str | None = None
+        if settings.folder:
+            self.folder = Path(settings.folder).resolve()
+
+    def prove(self) -> None:
+        """Raises if this machine cannot make a sandbox."""
+        Sandbox().close()
+
+    def hidden(self) -> list[Path]:
+        return self._own_code.paths()
+
+    def adopt(self, sandbox: Sandbox) -> None:
+        owned_resources.of_running_instance().sandboxes.add(sandbox)
+
+    def excuse(self) -> None:
+        if (pulse := global_random.running().pulse) is not None:
+            pulse[v.EXCUSED] = monotonic()
+
+    def note_refusal(self, address: str) -> None:
+        self._warning = warning = (
+            f"a sandbox was refused the host {address[:300]!r}; if a task's tests need it, they "
+            "fail until it is in sandbox_hosts (--sandbox-hosts, spec.sandbox.hosts)"
+        )
+        log.warning("%s", warning)
+
+    def take_warning(self) -> str | None:
+        warning, self._warning = self._warning, None
+        return warning

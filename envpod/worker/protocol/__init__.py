@@ -1,0 +1,1 @@
+"""The shard's side of the stream: its clients, their slots and their turns."""

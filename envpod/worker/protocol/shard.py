@@ -1,0 +1,213 @@
+"""The shard's side of the protocol, with no I/O: who its clients are, and which slots they hold.
+
+Invariants:
+- A slot belongs to one client id and outlives that client's connection by the lease.
+- The slots in use never pass the capacity, and free ones go to the oldest waiting ticket first.
+"""
+
+import logging
+import sys
+from collections.abc import Callable
+from functools import partial
+from time import monotonic
+from typing import Any
+
+from envpod import vitals as v
+from envpod.worker.calls.counts import Counts
+from envpod.worker.calls.host import Host
+from envpod.worker.calls.instances import Instances
+from envpod.worker.calls.jobs import Client, Peer, Slot
+from envpod.worker.calls.runner import Runner
+from envpod.worker.calls.served import Served
+from envpod.worker.calls.stepper import Setup
+from envpod.worker.envs import adapting
+from envpod.worker.hosts.process.remote import RemoteRunner
+from envpod.worker.patches import torch_random
+from envpod.worker.protocol.capacity import Capacity
+from envpod.worker.protocol.scheduler import Turns
+from envshard.errors import ProtocolError
+from envshard.formats import values
+from envshard.protocol import GATEWAY_NAME
+from envshard.protocol import messages as m
+from envshard.sandbox import site
+
+log = logging.getLogger("envpod")
+
+_LAST_CHANCES = 3
+_EARLY_TURNS = 1000  # After each of these, and later only now and then, torch is looked at.
+
+
+class Shard:
+    def __init__(
+        self,
+        factory: adapting.Factory,
+        served: Served,
+        incarnation: str,
+        vitals: v.Vitals,
+        host: Host,
+        clock: Callable[[], float] = monotonic,
+    ) -> None:
+        self.host, self._served, settings = host, served, served.settings
+        self._settings, self._incarnation = settings, incarnation
+        self._vitals, self._clock = vitals, clock
+        self._instances = Instances(factory, settings, host)
+        self._clients: dict[str, Client] = {}
+        self._counts = Counts(vitals)
+        self._disowned: list[Any] = []  # Kept, so that their finalizers do not run.
+        first = self._instances.take(values.EMPTY_DICT, reuse=False)
+        host.run(first, first.describe_to(served))
+        host.discard(first)  # Some emulators allow only one instance, which must be a client's.
+        host.close()
+        if not served.description.may_overlap:
+            host.concurrency = 1
+        self.capacity = Capacity(settings, self._clients.values(), vitals, clock)
+        self.turns = Turns(host, self.capacity, self._counts, self.receive)
+        self._watches_torch = not (settings.is_isolated or settings.vectorized)
+        self._warned: dict[str, set[str]] = {}  # By a client's secret: what it was warned of.
+        self._early_turns = _EARLY_TURNS
+        if self._watches_torch and "torch" in sys.modules:
+            self.turns.after_each = self._after_an_early_turn
+
+    def receive(self, peer: Peer, requests: list[m.Request]) -> None:
+        """For a message that is no frame. Raises ProtocolError if the connection should end."""
+        replies: list[Any] = []
+        if peer.client is None:
+            if not requests or not isinstance(requests[0], m.Hello):
+                raise ProtocolError("a stream must begin with hello")
+            peer.client = self._greet(peer, requests[0], replies)
+            requests = requests[1:]
+        client = peer.client
+        for request in requests:
+            if isinstance(request, m.Asked):
+                replies += self.turns.ask(client, request)
+            else:
+                self._manage(client, request, replies)
+        self.turns.answer(client, replies)
+
+    def disconnect(self, peer: Peer, goodbye: bool) -> None:
+        client, peer.client = peer.client, None
+        if client and client.peer is peer:
+            client.peer = None
+            client.expires, client.chances = self._clock() + self._settings.lease, _LAST_CHANCES
+            self.capacity.on_disconnect(client)
+            if goodbye or not client.slots:
+                self._forget(client, abandoned=False)
+
+    def expire(self) -> None:
+        now = self._clock()
+        for client in list(self._clients.values()):
+            if client.peer is None and now >= client.expires:
+                # Its new connection may have waited, unread, behind one long env call.
+                client.chances -= 1
+                if client.chances < 0:
+                    log.warning("the lease of %r ran out, on %d slots", client.name, client.held)
+                    if client.name.startswith(GATEWAY_NAME):
+                        self._vitals[v.ABANDONED_BY_GATEWAYS] += client.held
+                    self._forget(client, abandoned=True)
+        self.capacity.expire()
+        self._instances.expire(now)
+        self._warn_of_torch()
+        if warning := site.current.take_warning():
+            self._warn_once("sandbox", warning)
+
+    def drain(self) -> None:
+        self.capacity.draining = True
+        for client in self._clients.values():
+            client.send(self.capacity.news(client))
+
+    def close(self) -> None:
+        self.drain()  # So that no client takes this for a crash, which would have closed nothing.
+        for client in list(self._clients.values()):
+            self._forget(client, abandoned=True)
+        self._instances.trim(0)
+        self.host.close()
+
+    def _after_an_early_turn(self) -> None:
+        self._warn_of_torch()
+        if self.capacity.used:
+            self._early_turns -= 1
+        if not self._early_turns:
+            self.turns.after_each = None
+
+    def _warn_of_torch(self) -> None:
+        if self._watches_torch and torch_random.watch.has_seen_use():
+            self._warn_once("torch", torch_random.WARNING)
+
+    def _warn_once(self, topic: str, warning: str) -> None:
+        for client in self._clients.values():
+            topics = self._warned.setdefault(client.secret, set())
+            if topic not in topics:
+                topics.add(topic)
+                client.send([m.Caution(warning)])
+
+    def _greet(self, peer: Peer, hello: m.Hello, replies: list[m.Item]) -> Client:
+        m.check_client(hello.version, hello.release)
+        client = self._clients.setdefault(hello.client, Client(hello.client))
+        former, client.peer, client.load = client.peer, peer, None
+        client.name, self.capacity.has_changed = hello.name, True
+        if former:
+            former.hang_up()
+        for number in client.slots.keys() - set(hello.slots):
+            self._close(client, number)
+        replies.append(self._served.welcome(self._incarnation, [*client.slots], self.host))
+        return client
+
+    def _manage(self, client: Client, request: m.Request, replies: list[m.Item]) -> None:
+        if isinstance(request, m.Open):
+            # Slot numbers only grow, so a repeated open cannot bring a closed slot back.
+            if request.slot > client.newest_slot and self.capacity.room(client) >= request.width:
+                self._open(client, request)
+            client.newest_slot = max(client.newest_slot, request.slot)
+            granted = request.slot in client.slots
+            if not granted:
+                client.load = None  # Its idea of the load was wrong.
+            replies.append(m.Opened(request.slot, granted))
+        elif isinstance(request, m.Close):
+            slot, confirm = client.slots.get(request.slot), isinstance(request, m.CloseAndConfirm)
+            if confirm and slot and not slot.runner.reusable:
+                slot.runner.instance.on_closed = partial(client.send, [m.Closed(request.slot)])
+            elif confirm:
+                replies.append(m.Closed(request.slot))
+            self._close(client, request.slot)
+        elif isinstance(request, m.Ownership):
+            if slot := client.slots.get(request.slot):
+                slot.runner.is_handed_over = request.is_replaced and not self._settings.replayable
+        elif isinstance(request, m.Lost):
+            self._vitals[v.LOST[request.cause]] += request.count
+        elif isinstance(request, m.Wait):
+            if count := max(request.count, request.backlog):
+                used = self.capacity.used, self._settings.slots
+                log.warning("%r waits for %d slots; %d of %d are in use", client.name, count, *used)
+            self.capacity.on_wait(client, request)
+        else:
+            raise ProtocolError("hello may only begin a stream")
+
+    def _open(self, client: Client, request: m.Open) -> None:
+        instance = self._instances.take(request.kwargs, request.reuse, request.width)
+        label = request.slot if request.index is None else request.index
+        setup = Setup(label, request.reuse, request.name, request.begun)
+        kind = RemoteRunner if self._settings.is_isolated else Runner
+        runner = kind(instance, self._counts, setup, self._served)
+        client.slots[request.slot] = Slot(request.slot, request.width, runner)
+        self.capacity.count(client, request.width)
+        self._instances.trim(self._settings.slots - self.capacity.used)
+
+    def _close(self, client: Client, number: int, abandoned: bool = False) -> None:
+        if slot := client.slots.pop(number, None):
+            slot.closed, runner = True, slot.runner
+            if runner.is_handed_over:  # Closing it would end what its copy now owns.
+                self._disowned.append(runner.instance.env)
+                runner.instance.env = None
+            is_whole = runner.instance.env is not None and not (abandoned or slot.in_call)
+            if is_whole and self._settings.reuse and runner.reusable and runner.instance.can_reuse:
+                self._instances.keep(runner.instance, self._clock())
+            else:
+                self._instances.discard(runner.instance)
+            self.capacity.count(client, -slot.width)
+
+    def _forget(self, client: Client, abandoned: bool) -> None:
+        for number in list(client.slots):
+            self._close(client, number, abandoned)
+        del self._clients[client.secret]
+        self._warned.pop(client.secret, None)
+        self.turns.forget(client)

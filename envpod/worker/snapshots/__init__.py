@@ -1,0 +1,1 @@
+"""Saves an instance so that another shard can go on with it."""

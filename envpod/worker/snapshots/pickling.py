@@ -1,0 +1,325 @@
+"""Pickles an env exactly, also where its own way of pickling loses state or cannot be loaded."""
+
+import copyreg
+import io
+import operator
+import pickle
+import random
+import shutil
+import sys
+import weakref
+from collections import Counter
+from collections.abc import Callable, Container, Iterator, Mapping
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from functools import lru_cache
+from tempfile import TemporaryDirectory
+from types import FunctionType, MethodType
+from typing import Any
+
+import cloudpickle
+import numpy as np
+from gymnasium.utils import EzPickle
+
+from envpod.worker.snapshots import unpickling
+from envpod.worker.snapshots.reducers import arrays, atari, constants, files
+from envshard.fingerprint.sources import SCRIPT
+from envshard.sandbox import Sandbox
+
+_MAX_PATH = 16
+
+_HOOKS = "__reduce_ex__", "__reduce__", "__getstate__"
+# How these pickle their objects says nothing about an env's folders and processes.
+_LIBRARIES = {"envpod", "envshard", "gymnasium", "numpy", "pandas", "pydantic", "scipy", "torch"}
+
+_sent_classes: dict[tuple[str, str], type] = {}
+_own_modules = {*SCRIPT}
+_sandboxes: ContextVar[list[Sandbox]] = ContextVar("sandboxes")
+
+
+@dataclass
+class Pickled:
+    data: bytes = b""
+    holds_code: bool = False  # As it must for a lambda.
+    holds_own_code: bool = False  # The env's, and not a library's.
+    has_own_hooks: bool = False  # Some object of the env says how it is pickled.
+    sandboxes: list[Sandbox] = field(default_factory=list)  # It has only their places in this list.
+
+
+def note_sent_classes() -> None:
+    """Call once `envshard.local`'s factory is loaded. Its classes from `__main__` can be found
+    only here, and a snapshot should name them, not carry their code."""
+    seen, unseen = set[type](), [object]
+    while unseen:
+        if (kind := unseen.pop()) not in seen:
+            seen.add(kind)
+            unseen += type.__subclasses__(kind)
+    hidden = [kind for kind in seen if not _can_be_imported(kind)]
+    names = Counter(map(_name, hidden))
+    _sent_classes.update({_name(kind): kind for kind in hidden if names[_name(kind)] == 1})
+
+
+def note_own_modules(names: set[str]) -> None:
+    _own_modules.update(names)
+    constants.note(
+        names & sys.modules.keys(),
+        (kind for kind in _sent_classes.values() if kind.__module__ in SCRIPT),
+    )
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, made: Pickled, hands_over: bool = False) -> None:
+        super().__init__(file := io.BytesIO(), pickle.HIGHEST_PROTOCOL)
+        self.arrays: list[Any] = []
+        self.sharing: arrays.Sharing | None = None
+        self.copied: Container[int] | None = ()  # The ids of constants to copy. None is all.
+        self.constants: dict[int, list[Any]] = {}  # By the id of each that it named: its parts.
+        self._made, self._hands_over, self._file = made, hands_over, file
+        self._storages: dict[tuple[int, Any], Any] = {}
+
+    def dumps(self, value: Any) -> bytes:
+        self.dump(value)
+        return self._file.getvalue()
+
+    def objects(self) -> Iterator[Any]:
+        return (each for _, each in self.memo.copy().values())
+
+    def entangled_constants(self) -> set[int]:
+        """Those of which the env also holds a mutable part. They are copied along with it."""
+        held = {*map(id, self.objects())} if self.constants else set()
+        return {key for key, parts in self.constants.items() if not held.isdisjoint(map(id, parts))}
+
+    def reducer_override(self, obj: Any) -> Any:
+        kind: Any = type(obj)
+        if isinstance(obj, type | FunctionType):
+            return self._reduce_code(obj)
+        if isinstance(obj, np.ndarray) and kind.__reduce__ is np.ndarray.__reduce__:
+            self.arrays.append(obj)
+            return self.sharing.reduce(obj) if self.sharing else NotImplemented
+        if kind is Sandbox:
+            if obj not in self._made.sandboxes:
+                self._made.sandboxes.append(obj)
+            return _sandbox, (self._made.sandboxes.index(obj),)
+        if _is_global_generator(obj):
+            return _global_generator, (isinstance(obj, random.Random),)
+        if kind is MethodType and _is_global_generator(obj.__self__):
+            return getattr, (obj.__self__, obj.__name__)
+        if (name := constants.name_of(obj)) and (reduced := self._reduce_constant(obj, name)):
+            return reduced
+        if kind is io.TextIOWrapper:
+            return files.reduce(obj)
+        if kind is TemporaryDirectory and self._hands_over:
+            return _temporary_directory, (vars(obj),)
+        if getattr(kind, "__getstate__", None) is EzPickle.__getstate__:  # EzPickle loses state.
+            return _reduce_atari(obj) if hasattr(obj, "ale") else _reduce_fields(obj)
+        self._made.has_own_hooks |= _has_own_hooks(kind)
+        # Loading asks an empty object for `__setstate__`, and such a wrapper then recurses.
+        if hasattr(kind, "__getattr__") and _is_pickled_by_default(kind):
+            return _reduce_fields(obj)
+        return self._reduce_foreign(obj, _name(kind))
+
+    def _reduce_code(self, obj: Any) -> Any:
+        if isinstance(obj, type) and _sent_classes.get(_name(obj)) is obj:
+            return _sent_class, _name(obj)
+        reduced = super().reducer_override(obj)
+        if reduced is not NotImplemented and obj.__module__ != "builtins":
+            self._made.holds_code = True
+            self._made.holds_own_code |= obj.__module__ in _own_modules
+        return reduced
+
+    def _reduce_foreign(self, obj: Any, name: tuple[str, str]) -> Any:
+        if isinstance(obj, np.void) and obj.base is not None:  # A record is a view of its table.
+            return operator.getitem, (np.asarray(obj), ())
+        if name[0].startswith("numpy.ma") and name[1] == "MaskedArray":
+            # A reduction has no keywords. These are its dtype, copy, subok and ndmin.
+            usual, keep_mask = (None, False, True, 0), True
+            return type(obj), (obj.data, obj.mask, *usual, obj.fill_value, keep_mask, obj.hardmask)
+        if name == ("torch.storage", "TypedStorage"):  # Each view of a tensor brings its own.
+            first = self._storages.setdefault((obj._cdata, obj.dtype), obj)
+            return NotImplemented if first is obj else (_same, (first,))
+        if name[0].partition(".")[0] == "pandas" and name[1] in ("DataFrame", "Series"):
+            # They share memory only until a write, which their copies would not know.
+            return obj.copy().__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+        return NotImplemented
+
+    def _reduce_constant(self, obj: Any, name: str) -> Any:
+        if self.copied is None or id(obj) in self.copied:
+            return None
+        apart = _Pickler(self._made)
+        apart.copied = None
+        if len(pickled := apart.dumps(obj)) > constants.MAX_BYTES:
+            constants.forget(obj)
+            return None
+        parts = (each for each in apart.objects() if not constants.name_of(each))
+        self.constants[id(obj)] = [each for each in parts if type(each).__hash__ is None]
+        return constants.restore, (name, pickled)
+
+
+class _UnhookedPickler(_Pickler):
+    def reducer_override(self, obj: Any) -> Any:
+        kind: Any = type(obj)
+        return (tuple, ()) if _has_own_hooks(kind) else super().reducer_override(obj)
+
+
+def dumps(value: Any, hands_over: bool = False) -> Pickled:
+    """With `hands_over`, the copy is to take the place of the original."""
+    first = _Pickler(made := Pickled(), hands_over)
+    made.data = first.dumps(value)
+    if entangled := first.entangled_constants():
+        first = _Pickler(made, hands_over)
+        first.copied = entangled
+        made.data = first.dumps(value)
+    if sharing := arrays.Sharing(first.arrays, first.objects):
+        second = _Pickler(made, hands_over)
+        second.sharing, second.copied = sharing, entangled
+        made.data = second.dumps(value)
+    return made
+
+
+def loads(data: bytes, sandboxes: list[Sandbox]) -> Any:
+    token = _sandboxes.set(sandboxes)
+    try:
+        return unpickling.loads(data)
+    finally:
+        _sandboxes.reset(token)
+
+
+def dumps_unhooked(value: Any) -> bytes:
+    """Without the objects that say how they are pickled. It is not for loading."""
+    return _UnhookedPickler(Pickled()).dumps(value)
+
+
+def find_unpicklable(env: Any) -> str:
+    def failure(value: Any) -> int:
+        try:
+            dumps(value)
+        except Exception:
+            return 1
+        return 0
+
+    return _follow(env, failure, 1)
+
+
+def find_largest(env: Any, size: int) -> str:
+    return _follow(env, lambda value: len(dumps(value).data), size // 2)
+
+
+def _follow(value: Any, weigh: Callable[[Any], int], enough: int) -> str:
+    """The path to the innermost part of the value for which `weigh` gives at least `enough`."""
+    path, seen = type(value).__name__, {id(value)}
+    for _ in range(_MAX_PATH):
+        fresh = ((name, part) for name, part in _parts(value) if id(part) not in seen)
+        if not (found := next(((n, part) for n, part in fresh if weigh(part) >= enough), None)):
+            break
+        name, part = found
+        # A wrapper is not the cause, so the path starts anew at what it wraps.
+        path = type(part).__name__ if name in (".env", ".inner", ".vector") else path + name
+        value = part
+        seen.add(id(part))
+    return path
+
+
+def _parts(value: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, Mapping):
+        yield from ((f"[{key!r:.40}]", part) for key, part in value.items())
+    elif isinstance(value, list | tuple):
+        yield from ((f"[{at}]", part) for at, part in enumerate(value[:1000]))
+    elif not isinstance(value, type | FunctionType):
+        fields = getattr(value, "__dict__", {})
+        hook: Any = type(value).__getstate__
+        if hook is not object.__getstate__ and hook is not EzPickle.__getstate__:
+            try:
+                state = value.__getstate__()
+            except Exception:
+                return
+            fields = state if isinstance(state, dict) else {}
+        yield from ((f".{name}", part) for name, part in fields.items())
+
+
+def _is_global_generator(value: Any) -> bool:
+    return value is vars(random)["_inst"] or value is vars(np.random.mtrand)["_rand"]
+
+
+def _name(kind: type) -> tuple[str, str]:
+    return str(getattr(kind, "__module__", "")), kind.__qualname__
+
+
+def _can_be_imported(kind: type) -> bool:
+    module, name = _name(kind)
+    if module in SCRIPT:  # Even in a fork of the trainer, cloudpickle would carry its code.
+        return False
+    is_python_class = "__module__" in vars(kind) and "." not in name
+    return not is_python_class or getattr(sys.modules.get(module), "__dict__", {}).get(name) is kind
+
+
+@lru_cache(maxsize=1024)
+def _has_own_hooks(kind: type) -> bool:
+    hooks = (getattr(kind, name) for name in _HOOKS)
+    packages = {str(h.__module__).partition(".")[0] for h in hooks if isinstance(h, FunctionType)}
+    return bool(packages - _LIBRARIES - sys.stdlib_module_names)
+
+
+def _is_pickled_by_default(kind: Any) -> bool:
+    if hasattr(kind, "__setstate__") or kind.__new__ is not object.__new__:
+        return False
+    has_slots = any(vars(base).get("__slots__") for base in kind.__mro__)
+    return not has_slots and all(getattr(kind, hook) is getattr(object, hook) for hook in _HOOKS)
+
+
+def _reduce_fields(obj: Any) -> Any:
+    return vars(copyreg)["__newobj__"], (type(obj),), vars(obj), None, None, _fill
+
+
+def _reduce_atari(env: Any) -> Any:
+    """The emulator does not pickle, so a new one is made and given the old one's state."""
+    fields = {name: value for name, value in vars(env).items() if name != "ale"}
+    emulator = env.clone_state(include_rng=True).serialize()
+    history = atari.history_of(env.ale)
+    arguments = type(env), env._ezpickle_args, env._ezpickle_kwargs
+    return _construct, arguments, (fields, emulator, history), None, None, _fill_atari
+
+
+# Snapshots refer to the functions below by name, so a move needs a row in unpickling.py.
+
+
+def _sent_class(module: str, name: str) -> type:
+    if (module, name) not in _sent_classes:
+        raise pickle.UnpicklingError(f"the env no longer has the class {module}.{name}")
+    return _sent_classes[module, name]
+
+
+def _sandbox(at: int) -> Sandbox:
+    return _sandboxes.get()[at]
+
+
+def _global_generator(is_python: bool) -> Any:
+    return vars(random)["_inst"] if is_python else vars(np.random.mtrand)["_rand"]
+
+
+def _fill(obj: Any, fields: dict[str, Any]) -> None:
+    vars(obj).update(fields)
+
+
+def _construct(kind: type, args: Any, kwargs: Any) -> Any:
+    return kind(*args, **kwargs)
+
+
+def _same(value: Any) -> Any:
+    return value
+
+
+def _temporary_directory(fields: dict[str, Any]) -> Any:
+    """A finalizer does not pickle, and the original's will never run."""
+    folder = object.__new__(TemporaryDirectory)
+    finalizer = weakref.finalize(folder, shutil.rmtree, fields["name"], ignore_errors=True)
+    _fill(folder, fields | {"_finalizer": finalizer})
+    return folder
+
+
+def _fill_atari(env: Any, state: tuple[Any, ...]) -> None:
+    fields, emulator, *history = state  # Those of release 0.3.0 have no history.
+    _fill(env, fields)
+    if any(history):
+        atari.catch_up(env.ale, history[0], emulator)
+    else:
+        env.restore_state(type(env.clone_state())(emulator))

@@ -1,0 +1,86 @@
+"""Keeps an env's constants themselves, so that `self.tile is GRASS` holds in a copy too.
+
+A constant is a small object that the env's own modules or classes hold, directly or in their lists,
+dicts and objects.
+"""
+
+import sys
+from collections import deque
+from collections.abc import Iterable, Iterator
+from enum import Enum
+from types import FunctionType, SimpleNamespace
+from typing import Any
+
+from envpod.worker.snapshots import unpickling
+from envshard.fingerprint import objects
+
+MAX_BYTES = 2**12  # A larger object is data, and is copied.
+
+_MAX_SEARCHED = 2**14  # Of the objects that one module or class holds, the nearest first.
+_HEAP_TYPE = 1 << 9  # The flag of a class that Python code has defined.
+
+_constants: dict[str, Any] = {}
+_names: dict[int, str] = {}  # By the constant's id.
+
+
+def note(modules: Iterable[str], classes: Iterable[type]) -> None:
+    """`classes` are those that lie in no module of this process."""
+    spaces = {name: vars(sys.modules[name]) for name in sorted(modules)}
+    own = [
+        each
+        for module, space in spaces.items()
+        for each in space.values()
+        if issubclass(type(each), type) and vars(each).get("__module__") == module
+    ]
+    for kind in classes:
+        own.append(kind)
+        for method in vars(kind).values():
+            if isinstance(method, FunctionType) and method.__module__ == kind.__module__:
+                spaces[kind.__module__] = method.__globals__
+    spaces |= {f"{kind.__module__}:{kind.__qualname__}": dict(vars(kind)) for kind in own}
+    for prefix, space in spaces.items():
+        for name, value in _search(prefix, space):
+            _constants[name] = value
+            _names.setdefault(id(value), name)
+
+
+def name_of(value: Any) -> str | None:
+    return _names.get(id(value))
+
+
+def forget(value: Any) -> None:
+    _names.pop(id(value), None)
+
+
+def restore(name: str, pickled: bytes) -> Any:
+    """The pickle is for a shard on which that name holds something else."""
+    saved, here = unpickling.loads(pickled), _constants.get(name)
+    return here if objects.of(saved) == objects.of(here) else saved
+
+
+def _search(prefix: str, space: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    waiting = deque((f"{prefix}.{k}", v) for k, v in space.items() if not str(k).startswith("__"))
+    for _ in range(_MAX_SEARCHED):
+        if not waiting:
+            return
+        name, value = waiting.popleft()
+        parts = value
+        if _may_be_constant(type(value)):
+            yield name, value
+            parts = vars(value) if type(value).__dictoffset__ else None
+        if type(parts) in (list, tuple, dict) and len(waiting) + len(parts) < _MAX_SEARCHED:
+            items = parts.items() if type(parts) is dict else enumerate(parts)
+            for at, (key, part) in enumerate(items):
+                waiting.append((f"{name}[{key if type(key) is str else at}]", part))
+                if _may_be_constant(type(key)):
+                    waiting.append((f"{name}.keys[{at}]", key))
+
+
+def _may_be_constant(kind: Any) -> bool:
+    """A class that says how it is pickled, as a logger's does, is left to that."""
+    if kind in (object, SimpleNamespace):
+        return True
+    if not kind.__flags__ & _HEAP_TYPE or issubclass(kind, type | Enum):
+        return False
+    hooks = "__reduce__", "__reduce_ex__", "__getstate__"
+    return all(getattr(kind, name) is getattr(object, name) for name in hooks)

@@ -1,0 +1,193 @@
+"""Decides what a copy of an instance carries, and when there can be no exact one.
+
+Recoveries, moves, forks, groups and checkpoints all get their snapshots here. A snapshot is signed,
+and the signature is checked before anything is unpickled.
+"""
+
+import hmac
+import os
+import sys
+import zlib
+from collections.abc import Iterable
+
+import msgspec
+
+from envpod.settings import Settings
+from envpod.worker.envs.libraries.base import Env
+from envpod.worker.patches import owned_resources
+from envpod.worker.snapshots import pickling
+from envshard.errors import SandboxError
+from envshard.formats import blobs, values
+from envshard.formats.descriptions import Code
+from envshard.protocol import messages as m
+from envshard.sandbox import Sandbox, box
+
+MAX_BYTES = 32 * 2**20
+
+_COMPRESSED_FROM = 2**16
+_SIGNATURE_BYTES = 32
+_PYTHON = "{}.{}".format(*sys.version_info)
+
+
+class SnapshotError(Exception):
+    """An env cannot be saved, or a snapshot cannot be loaded."""
+
+    setting = "snapshots"
+
+
+class Unshareable(SnapshotError):
+    """The instance owns something that a copy would share with it, or would lack."""
+
+    @classmethod
+    def owning(cls, thing: str, is_replayable: bool) -> "Unshareable":
+        way_out = "say how to save it and make it again, in __getstate__ and __setstate__"
+        if is_replayable:
+            way_out += ', or use snapshots="never", with which a replay makes each copy its own'
+        return cls(f"it owns {thing}, which is not in its pickle; {way_out}")
+
+
+class Progress(msgspec.Struct, array_like=True):
+    """What a slot holds beside its env. Checkpoints store it, so it only gains fields."""
+
+    streams: bytes
+    checksum: int
+    count: int
+    is_reusable: bool = False
+    tally: tuple[int, float, bool] = 0, 0.0, False  # The episode's, for the metrics.
+
+
+class _Snapshot(msgspec.Struct, array_like=True):
+    """It only gains fields too."""
+
+    code: str | None
+    holds_code: bool  # Some of the env's own.
+    is_compressed: bool
+    pickled: bytes
+    state: Progress
+    fingerprint: str | None = None
+    python: str | None = None  # Set if it holds any bytecode.
+    folders: list[str] = []  # Those that go to the copy of an env that is not replayable.
+    sandboxes: list[tuple[box.Spec, bytes]] = []  # Each with the digest of its root blob.
+    blobs: list[bytes] = []  # Only in the checkpoints of a 0.3.0 client on a 0.4.0 shard.
+
+
+class Blobs:
+    """The blobs of one slot's sandboxes, between its env and its client."""
+
+    def __init__(self, arriving: Iterable[bytes] = ()) -> None:
+        self.known: set[bytes] = set()  # The digests of those that the client holds.
+        self.arriving: dict[bytes, bytes] = {}  # For the snapshot that is about to be loaded.
+        self.receive(arriving)
+
+    def receive(self, arriving: Iterable[bytes]) -> None:
+        self.arriving |= {blobs.digest_of(each): each for each in arriving}
+
+
+class Snapshots:
+    def __init__(self, settings: Settings, code: Code) -> None:
+        self._key, self._env = settings.snapshot_key.encode(), settings.env
+        self._kwargs, self._code = values.encode_sorted(settings.kwargs), code
+        self._hands_over, self._is_isolated = not settings.replayable, settings.is_isolated
+
+    def take(
+        self, env: Env, kwargs: bytes, state: Progress, held: Blobs, explain: bool = True
+    ) -> m.Snapshot:
+        """`kwargs` are the client's. With `explain`, an error names the attribute (slow)."""
+        try:
+            made = pickling.dumps(env, self._hands_over)
+        except Exception as error:
+            path = pickling.find_unpicklable(env) if explain else "the env"
+            raise SnapshotError(
+                f"{path} cannot be pickled ({error}); leave it out in __getstate__"
+            ) from error
+        folders, pickled = self._check_belongings(env, made), made.data
+        if is_compressed := len(pickled) >= _COMPRESSED_FROM:
+            pickled = zlib.compress(pickled, 1)
+        if len(pickled) > MAX_BYTES:
+            path = pickling.find_largest(env, len(made.data)) if explain else "the env"
+            raise SnapshotError(
+                f"it takes {len(pickled) / 2**20:.0f} MiB, over the limit of 32, and most of that "
+                f"is {path}; leave it out in __getstate__"
+            )
+        snapshot = _Snapshot(self._code.package, made.holds_own_code, is_compressed, pickled, state)
+        snapshot.fingerprint, snapshot.folders = self._code.whole, folders
+        snapshot.python = _PYTHON if made.holds_code else None
+        snapshot.sandboxes, fresh = _save_sandboxes(made.sandboxes, held)
+        roots = [root for _, root in snapshot.sandboxes if root]
+        body = msgspec.msgpack.encode(snapshot)
+        return m.Snapshot(self._sign(body, kwargs) + body, state.count, None, roots, fresh)
+
+    def load(self, data: bytes, kwargs: bytes, held: Blobs) -> tuple[Env, Progress]:
+        signature, body = data[:_SIGNATURE_BYTES], data[_SIGNATURE_BYTES:]
+        if not hmac.compare_digest(signature, self._sign(body, kwargs)):
+            raise SnapshotError(
+                "the snapshot does not have this shard's signature: it was altered, is of another "
+                "env or kwargs, or was signed with another key (ENVSHARD_SNAPSHOT_KEY; a set "
+                "that is made anew gets a new one, unless it has a snapshotKeySecret)"
+            )
+        snapshot = msgspec.msgpack.decode(body, type=_Snapshot)
+        self._check_code(snapshot)
+        for folder in snapshot.folders:
+            if not os.path.isdir(folder):
+                raise Unshareable.owning(f"the temporary folder {folder} on another shard", False)
+            owned_resources.of_running_instance().add_folder(folder)
+        pickled = zlib.decompress(snapshot.pickled) if snapshot.is_compressed else snapshot.pickled
+        return pickling.loads(pickled, _restore_sandboxes(snapshot, held)), snapshot.state
+
+    def _check_belongings(self, env: Env, made: pickling.Pickled) -> list[str]:
+        """Returns the folders that go with the env. An env that says how it pickles is trusted."""
+        own = owned_resources.of_running_instance()
+        if (children := own.children()) and not made.has_own_hooks:
+            raise Unshareable.owning(f"the running process {children[0]}", not self._hands_over)
+        if (folders := own.folders(made.data)) and made.has_own_hooks:
+            folders = own.folders(pickling.dumps_unhooked(env))
+        # An isolated instance's folders go with its process.
+        if folders and (self._is_isolated or not self._hands_over):
+            raise Unshareable.owning(f"the temporary folder {folders[0]}", not self._hands_over)
+        return folders
+
+    def _check_code(self, snapshot: _Snapshot) -> None:
+        theirs = Code(snapshot.code, snapshot.fingerprint)
+        if snapshot.holds_code and not theirs.matches(self._code):
+            old, new = theirs.names_beside(self._code)
+        elif snapshot.python not in (None, _PYTHON):
+            old, new = f"for Python {snapshot.python}", f"Python {_PYTHON}"
+        else:
+            return
+        raise SnapshotError(
+            f"the snapshot holds a lambda or a local class of the code {old}, and this shard has "
+            f"{new}; define those at the top of a module"
+        )
+
+    def _sign(self, body: bytes, kwargs: bytes) -> bytes:
+        subject = msgspec.msgpack.encode(["envshard snapshot 1", self._env, self._kwargs, kwargs])
+        return hmac.digest(self._key, subject + body, "sha256")
+
+
+def _save_sandboxes(
+    sandboxes: list[Sandbox], held: Blobs
+) -> tuple[list[tuple[box.Spec, bytes]], list[bytes]]:
+    """Returns what the snapshot says of each, and the blobs that the client lacks."""
+    described, digests, fresh = [], set[bytes](), dict[bytes, bytes]()
+    for sandbox in sandboxes:
+        room = blobs.MAX_FRESH_BYTES - sum(map(len, fresh.values()))
+        try:
+            spec, saved = box.save(sandbox, held.known, room)
+        except SandboxError as error:
+            raise Unshareable(str(error)) from None
+        described.append((spec, saved.root))
+        digests |= saved.digests
+        fresh |= saved.fresh
+    held.known = digests
+    return described, [*fresh.values()]
+
+
+def _restore_sandboxes(snapshot: _Snapshot, held: Blobs) -> list[Sandbox]:
+    """Blobs are found by their hashes, so the signature of the roots covers them all."""
+    held.receive(snapshot.blobs)
+    stored, held.arriving = held.arriving, {}
+    held.known = set() if snapshot.blobs else set(stored)
+    try:
+        return [box.restore(spec, root, stored) for spec, root in snapshot.sandboxes]
+    except KeyError:
+        raise SnapshotError("the snapshot lacks some of its sandbox's files") from None

@@ -1,0 +1,94 @@
+"""Holds the blobs of a pool's snapshots: each once, and for as long as some snapshot needs it."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from typing import Protocol
+from weakref import WeakValueDictionary
+
+from envshard.errors import ProtocolError
+from envshard.formats import blobs
+
+_ON_DISK_FROM = 2**12
+
+
+class Shelf(Protocol):
+    """Where large blobs are put, out of memory."""
+
+    def put(self, data: bytes) -> int:
+        """Returns where it is."""
+
+    def get(self, at: int, size: int) -> bytes: ...
+
+    def free(self, at: int, size: int) -> None: ...
+
+
+class Blob:
+    """It keeps its children alive."""
+
+    __slots__ = ("__weakref__", "_shelf", "_where", "children", "digest", "size")
+
+    def __init__(self, digest: bytes, data: bytes, children: list["Blob"], shelf: Shelf) -> None:
+        self.digest, self.size, self.children, self._shelf = digest, len(data), children, shelf
+        self._where: bytes | int = data
+        if len(data) >= _ON_DISK_FROM:
+            with suppress(OSError):  # Then it stays in memory.
+                self._where = shelf.put(data)
+
+    def read(self) -> bytes:
+        where = self._where
+        return self._shelf.get(where, self.size) if isinstance(where, int) else where
+
+    def __del__(self) -> None:
+        if isinstance(self._where, int):
+            self._shelf.free(self._where, self.size)
+
+
+Roots = tuple[Blob, ...]
+
+
+class Store:
+    def __init__(self, shelf: Shelf) -> None:
+        self._blobs: WeakValueDictionary[bytes, Blob] = WeakValueDictionary()
+        self._shelf = shelf
+
+    def add(self, fresh: Iterable[bytes], roots: Iterable[bytes]) -> Roots:
+        """Each blob must come after its children. Only what the roots lead to is kept."""
+        added = []  # The store holds blobs weakly, and these have no root yet.
+        for data in fresh:
+            if (blob := self._blobs.get(digest := blobs.digest_of(data))) is None:
+                children = [*self.find(blobs.decode(data).children)]
+                blob = self._blobs[digest] = Blob(digest, data, children, self._shelf)
+            added.append(blob)
+        return self.find(roots)
+
+    def find(self, digests: Iterable[bytes]) -> Roots:
+        try:
+            return tuple(self._blobs[digest] for digest in digests)
+        except KeyError:
+            raise ProtocolError("a snapshot names a blob that has not come") from None
+
+
+def walk(roots: Iterable[Blob]) -> Iterator[Blob]:
+    """All that they lead to, each once and after its children."""
+    seen: set[bytes] = set()
+    unseen = [(root, False) for root in roots]
+    while unseen:
+        blob, is_due = unseen.pop()
+        if is_due:
+            yield blob
+        elif blob.digest not in seen:
+            seen.add(blob.digest)
+            unseen += [(blob, True), *((child, False) for child in blob.children)]
+
+
+def in_pieces(roots: Roots, piece_bytes: int) -> list[list[Blob]]:
+    """There is always one, if only an empty one."""
+    pieces: list[list[Blob]] = [[]]
+    size = 0
+    for blob in walk(roots):
+        if size > piece_bytes:
+            pieces.append([])
+            size = 0
+        pieces[-1].append(blob)
+        size += blob.size
+    return pieces

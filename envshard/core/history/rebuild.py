@@ -1,0 +1,119 @@
+"""Replays a journal on a new home, in chunks, and checks each episode as it ends."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator
+from enum import Enum
+from itertools import takewhile
+
+from envshard.core.history.journal import Load, Run, size_of
+from envshard.formats import columns
+from envshard.formats.entries import Call, Reset
+from envshard.protocol import messages as m
+
+_FIRST_CHUNK = 64
+_CHUNK_BYTES = 2**20
+_CHECK = "`envshard check` says which setting recovers this env"
+_WITHOUT_SNAPSHOTS = (
+    'state that outlives a reset, as an EpisodicLife wrapper has, needs snapshots="periodic", '
+    f'and a Sandbox snapshots="step"; {_CHECK}'
+)
+_WITH_SNAPSHOTS = f"the env is not deterministic, or its pickle leaves state out; {_CHECK}"
+
+
+class Reason(Enum):
+    FRESH = "made afresh"  # No episode is carried over, only `set_attr` and `call`.
+    FORK = "forked"
+    RESTORE = "restored"
+    RECOVERY = "replayed"
+    MOVE = "moved"
+
+    @property
+    def is_copy(self) -> bool:
+        return self in (Reason.FORK, Reason.RESTORE)
+
+
+class Rebuild:
+    def __init__(self, reason: Reason, runs: Iterable[Run], snapshot_problem: str = "") -> None:
+        """`snapshot_problem` is why the runs are replayed in place of a snapshot."""
+        self.reason, self.snapshot_problem = reason, snapshot_problem
+        self._runs = deque(runs)
+        self.entries = sum(run.count for run in self._runs)
+        self.failed_calls: set[str] = set()
+        self._chunk = _FIRST_CHUNK
+        self._next: list[m.ReplayEntry] = []  # Taken from the run, and not yet replayed.
+        self._remedy = _WITHOUT_SNAPSHOTS
+        entries = self._runs[0].entries if self._runs else []
+        loads = [*takewhile(lambda entry: isinstance(entry, Load), entries)]
+        self.blobs = tuple(blob for load in loads for blob in load.blobs)
+        if loads:
+            self._remedy = _WITH_SNAPSHOTS
+        self._begin_run()
+
+    @property
+    def is_loading(self) -> bool:
+        """Whether its latest request was to load a snapshot."""
+        return m.LoadSnapshot in map(type, self._next[:1])
+
+    def next_request(self) -> m.Replay | None:
+        """None when all has been replayed."""
+        if not self._runs:
+            return None
+        size = sum(map(_size, self._next))
+        while len(self._next) < self._chunk and size < _CHUNK_BYTES:
+            if (entry := next(self._unread, None)) is None:
+                break
+            self._next.append(entry)
+            size += _size(entry)
+            if isinstance(entry, m.LoadSnapshot):  # A snapshot ends its request.
+                break
+        # An entry may be nearly as large as a message, and then it must travel alone.
+        too_large = size > _CHUNK_BYTES and len(self._next) > 1
+        entries = self._next[: -1 if too_large else None]
+        # A call that may fail travels alone, so that it is known which one did.
+        doubtful = next((at for at, each in enumerate(entries) if self._may_fail(each)), None)
+        return m.Replay(0, 0, False, entries if doubtful is None else entries[: doubtful or 1])
+
+    def check(self, reply: m.SlotReply) -> str | None:
+        """Take in the reply. Returns what went wrong, if anything."""
+        has_raised = isinstance(reply, m.Failed) and reply.kind in ("raised", "attribute")
+        if has_raised and isinstance(call := self._next[0], Call) and self._may_fail(call):
+            self.failed_calls.add(call.name)
+            reply = m.Replayed(reply.slot, reply.seq, 1, 0)
+        if not isinstance(reply, m.Replayed):
+            what = "its snapshot could not be loaded" if self.is_loading else "its replay failed"
+            return f"{what}: {getattr(reply, 'message', reply)}"
+        del self._next[: reply.count]
+        self._left -= reply.count
+        self._chunk = 2 * reply.count + 1  # The shard stops at the end of its turn.
+        if self._left <= 0:
+            run = self._runs.popleft()
+            self._begin_run()
+            if run.checksum is not None and run.checksum != reply.checksum:
+                which = "previous" if self._runs else "current"
+                return f"a replay of its {which} episode gave other results ({self._remedy})"
+        return None
+
+    def _may_fail(self, entry: m.ReplayEntry) -> bool:
+        """A method that was called in an episode that is no longer kept may need that episode's
+        steps, as a `mean_score` would."""
+        is_method = isinstance(entry, Call) and entry.name != "set_wrapper_attr"
+        return is_method and self._runs[0].is_prologue
+
+    def _begin_run(self) -> None:
+        run = self._runs[0] if self._runs else Run()
+        self._unread, self._left = _one_by_one(run), run.count
+        self._next = []
+
+
+def _one_by_one(run: Run) -> Iterator[m.ReplayEntry]:
+    for entry in run.entries:
+        if isinstance(entry, Load):
+            yield m.LoadSnapshot(entry.snapshot, [blob.read() for blob in entry.blobs])
+        elif isinstance(entry, Reset | Call):
+            yield entry
+        else:
+            yield from columns.encoded(entry)
+
+
+def _size(entry: m.ReplayEntry) -> int:
+    return len(entry) if isinstance(entry, bytes) else size_of(entry)

@@ -1,0 +1,141 @@
+"""A slot's way into a new home: the grant, the replay of its journal, and the check of that."""
+
+import logging
+
+from envshard.core.history.journal import Run
+from envshard.core.history.rebuild import Reason, Rebuild
+from envshard.core.shards.link import Link
+from envshard.core.shards.versions import Versions
+from envshard.core.slots import outcomes
+from envshard.core.slots.instances import enter
+from envshard.core.slots.slots import Slots
+from envshard.core.slots.state import Claim, Home, Nowhere, Placing, Replaying, Slot
+from envshard.core.steps import notes
+from envshard.core.steps.blocks import Request
+from envshard.errors import EpisodeLost
+from envshard.protocol import messages as m
+
+log = logging.getLogger("envshard")
+
+
+def on_opened(slots: Slots, versions: Versions, link: Link, reply: m.Opened) -> None:
+    home = slots.placement.homes.get(reply.slot)
+    if not (home and home.link is link and home.opening):
+        return
+    assert isinstance(home.slot.state, Placing)
+    claim = home.slot.state.claim
+    if not reply.granted:
+        refused(slots, claim)
+        return
+    slots.warn(versions.adopt(link))
+    home.opening = None
+    claim.unconfirmed -= 1
+    if claim.unconfirmed:
+        return
+    for granted in claim.homes:
+        slot, placing = granted.slot, granted.slot.state
+        assert isinstance(placing, Placing)
+        if placing.rebuild:
+            replay(slots, slot, Replaying(granted, placing.rebuild, placing.former))
+        else:
+            _settle(slot, granted)
+            slots.arrived.append(slot)
+
+
+def become_copy(slots: Slots, slot: Slot) -> None:
+    """For a slot that has been asked nothing, and has just been given another's journal."""
+    if isinstance(home := slot.state, Home):
+        replay(slots, slot, Replaying(home, Rebuild(Reason.FORK, slot.journal.replay()), None))
+    else:
+        slots.homes.evict(slot)
+        slots.find_home(slot, Reason.FORK)
+
+
+def refused(slots: Slots, claim: Claim) -> None:
+    if not claim.optional:
+        slots.placement.retry(claim)
+        return
+    for slot in slots.placement.cancel(claim):
+        assert isinstance(slot.state, Placing) and slot.state.former
+        enter(slot, slot.state.former)
+        slots.proceed(slot)
+
+
+def replay(slots: Slots, slot: Slot, state: Replaying) -> None:
+    home, rebuild = state.home, state.rebuild
+    if item := rebuild.next_request():
+        enter(slot, state)
+        if isinstance(item.entries[0], m.LoadSnapshot) and home.link.snapshots == "never":
+            problem = f"{home.link.name} has no snapshots on"
+            replay_failed(slots, slot, state, problem)
+        else:
+            slots.homes.send(Request(item), home)
+        return
+    if state.former:
+        slots.homes.close(state.former, disowns=True)
+    if calls := sorted(rebuild.failed_calls):
+        slots.warn(
+            f"{slot} was rebuilt without its calls of {calls} in earlier episodes, which now "
+            'raise; put them in `read_only` if they change nothing, or use snapshots="periodic"'
+        )
+    if rebuild.reason is Reason.FRESH and slot.journal.lacks_calls:
+        slots.warn(f"the fresh env of {slot} has had only the last call of each of its methods")
+    if rebuild.snapshot_problem:
+        slot.journal.forget_snapshots()
+        if slot.journal.lacks_episodes:
+            slots.warn(
+                f"{slot} was replayed, so any state that outlives a reset starts again: "
+                f"{rebuild.snapshot_problem}"
+            )
+    if rebuild.reason in (Reason.RECOVERY, Reason.MOVE):
+        if rebuild.reason is Reason.RECOVERY:
+            slots.stats.replayed += 1
+        else:
+            slots.stats.moved += 1
+        message = "%s was %s from %s to %s: %d journal entries checked"
+        names = slot.shard_name, home.link.name
+        log.info(message, slot, rebuild.reason.value, *names, rebuild.entries)
+    home.blobs = rebuild.blobs
+    _settle(slot, home)
+    slots.proceed(slot)
+
+
+def _settle(slot: Slot, home: Home) -> None:
+    enter(slot, home)
+    slot.shard_name = home.link.name
+    if slot.holder.tape:
+        slot.holder.tape.note(slot.index, notes.Placed(home.link.name, home.link.code))
+
+
+def replay_failed(slots: Slots, slot: Slot, state: Replaying, problem: str) -> None:
+    """A snapshot that cannot be loaded is done without, if the journal allows."""
+    rebuild = state.rebuild
+    runs = slot.journal.replay_without_snapshot() if rebuild.is_loading else None
+    if runs is None or rebuild.reason is Reason.MOVE:  # A slot that can stay loses nothing.
+        rebuild_failed(slots, slot, state, problem)
+    else:
+        state.rebuild = Rebuild(rebuild.reason, runs, problem)
+        replay(slots, slot, state)
+
+
+def rebuild_failed(slots: Slots, slot: Slot, state: Replaying, problem: str) -> None:
+    slots.homes.close(state.home, disowns=state.former is not None)
+    enter(slot, state.former or Nowhere.HOMELESS)
+    reason = state.rebuild.reason
+    if state.rebuild.snapshot_problem:
+        problem = f"{state.rebuild.snapshot_problem}; without that snapshot, {problem}"
+    if reason is Reason.MOVE and slot.journal.runs:
+        slot.pinned = True
+        log.warning("%s stays on %s: %s", slot, slot.shard_name, problem)
+    elif reason is Reason.RECOVERY:
+        slots.lose(slot, f"{slot.shard_name} lost its env, and {problem}")
+    elif reason.is_copy:
+        what = "fork" if reason is Reason.FORK else f"restored {slot}"
+        error = EpisodeLost(f"the {what} is not exact: {problem}", **outcomes.evidence(slot))
+        slot.journal.forget_episodes()
+        outcomes.answer(slot, error)
+    else:
+        slots.warn(f"the fresh env of {slot} lacks its earlier set_attr and call: {problem}")
+        slot.journal.prologue, slot.journal.lacks_calls = Run(), False
+    slot.suspicion = None
+    slots.proceed(slot)

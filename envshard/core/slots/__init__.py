@@ -1,0 +1,1 @@
+"""Where each slot lives, and what it does next."""

@@ -1,0 +1,127 @@
+"""What the core knows of slots: who holds them, where they live, and what they have been asked.
+
+A slot's `state` says where it lives, and only `Slots` and its parts change it:
+
+    HOMELESS -> Placing -> Replaying -> Home -> CLOSED
+
+A new slot has nothing to replay, so it goes from `Placing` straight to its `Home`. A move goes from
+the `Home` to `Placing` again, by way of `Saving` if the shard takes snapshots, and keeps the former
+home until the new one has been checked.
+
+A caller's request has one owner at a time: the slot while it waits, and a `Block` while in flight.
+"""
+
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from operator import attrgetter
+
+from envshard.core.history.blobs import Roots
+from envshard.core.history.journal import Journal
+from envshard.core.history.rebuild import Rebuild
+from envshard.core.shards.link import Link
+from envshard.core.slots.blame import Suspicion
+from envshard.core.steps.blocks import Block, Holder, Request
+from envshard.errors import EpisodeLost
+from envshard.protocol import messages as m
+
+_width = attrgetter("width")
+
+
+class Kind(Enum):
+    VECTOR = "env"  # Lives through many episodes, on an instance of its own.
+    SHARE = "share"  # The same, for a native vector env that serves several rows of a vector.
+    EPISODE = "episode"  # Lives for one, on an instance that is reused.
+
+
+@dataclass(slots=True, eq=False)
+class Home:
+    """A slot's instance on one worker. Its number is never reused, so late replies find nothing."""
+
+    link: Link
+    number: int
+    slot: "Slot"
+    opening: m.Open | None  # None once the shard has granted the slot.
+    block: Block | None = None  # The last that it was in, and its row there.
+    row: int = 0
+    blobs: Roots = ()  # Of the last snapshot that it gave or loaded, which it will not send again.
+
+    @property
+    def flight(self) -> Block | None:
+        """The block of the request that it has been sent, and has not answered."""
+        return self.block if self.block and self.block.owes(self.row) else None
+
+
+@dataclass(slots=True, eq=False)
+class Claim:
+    """Asks for a home for each of its slots. Either all of them get a home, or none does."""
+
+    slots: list["Slot"]
+    since: float
+    timeout: float
+    urgent: bool = False  # For an episode under way, which goes ahead of new ones.
+    optional: bool = False  # For a move, which is given up instead of waiting.
+    homes: list[Home] = field(default_factory=list)
+    unconfirmed: int = 0
+    ticket: float | None = None
+
+    @property
+    def width(self) -> int:
+        return sum(map(_width, self.slots))
+
+
+class Nowhere(Enum):
+    HOMELESS = auto()
+    CLOSED = auto()
+
+
+@dataclass(slots=True)
+class Placing:
+    claim: Claim
+    rebuild: Rebuild | None = None
+    former: Home | None = None
+
+
+@dataclass(slots=True)
+class Replaying:
+    home: Home
+    rebuild: Rebuild
+    former: Home | None
+
+
+@dataclass(slots=True)
+class Saving:
+    home: Home
+
+
+State = Nowhere | Placing | Replaying | Home | Saving
+
+
+@dataclass(slots=True, eq=False)
+class Slot:
+    holder: Holder
+    index: int
+    kwargs: bytes
+    width: int = 1  # How many of a shard's slots it takes: one for each row that it serves.
+    name: str = ""  # The id of its first episode. A share has none, since its rows have their own.
+    state: State = Nowhere.HOMELESS
+    request: Request | None = None  # The caller's, while it is not in flight.
+    shard_name: str | None = None
+    conversion: str | None = None  # What became of a value of its kwargs on the way, if anything.
+    pinned: bool = False  # A rebuild failed its check, so the slot is not moved by choice again.
+    loss: EpisodeLost | None = None  # Not yet reported.
+    suspicion: Suspicion | None = None  # Set if its request may be what ends workers.
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether its caller waits for an answer."""
+        return bool(self.request or (isinstance(self.state, Home) and self.state.flight))
+
+    @property
+    def journal(self) -> Journal:
+        """First moves the logged steps into the journals, which is too slow to do at every step."""
+        self.holder.log.cut()
+        journal: Journal = self.holder.log.journals[self.index]
+        return journal
+
+    def __str__(self) -> str:
+        return f"{self.holder.kind.value} {self.index}"

@@ -1,0 +1,1 @@
+"""The data plane, which steps blocks of slots and knows nothing of recovery."""

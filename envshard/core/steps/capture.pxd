@@ -1,0 +1,46 @@
+cimport cython
+from libc.stdint cimport int64_t
+
+from envshard.core.steps.rounds cimport Rounds
+from envshard.protocol.frames cimport Frame
+from envshard.formats.layouts cimport Layout
+from envshard.formats.packing cimport Buffer, Places
+from envshard.protocol.request_frames cimport RequestFrame
+
+cdef Layout EMPTY_DICT, NO_LAYOUT
+
+@cython.final
+cdef class Spool:
+    cdef readonly list parts, firsts
+    cdef readonly int64_t size
+    cdef int64_t _rows, _first
+    cdef Layout _layout
+    cdef Buffer _records
+    cdef list _loose
+
+    cdef add_records(self, Layout layout, Buffer data, Py_ssize_t at, Py_ssize_t count, bint keep)
+    cdef add_loose(self, list loose)
+    @cython.locals(records=Buffer, layout=Layout)
+    cpdef close(self, Layout next_layout)
+
+@cython.final
+cdef class Reel:
+    cdef readonly Rounds rounds
+    cdef readonly Spool observations, infos
+    cdef readonly Buffer times
+    cdef readonly dict finals, odd_scores
+    cdef readonly list notes
+
+@cython.final
+cdef class Tape:
+    cdef public Reel reel
+    cdef public bint is_native, keeps_large
+    cdef object _lock
+    cdef dict _in_use
+
+    @cython.locals(reel=Reel)
+    cdef append(self, RequestFrame request, Buffer indices, Places places, list rows, Frame reply)
+    @cython.locals(reel=Reel)
+    cpdef note(self, object index, object note)
+    @cython.locals(first=int64_t, data=Buffer, count=int64_t, keep=bint, layout=Layout)
+    cdef _append(self, Reel reel, Frame reply)

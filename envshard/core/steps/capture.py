@@ -1,0 +1,105 @@
+"""Copies a holder's results as they come, for a recording. Another thread takes them in batches."""
+
+from time import time_ns
+from typing import Any
+
+from envshard.core.steps.rounds import Rounds
+from envshard.formats.columns import Packed
+from envshard.formats.layouts import EMPTY_DICT, NO_LAYOUT, Layout
+from envshard.formats.packing import Buffer, Places
+from envshard.formats.recordings import LARGE_BYTES, Part
+from envshard.protocol.frames import Frame
+from envshard.protocol.request_frames import RequestFrame
+
+
+class Spool:
+    """One value for each row. A new part begins whenever their layout changes."""
+
+    def __init__(self) -> None:
+        self.parts: list[Part] = []
+        self.firsts: list[int] = []  # The row at which each part begins.
+        self.size = self._rows = self._first = 0
+        self._layout: Layout = NO_LAYOUT
+        self._records = Buffer()
+        self._loose: list[bytes] = []
+
+    def add_records(self, layout: Layout, data: Buffer, at: int, count: int, keep: bool) -> None:
+        if layout is not self._layout:
+            self.close(layout)
+        if keep or layout.width < LARGE_BYTES:
+            self._records.append_from(data, at, count * layout.width)
+            self.size += count * layout.width
+        self._rows += count
+
+    def add_loose(self, loose: list[bytes]) -> None:
+        if self._layout is not NO_LAYOUT:
+            self.close(NO_LAYOUT)
+        self._loose += loose
+        self._rows += len(loose)
+        self.size += sum(map(len, loose))
+
+    def close(self, next_layout: Layout) -> None:
+        if count := self._rows - self._first:
+            records, layout = self._records, self._layout
+            if layout is NO_LAYOUT:
+                self.parts.append(self._loose)
+            elif records.size == count * layout.width:
+                self.parts.append(Packed(layout.name, count, records.view(0, records.size)))
+            else:
+                self.parts.append(count)
+            self.firsts.append(self._first)
+            self._records, self._loose, self._first = Buffer(), [], self._rows
+        self._layout = next_layout
+
+
+class Reel:
+    """One batch. A row's *position* is how many came before it here."""
+
+    def __init__(self) -> None:
+        self.rounds, self.observations, self.infos = Rounds(), Spool(), Spool()
+        self.times = Buffer()  # For each reply, its first position and the time in nanoseconds.
+        self.finals: dict[int, tuple[bytes, bytes]] = {}  # As an event has them, by position.
+        self.odd_scores: dict[int, bytes] = {}
+        self.notes: list[tuple[int, int, float, Any]] = []  # A position, a slot, a time and a note.
+
+
+class Tape:
+    def __init__(self, lock: Any, in_use: dict["Tape", None], is_native: bool) -> None:
+        """It adds itself to `in_use` with each note. The lock guards both that and `reel`."""
+        self.reel: Reel | None = Reel()  # None once the recording has stopped.
+        self.is_native, self.keeps_large = is_native, True
+        self._lock, self._in_use = lock, in_use
+
+    def append(
+        self, request: RequestFrame, indices: Buffer, places: Places, rows: list[int], reply: Frame
+    ) -> None:
+        with self._lock:
+            if (reel := self.reel) is not None:
+                self._append(reel, reply)
+                reel.rounds.append(request, indices, places, rows, reply)
+
+    def note(self, index: int, note: Any) -> None:
+        """For what else happens to a slot. `notes.py` has the kinds."""
+        with self._lock:
+            if (reel := self.reel) is not None:
+                reel.notes.append((reel.rounds.position, index, time_ns() / 1e9, note))
+                self._in_use[self] = None
+
+    def _append(self, reel: Reel, reply: Frame) -> None:
+        first, data, count, keep = reel.rounds.position, reply.data, reply.count, self.keeps_large
+        reel.times.append_number(8, first)
+        reel.times.append_number(8, time_ns())
+        if reply.loose is None:
+            reel.observations.add_records(reply.layout, data, reply.records_at, count, keep)
+        else:
+            reel.observations.add_loose(reply.loose)
+        if reply.loose_infos is None:
+            layout = EMPTY_DICT if reply.info_layout is NO_LAYOUT else reply.info_layout
+            reel.infos.add_records(layout, data, reply.infos_at, count, keep)
+        else:
+            reel.infos.add_loose(reply.loose_infos)
+        for event in reply.events or ():
+            if event.final:
+                reel.finals[first + event.at] = event.final
+            if event.score:
+                reel.odd_scores[first + event.at] = event.score

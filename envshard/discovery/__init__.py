@@ -1,1 +1,0 @@
-"""A target in, a changing list of shards out."""

@@ -1,0 +1,156 @@
+"""The bytes that `save` gives. This is a stored format: every later release must open it.
+
+docs/snapshots.md specifies it. Its fields travel by name, and may be added to, with defaults.
+"""
+
+import hashlib
+import struct
+from typing import Annotated, Any, Literal
+
+import msgspec
+
+from envshard.errors import ProtocolError
+from envshard.formats import MALFORMED, RELEASE, Count, columns, values
+from envshard.formats.entries import Actions, Call, Reset
+
+FORMAT = 1
+
+_MAGIC = b"\x89EnvShard"
+_HEAD = struct.Struct(f"<{len(_MAGIC)}sHQ")  # The magic, the format, and the body's length.
+_DIGEST_BYTES = 32
+
+
+class Run(msgspec.Struct):
+    entries: list[Reset | Call | Actions]
+    checksum: int | None
+    finished: bool
+    omitted: Count
+
+
+class Mark(msgspec.Struct):
+    snapshot: bytes
+    run: Count
+    count: Count
+    roots: list[bytes] = []
+
+
+class Slot(msgspec.Struct):
+    kwargs: bytes
+    width: Annotated[int, msgspec.Meta(ge=1, le=2**31)]
+    prologue: Run
+    runs: list[Run]
+    marks: Annotated[list[Mark], msgspec.Meta(max_length=2)]
+    is_periodic: bool | None = None  # Whether its snapshots are. Release 0.3.0 does not say.
+    lacks_episodes: bool = True  # Whether any came before `runs`.
+
+
+class Row(msgspec.Struct):
+    """What a vector knows of one of its slots."""
+
+    next: Literal["step", "autoreset", "reset"]
+    observation: bytes  # Empty if it has never been reset.
+    score: tuple[float, bool, bool]
+    info: bytes
+    final: tuple[bytes, bytes] | None
+    owed: bool  # `recv` has not taken this result.
+
+
+class Vector(msgspec.Struct, tag="vector"):
+    autoreset_mode: Literal["NextStep", "SameStep", "Disabled"]
+    on_lost: Literal["truncate", "raise"]
+    merge_infos: bool
+    rows: list[Row]
+    read_only: list[str] | None = None
+    copy: bool = True
+
+
+class Env(msgspec.Struct, tag="env"):
+    needs_reset: bool
+
+
+class Episode(msgspec.Struct, tag="episode"):
+    seed: bytes
+    observation: bytes
+    info: bytes
+    lacks_observation: bool = False  # A recording has left it out, so the shard is asked.
+
+
+class Checkpoint(msgspec.Struct):
+    env: str
+    kwargs: bytes
+    spaces: bytes
+    vectorized: bool
+    code: str | None
+    slots: Annotated[list[Slot], msgspec.Meta(min_length=1)]
+    holder: Vector | Env | Episode
+    release: str = RELEASE
+    fingerprint: str | None = None
+    blobs: list[bytes] = []  # All that the marks' roots lead to, each after its children.
+
+
+def encode(checkpoint: Checkpoint) -> bytes:
+    body = msgspec.msgpack.encode(checkpoint)
+    data = _HEAD.pack(_MAGIC, FORMAT, len(body)) + body
+    return data + hashlib.sha256(data).digest()
+
+
+def decode(data: Any) -> Checkpoint:
+    """Raises a ValueError that says what is wrong, if `data` is not a valid checkpoint."""
+    if not isinstance(data, bytes | bytearray | memoryview):
+        raise TypeError(f"a checkpoint is the bytes that save gave, not a {type(data).__name__}")
+    data = bytes(data)
+    if not _MAGIC.startswith(data[: len(_MAGIC)]):
+        raise ValueError("these bytes are no EnvShard checkpoint, or their start was altered")
+    _, version, length = _HEAD.unpack_from(data.ljust(_HEAD.size, b"\0"))
+    size = _HEAD.size + length + _DIGEST_BYTES
+    is_intact = hashlib.sha256(data[:-_DIGEST_BYTES]).digest() == data[-_DIGEST_BYTES:]
+    if version > FORMAT:
+        raise ValueError(
+            f"the checkpoint has format {version}, and EnvShard {RELEASE} reads formats up to "
+            f"{FORMAT}; upgrade EnvShard"
+        )
+    if len(data) < size:
+        raise ValueError(f"the checkpoint is cut short: it has {len(data)} of {size} bytes")
+    if len(data) > size or not is_intact:
+        raise ValueError("the checkpoint was altered: its checksum does not match")
+    return decode_body(data[_HEAD.size : -_DIGEST_BYTES])
+
+
+def decode_body(body: bytes) -> Checkpoint:
+    try:
+        checkpoint = msgspec.msgpack.decode(body, type=Checkpoint)
+        _check(checkpoint)
+    except (*MALFORMED, ProtocolError) as error:
+        raise ValueError(f"the checkpoint is malformed: {error}") from None
+    return checkpoint
+
+
+def _check(checkpoint: Checkpoint) -> None:
+    holder, encoded = checkpoint.holder, [checkpoint.kwargs, checkpoint.spaces]
+    if len(checkpoint.slots) != (len(holder.rows) if isinstance(holder, Vector) else 1):
+        raise ProtocolError("it has the wrong number of slots")
+    if isinstance(holder, Episode):
+        encoded += holder.seed, holder.observation, holder.info
+    for slot in checkpoint.slots:
+        counts = [_count(run) for run in (slot.prologue, *slot.runs)][1:]
+        for run in slot.runs:
+            if not (run.entries and isinstance(reset := run.entries[0], Reset)):
+                raise ProtocolError("an episode does not begin with a reset")
+            encoded += reset.seed, reset.options
+        for mark in slot.marks:
+            if mark.run >= len(counts) or not slot.runs[mark.run].omitted < mark.count:
+                raise ProtocolError("a snapshot belongs to no episode")
+            if mark.count > counts[mark.run]:
+                raise ProtocolError("a snapshot lies past the end of its episode")
+    for value in encoded:
+        values.decode(value)
+
+
+def _count(run: Run) -> int:
+    count = run.omitted
+    for entry in run.entries:
+        length = columns.length(entry.column) if isinstance(entry, Actions) else 1
+        if isinstance(entry, Actions):
+            columns.check(entry.column, max(1, length))
+        count += length
+    return count

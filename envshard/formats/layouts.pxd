@@ -1,0 +1,46 @@
+cimport cython
+
+from envshard.formats.packing cimport Buffer, NumberPacker, pack_array, unpack_arrays, unpack_scalars
+
+cdef class Layout:
+    cdef public bytes name, header
+    cdef readonly Py_ssize_t width
+    cdef readonly object kind
+
+    cpdef bytes pack(self, object value)
+    cpdef list unpack(self, Buffer data, Py_ssize_t at, Py_ssize_t count)
+
+cdef class Leaf(Layout):
+    cdef readonly object dtype
+    cdef readonly tuple shape
+    cdef tuple _strides
+
+cdef class Array(Leaf):
+    cdef object _like
+
+    cpdef bytes pack(self, object value)
+    cpdef list unpack(self, Buffer data, Py_ssize_t at, Py_ssize_t count)
+
+cdef class Scalar(Leaf):
+    cpdef bytes pack(self, object value)
+    cpdef list unpack(self, Buffer data, Py_ssize_t at, Py_ssize_t count)
+
+cdef class Number(Leaf):
+    cdef object _to_bytes
+
+    cpdef bytes pack(self, object value)
+
+cdef class Tuple(Layout):
+    cdef readonly list parts
+    cdef list _offsets
+
+    cpdef bytes pack(self, object value)
+    @cython.locals(part=Layout, at=Py_ssize_t)
+    cdef bytes _join(self, list members)
+
+cdef class Dict(Tuple):
+    cdef readonly list keys
+    cdef NumberPacker _numbers
+
+    @cython.locals(given=dict, members=list)
+    cpdef bytes pack(self, object value)

@@ -1,0 +1,279 @@
+"""Packs a value that is made of numbers and arrays into a record of fixed width.
+
+A layout keeps every type: an `int`, a `numpy.int64` and an array with no dimension each have their
+own. So a value comes out of its record exactly as it went in.
+"""
+
+import math
+import struct
+import sys
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from envshard.errors import ProtocolError
+from envshard.formats import MAX_MESSAGE_BYTES, check_size, values
+from envshard.formats.packing import (
+    Buffer,
+    NumberPacker,
+    pack_array,
+    unpack_arrays,
+    unpack_scalars,
+)
+
+Bytes = bytes | bytearray | memoryview
+Description = tuple[Any, ...]
+
+_MAX_DEPTH = 8
+_MAX_PARTS = 256
+_NUMBERS: dict[str, tuple[type, str]] = {
+    "int": (int, "<q"),
+    "float": (float, "<d"),
+    "bool": (bool, "?"),
+}
+
+
+class Layout:
+    """This base class stands for no layout: its "record" is the encoded value."""
+
+    def __init__(self, width: int = 0) -> None:
+        check_size(width, "a record", ValueError)
+        self.name = b""  # The description, as it travels.
+        self.width = width
+        self.kind: Any = None  # The type of its values, if each is a single number.
+        self.header = b""  # If not empty, `header + record` is the value as `values.encode` has it.
+
+    def pack(self, value: Any) -> bytes | None:
+        """The value's record, or None if the value has another layout."""
+        return None
+
+    def view(self, data: Bytes, count: int, stride: int, offset: int = 0) -> Any:
+        """`count` records as an array for each leaf, in dicts and tuples. Nothing is copied."""
+        raise NotImplementedError
+
+    def members(self, view: Any, count: int) -> list[Any]:
+        """The values of a view. They share no memory with it."""
+        raise NotImplementedError
+
+    def unpack(self, data: Buffer, at: int, count: int) -> list[Any]:
+        return self.members(self.view(data.view(at, count * self.width), count, self.width), count)
+
+
+NO_LAYOUT = Layout()
+
+
+class Leaf(Layout):
+    def __init__(self, dtype: np.dtype[Any], shape: tuple[int, ...] = ()) -> None:
+        if dtype.kind not in "biuf" or not all(type(size) is int and size > 0 for size in shape):
+            raise ValueError("a leaf holds one or more numbers")
+        super().__init__(dtype.itemsize * math.prod(shape))
+        self.dtype, self.shape = dtype, shape
+        self._strides = np.empty(shape, dtype).strides
+
+    def view(self, data: Bytes, count: int, stride: int, offset: int = 0) -> Any:
+        return np.ndarray((count, *self.shape), self.dtype, data, offset, (stride, *self._strides))
+
+
+class Array(Leaf):
+    def __init__(self, dtype: np.dtype[Any], shape: tuple[int, ...]) -> None:
+        super().__init__(dtype, shape)
+        self.header = values.array_header(dtype, shape)
+        self._like = np.broadcast_to(np.zeros((), dtype), shape)  # It takes no memory.
+
+    def pack(self, value: Any) -> bytes | None:
+        return pack_array(value, self.dtype, self.shape)
+
+    def members(self, view: Any, count: int) -> list[Any]:
+        return [view[row, ...].copy() for row in range(count)]
+
+    def unpack(self, data: Buffer, at: int, count: int) -> list[Any]:
+        return unpack_arrays(data, at, count, self._like)
+
+
+class Scalar(Leaf):
+    """A NumPy scalar."""
+
+    def __init__(self, dtype: np.dtype[Any]) -> None:
+        super().__init__(dtype)
+        self.kind = dtype.type
+        if self.kind is not np.float64:  # That one has an encoding of its own.
+            self.header = values.array_header(dtype, None)
+
+    def pack(self, value: Any) -> bytes | None:
+        if type(value) is not self.kind:
+            return None
+        record: bytes = value.tobytes()
+        return record
+
+    def members(self, view: Any, count: int) -> list[Any]:
+        return [*view.flat]
+
+    def unpack(self, data: Buffer, at: int, count: int) -> list[Any]:
+        return unpack_scalars(data, at, count, self.dtype)
+
+
+class Number(Leaf):
+    """One of Python's own numbers."""
+
+    def __init__(self, kind: type, code: str) -> None:
+        super().__init__(np.dtype(code))
+        self.kind, self._to_bytes = kind, struct.Struct(code).pack
+
+    def pack(self, value: Any) -> bytes | None:
+        try:
+            return self._to_bytes(value) if type(value) is self.kind else None
+        except struct.error:  # An integer of more than 64 bits.
+            return None
+
+    def members(self, view: Any, count: int) -> list[Any]:
+        found: list[Any] = view.tolist()
+        return found
+
+
+class Tuple(Layout):
+    def __init__(self, parts: Sequence[Layout]) -> None:
+        super().__init__(sum(part.width for part in parts))
+        self.parts = list(parts)
+        self._offsets = [sum(part.width for part in parts[:at]) for at in range(len(parts))]
+
+    def pack(self, value: Any) -> bytes | None:
+        fits = type(value) is tuple and len(value) == len(self.parts)
+        return self._join([*value]) if fits else None
+
+    def view(self, data: Bytes, count: int, stride: int, offset: int = 0) -> Any:
+        places = zip(self.parts, self._offsets, strict=True)
+        return tuple([part.view(data, count, stride, offset + at) for part, at in places])
+
+    def members(self, view: Any, count: int) -> list[Any]:
+        columns = [part.members(each, count) for part, each in zip(self.parts, view, strict=True)]
+        return list(zip(*columns, strict=True)) if columns else [()] * count
+
+    def _join(self, members: list[Any]) -> bytes | None:
+        for at, part in enumerate(self.parts):
+            if (record := part.pack(members[at])) is None:
+                return None
+            members[at] = record
+        return b"".join(members)
+
+
+class Dict(Tuple):
+    def __init__(self, keys: Sequence[str], parts: Sequence[Layout]) -> None:
+        if len(keys) != len(parts) or not all(type(key) is str for key in keys):
+            raise ValueError("a dict has a text key for each part")
+        super().__init__(parts)
+        self.keys = [*map(sys.intern, keys)]
+        are_numbers = all(each.kind is not None and each.width <= 8 for each in parts)
+        self._numbers = (
+            NumberPacker(self.keys, [each.kind for each in parts]) if are_numbers else None
+        )
+
+    def pack(self, value: Any) -> bytes | None:
+        if type(value) is not dict or len(value) != len(self.keys):
+            return None
+        if self._numbers is not None:
+            return self._numbers.pack(value)
+        given = value  # Cython knows that this name is a dict.
+        members: list[Any] = []
+        for key, member in given.items():
+            if type(key) is not str or key != self.keys[len(members)]:
+                return None
+            members.append(member)
+        return self._join(members)
+
+    def view(self, data: Bytes, count: int, stride: int, offset: int = 0) -> Any:
+        return dict(zip(self.keys, super().view(data, count, stride, offset), strict=True))
+
+    def members(self, view: Any, count: int) -> list[Any]:
+        rows = super().members(view.values(), count)
+        return [dict(zip(self.keys, row, strict=True)) for row in rows]
+
+
+def pack(value: Any) -> tuple[Layout, bytes | None]:
+    """The value's layout and its record, which is None if it has no layout."""
+    description = _describe(value, 0)
+    layout = NO_LAYOUT if description is None else described(description)
+    record = layout.pack(value)
+    return NO_LAYOUT if record is None else layout, record
+
+
+def of_rows(batch: Any) -> Layout:
+    """Of the rows of a batch of actions. It is `NO_LAYOUT` for anything but an array of numbers."""
+    description = describe_row(batch.dtype, batch.shape) if type(batch) is np.ndarray else None
+    if description is None or batch.nbytes // len(batch) > MAX_MESSAGE_BYTES // 2:
+        return NO_LAYOUT
+    return described(description)
+
+
+def describe_row(dtype: np.dtype[Any], shape: tuple[int, ...]) -> Description | None:
+    """Of one row of an array with this dtype and shape."""
+    if not (shape and all(shape) and dtype.kind in "biuf" and dtype.isnative):
+        return None
+    return ("array", dtype.str, shape[1:]) if shape[1:] else ("scalar", dtype.str)
+
+
+@lru_cache(maxsize=1024)
+def described(description: Description) -> Layout:
+    try:
+        return named(msgspec.msgpack.encode(description))
+    except (ProtocolError, UnicodeEncodeError):  # It is too large, or a key is no valid text.
+        return NO_LAYOUT
+
+
+@lru_cache(maxsize=1024)
+def named(name: bytes) -> Layout:
+    try:
+        layout = _build(msgspec.msgpack.decode(name), 0)
+    except (ValueError, TypeError, RecursionError) as error:
+        raise ProtocolError(f"malformed layout: {error}") from None
+    layout.name = name
+    return layout
+
+
+def _describe(value: Any, depth: int) -> Description | None:
+    kind = type(value)
+    if kind is np.ndarray:
+        is_numeric = value.dtype.kind in "biuf" and value.size
+        return ("array", value.dtype.str, value.shape) if is_numeric else None
+    if kind in (int, float, bool):
+        return (kind.__name__,)
+    if kind not in (dict, tuple):
+        is_numeric = isinstance(value, np.generic) and value.dtype.kind in "biuf"
+        return ("scalar", value.dtype.str) if is_numeric else None
+    if depth >= _MAX_DEPTH or len(value) > _MAX_PARTS:
+        return None
+    parts = []
+    for member in value.values() if kind is dict else value:
+        if (part := _describe(member, depth + 1)) is None:
+            return None
+        parts.append(part)
+    if kind is tuple:
+        return ("tuple", *parts)
+    return ("dict", tuple(value), *parts) if set(map(type, value)) <= {str} else None
+
+
+def _build(description: Any, depth: int) -> Layout:
+    nests = depth < _MAX_DEPTH
+    match description:
+        case ["array", str(dtype), list(shape)]:
+            return Array(_dtype(dtype), tuple(shape))
+        case ["scalar", str(dtype)]:
+            return Scalar(_dtype(dtype))
+        case [str(number)] if number in _NUMBERS:
+            return Number(*_NUMBERS[number])
+        case ["tuple", *parts] if nests and len(parts) <= _MAX_PARTS:
+            return Tuple([_build(part, depth + 1) for part in parts])
+        case ["dict", list(keys), *parts] if nests and len(parts) == len(set(keys)) <= _MAX_PARTS:
+            return Dict(keys, [_build(part, depth + 1) for part in parts])
+    raise ValueError("not the description of a layout")
+
+
+def _dtype(name: str) -> np.dtype[Any]:
+    """Prefers NumPy's shared dtype instance, which `pack` can compare by identity."""
+    dtype = values.dtype_named(name)
+    return np.dtype(dtype.type) if dtype.isnative else dtype
+
+
+EMPTY_DICT = described(("dict", ()))

@@ -1,0 +1,188 @@
+"""A recording's file. This is a stored format: every later release must open it.
+
+docs/recordings.md specifies it. Tables may gain columns, and structs may gain fields with defaults.
+"""
+
+import operator
+from functools import lru_cache
+from typing import Annotated, Any, Literal
+
+import msgspec
+import numpy as np
+from msgspec.structs import astuple
+from xxhash import xxh3_64_digest, xxh3_64_intdigest
+
+from envshard.errors import Cause
+from envshard.formats import RELEASE, episode_id, values
+from envshard.formats.columns import Column, Packed
+from envshard.formats.descriptions import Code, ServedEnv
+from envshard.formats.entries import Actions, Call, Entry, Reset
+
+FORMAT = 2
+APPLICATION_ID = int.from_bytes(b"EnvS")
+SUFFIX = ".sqlite"
+_ENV_IN_FORMAT_1 = (
+    "_ _ _ id kwargs spaces client_kwargs _ replayable _ _ _ native_mode concurrency snapshots "
+    "code about _ _ fingerprint"
+)
+
+LARGE_BYTES = 4096
+"""An array of this size is left out, if a replay would give it back."""
+
+Part = Packed | list[bytes] | int
+"""The values of consecutive rows, or else how many were left out."""
+
+Ending = Literal["terminated", "truncated", "lost", "error", "abandoned"]
+ENDINGS: tuple[Ending | None, ...] = None, "terminated", "truncated", "lost", "error", "abandoned"
+RUNNING, TERMINATED, TRUNCATED, LOST, ERROR, ABANDONED = range(len(ENDINGS))
+
+WIDTHS = [4.0**level / 64 for level in range(12)]
+"""In seconds: the curves are kept at each of these resolutions, so that any span has few points."""
+
+SCHEMA = f"""
+PRAGMA application_id = {APPLICATION_ID};
+PRAGMA user_version = {FORMAT};
+CREATE TABLE recording (header BLOB, written REAL, is_closed INTEGER);
+CREATE TABLE episodes (
+    key INTEGER PRIMARY KEY, ending INTEGER, started REAL, seconds REAL, length INTEGER,
+    total_reward REAL, shard TEXT, code TEXT, family INTEGER, has_steps INTEGER, details TEXT
+);
+CREATE INDEX by_started ON episodes (ending, started, total_reward, length);
+CREATE INDEX by_total_reward ON episodes (ending, total_reward);
+CREATE INDEX by_length ON episodes (ending, length);
+CREATE INDEX by_family ON episodes (family) WHERE family;
+CREATE TABLE steps (key INTEGER, part INTEGER, data BLOB, PRIMARY KEY (key, part));
+CREATE TABLE shared (digest INTEGER PRIMARY KEY, data BLOB);
+CREATE TABLE curves (
+    level INTEGER, bucket INTEGER, code TEXT, episodes INTEGER, lost INTEGER, errors INTEGER,
+    scored INTEGER, returns REAL, lengths INTEGER, PRIMARY KEY (level, bucket, code)
+) WITHOUT ROWID;
+"""
+
+
+class Header(msgspec.Struct):
+    pool: Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]{1,32}\Z")]  # Exports name files after it.
+    client: str
+    started: float
+    env: ServedEnv
+    release: str = RELEASE
+
+
+class Details(msgspec.Struct, omit_defaults=True, gc=False):
+    """What few episodes have. It is JSON, and `options` and `kwargs` are keys of `shared`."""
+
+    seed: int | None = None
+    options: int | None = None
+    kwargs: int | None = None
+    first_step: int | None = 0  # None if it is not known.
+    parent: int | None = None
+    cause: Cause | None = None
+    error: str | None = None
+
+
+class Point(msgspec.Struct, gc=False):
+    """The sums in a row of `curves`."""
+
+    episodes: int = 0
+    lost: int = 0
+    errors: int = 0
+    scored: int = 0
+    returns: float = 0
+    lengths: int = 0
+
+    def __add__(self, other: "Point") -> "Point":
+        return Point(*map(operator.add, astuple(self), astuple(other)))
+
+
+class Start(Entry):
+    """The first entry. Both lists are as in a checkpoint, but the options are in `Details`."""
+
+    prologue: list[Reset | Call] | None  # None if the slot has had too many calls.
+    lead: list[Reset | Call | Actions]  # Empty if some of it is not known.
+    checksum: int | None
+    observation: bytes  # Empty if it was left out, as is the info.
+    info: bytes
+
+
+class Steps(Entry):
+    actions: Column
+    scores: bytes
+    checksums: bytes
+    observations: list[Part]
+    infos: list[Part]
+    odd_scores: dict[int, bytes]
+
+
+class Called(Entry):
+    call: Call
+    value: bytes
+    error: str | None
+
+
+class Failed(Entry):
+    """An action or a call that gave no result."""
+
+    order: bytes | Call
+    error: str
+
+
+EpisodeEntry = Start | Steps | Called | Failed
+
+_encode = msgspec.msgpack.Encoder().encode
+_decode = msgspec.msgpack.Decoder(list[EpisodeEntry]).decode
+
+
+def decode_header(data: bytes, version: int) -> Header:
+    fields = msgspec.msgpack.decode(data)
+    if version == 1:  # It has the env as an array, among things that mean nothing here.
+        env = dict(zip(_ENV_IN_FORMAT_1.split(), fields["welcome"], strict=False))
+        env["code"] = str(Code(env["code"], env["fingerprint"]))
+        if exact := values.decode(env["about"]).get("spaces"):
+            env["spaces"] = values.encode(exact)
+        fields["env"] = env
+    return msgspec.convert(fields, Header)
+
+
+def key_of(slot_number: int, begun: int) -> int:
+    return slot_number << 32 | begun
+
+
+def digest_of(shared: bytes) -> int:
+    """It is short enough for any reader of JSON."""
+    return xxh3_64_intdigest(shared) >> 11
+
+
+def id_of(pool: str, key: int) -> str:
+    return episode_id(f"{pool}-{key >> 32}", key & 2**32 - 1)
+
+
+@lru_cache(maxsize=16)
+def _tools_in(about: bytes) -> dict[str, list[str]]:
+    found = values.decode(about)
+    tools = [each["function"] for each in found["tools"]] if found.get("library") == "tools" else []
+    return {each["name"]: [*each["parameters"]["properties"]] for each in tools}
+
+
+def tools_of(env: ServedEnv) -> dict[str, list[str]]:
+    """The methods of a tool class, whose calls count as steps, each with its parameters."""
+    return _tools_in(env.about)
+
+
+def encode_entries(entries: list[EpisodeEntry]) -> bytes:
+    """With a checksum, since SQLite has none."""
+    data = _encode(entries)
+    return xxh3_64_digest(data) + data
+
+
+def decode_entries(data: bytes) -> list[EpisodeEntry]:
+    if xxh3_64_digest(data[8:]) != data[:8]:
+        raise ValueError("the checksum of an episode's steps does not match")
+    return _decode(data[8:])
+
+
+def without_large_arrays(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: without_large_arrays(each) for key, each in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(without_large_arrays, value))
+    return None if isinstance(value, np.ndarray) and value.nbytes >= LARGE_BYTES else value

@@ -1,0 +1,1 @@
+"""Speaks to the Kubernetes API, with the credentials of a kubeconfig or a pod."""

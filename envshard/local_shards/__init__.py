@@ -1,0 +1,1 @@
+"""Shards as child processes of the trainer."""

@@ -1,0 +1,275 @@
+"""Frames: the messages that step a block's rows, and that bring their results.
+
+Each is a fixed header and columns. What fits no column follows them as MessagePack. A frame names
+its slots and its layouts, so it means the same on a stream that has just been resumed.
+"""
+
+import struct
+from collections.abc import Iterator
+from operator import attrgetter
+from typing import Any
+
+import msgspec
+
+from envshard.errors import ProtocolError
+from envshard.formats import MALFORMED, columns, layouts
+from envshard.formats.columns import SCORE, Column, Packed
+from envshard.formats.entries import Reset
+from envshard.formats.layouts import EMPTY_DICT, NO_LAYOUT, Layout
+from envshard.formats.packing import (
+    MARK,
+    Buffer,
+    Result,
+    append_head,
+    append_records,
+    append_scores,
+    read_head,
+)
+from envshard.protocol import messages as m
+
+Message = Buffer | list[bytes]
+"""A large one is in pieces, so that it goes to the socket without another copy."""
+
+ANNOUNCE, THEN_RESET, ALONE = 1, 2, 4  # A request's flags.
+START_HEAD = struct.Struct("<IIQ")  # Of an episode that began: its row, its size and its checksum.
+
+_MARK = MARK
+_FLAGS, _SEQ, _STARTS, _HEADER_BYTES = 1, 8, 24, 28  # Where the header has these, and its end.
+_NUMBER_BYTES, _SCORE_BYTES, _START_BYTES = 8, SCORE.size, START_HEAD.size
+_MAX_SEQ = 2**53
+_LARGE_RECORD = 2**14  # From here on, joining records costs more than sending them one by one.
+
+_row_of = attrgetter("at")
+encode_tail = msgspec.msgpack.Encoder().encode
+_request_tail = msgspec.msgpack.Decoder(tuple[dict[int, Reset], list[bytes] | None]).decode
+_reply_tail = msgspec.msgpack.Decoder(
+    tuple[list[m.Event], list[bytes] | None, list[bytes] | None]
+).decode
+
+
+def is_frame(data: Buffer, at: int, stop: int) -> bool:
+    return at < stop and data.read(at, 1) == _MARK
+
+
+def to_messages(items: list[Any]) -> list[Message]:
+    """Each frame is a message of its own. Other items share theirs."""
+    if len(items) == 1 and type(items[0]) is Buffer:
+        return items
+    messages: list[Message] = []
+    others: list[m.Item] = []
+    for item in items:
+        if isinstance(item, m.Item):
+            others.append(item)
+        else:
+            messages += m.to_messages(others) if others else []
+            messages.append(item)
+            others = []
+    return [*messages, *m.to_messages(others)] if others or not messages else messages
+
+
+def to_bytes(message: Message) -> bytes:
+    return b"".join(message) if isinstance(message, list) else message.take(0, message.size)
+
+
+def pack_flags(announce: bool, then_reset: bool = False, alone: bool = False) -> int:
+    flags = ANNOUNCE if announce else 0
+    if then_reset:
+        flags |= THEN_RESET
+    if alone:
+        flags |= ALONE
+    return flags
+
+
+def stamp(frame: Buffer, seq: int, flags: int) -> None:
+    frame.write(_FLAGS, 1, flags)
+    frame.write(_SEQ, 8, seq)
+
+
+def append_start(frame: Buffer, row: int, start: bytes, checksum: int) -> None:
+    frame.append_number(4, row)
+    frame.append_number(4, len(start))
+    frame.append_number(8, checksum)
+    frame.append(start)
+    frame.write(_STARTS, 4, frame.read(_STARTS, 4) + _START_BYTES + len(start))
+
+
+def write_reply(seq: int, numbers: bytes, results: list[Result]) -> Message:
+    result = results[0]
+    layout, info_layout, begun, events = result.layout, result.info_layout, [], []
+    for at, result in enumerate(results):
+        if result.layout is not layout:
+            layout = NO_LAYOUT
+        if result.info_layout is not info_layout:
+            info_layout = NO_LAYOUT
+        if result.start is not None:
+            begun.append(at)
+        if result.event is not None:
+            result.event.at = at
+            events.append(result.event)
+    frame, has_infos = Buffer(), info_layout is not EMPTY_DICT
+    row_bytes = 2 * _NUMBER_BYTES + _SCORE_BYTES + info_layout.width
+    if layout.width <= _LARGE_RECORD:
+        row_bytes += layout.width
+    frame.reserve(512 + len(results) * row_bytes)
+    append_head(frame, seq, numbers, layout.name, info_layout.name if has_infos else b"")
+    append_scores(frame, results)
+    for at in begun:
+        result = results[at]
+        append_start(frame, at, result.start or b"", result.start_checksum)
+    tail = b""
+    if events or layout is NO_LAYOUT or info_layout is NO_LAYOUT:
+        tail = _encode_reply_tail(results, events, layout, info_layout)
+    if has_infos and info_layout is not NO_LAYOUT:
+        append_records(frame, results, True)
+    if layout.width > _LARGE_RECORD:
+        return [frame.take(0, frame.size), *[each.record for each in results], tail]
+    if layout is not NO_LAYOUT:
+        append_records(frame, results, False)
+    if tail:
+        frame.append(tail)
+    return frame
+
+
+class Frame:
+    """Where a frame's parts lie in a buffer. Every size that the frame claims is checked here.
+
+    One is used for many frames, since their layouts seldom change.
+    """
+
+    def __init__(self) -> None:
+        self.data = Buffer()
+        self.count = self.seq = self.flags = 0
+        self.layout: Layout = NO_LAYOUT  # Of the actions or the observations, if they have one.
+        self.info_layout: Layout = NO_LAYOUT
+        self.numbers_at = self.records_at = 0
+        self.loose: list[bytes] | None = None  # The actions or observations that have no layout.
+        self._at = self._stop = 0
+        # Only a request has these.
+        self.ops_at = 0  # A byte for each row, which is 1 if it is reset.
+        self.listed: dict[int, Reset] | None = None  # The resets that are not plain ones.
+        # Only a reply has these.
+        self.scores_at = self.checksums_at = self.starts_at = self.starts_size = self.infos_at = 0
+        self.loose_infos: list[bytes] | None = None
+        self.events: list[m.Event] | None = None
+
+    def read_request(self, data: Buffer, at: int, stop: int) -> None:
+        self._read_head(data, at, stop)
+        self.ops_at = self._skip(self.count * (1 + self.layout.width))
+        self.records_at = self.ops_at + self.count
+        self.listed = self.loose = None
+        if self._at < stop:
+            self.listed, self.loose = self._decode_tail(_request_tail)
+            if self.listed and not 0 <= min(self.listed) <= max(self.listed) < self.count:
+                raise ProtocolError("malformed message: a reset is for no slot")
+            self._check_loose(self.loose, self.layout)
+        lacks_actions = self.layout is NO_LAYOUT and self.loose is None
+        if lacks_actions and data.take(self.ops_at, self.count).count(1) < self.count:
+            raise ProtocolError("malformed message: a slot has neither an action nor a reset")
+
+    def read_reply(self, data: Buffer, at: int, stop: int) -> None:
+        self._read_head(data, at, stop)
+        self.scores_at = self._skip(self.count * (_SCORE_BYTES + _NUMBER_BYTES))
+        self.checksums_at = self.scores_at + self.count * _SCORE_BYTES
+        self.starts_at = self._at
+        while self._at < self.starts_at + self.starts_size:
+            start = self._skip(_START_BYTES)
+            self._skip(data.read(start + 4, 4))
+            if data.read(start, 4) >= self.count or self._at > self.starts_at + self.starts_size:
+                raise ProtocolError("malformed message: a start is for no slot, or is truncated")
+        self.infos_at = self._skip(self.count * (self.info_layout.width + self.layout.width))
+        self.records_at = self.infos_at + self.count * self.info_layout.width
+        self.events = self.loose = self.loose_infos = None
+        if self._at < stop:
+            self.events, self.loose, self.loose_infos = self._decode_tail(_reply_tail)
+            if self.events and max(map(_row_of, self.events)) >= self.count:
+                raise ProtocolError("malformed message: an event is for no slot")
+            self._check_loose(self.loose, self.layout)
+            self._check_loose(self.loose_infos, self.info_layout)
+        if self.layout is NO_LAYOUT and self.loose is None:
+            raise ProtocolError("malformed message: a reply has no observations")
+
+    def knows_layouts(self, data: Buffer, at: int, stop: int) -> bool:
+        """Whether these bytes are a frame with the layouts of the last one that was read."""
+        name, info_name, names_at = self.layout.name, self.info_layout.name, at + _HEADER_BYTES
+        if names_at + len(name) + len(info_name) > stop:
+            return False
+        mark, _, _, _, size, info_size, _ = read_head(data, at)
+        is_alike = mark == _MARK and size == len(name) and info_size == len(info_name)
+        return (
+            is_alike and data.matches(names_at, name) and data.matches(names_at + size, info_name)
+        )
+
+    def numbers(self) -> bytes:
+        return self.data.take(self.numbers_at, self.count * _NUMBER_BYTES)
+
+    def values(self) -> Column | None:
+        """The actions or the observations. Records are valid as long as the buffer's bytes."""
+        return self._column(self.layout, self.records_at, self.loose)
+
+    def infos(self) -> Column | None:
+        """None if all are empty."""
+        return self._column(self.info_layout, self.infos_at, self.loose_infos)
+
+    def scores(self) -> bytes:
+        return self.data.take(self.scores_at, self.count * _SCORE_BYTES)
+
+    def _read_head(self, data: Buffer, at: int, stop: int) -> None:
+        self.data, self._at, self._stop = data, at, stop
+        self._skip(_HEADER_BYTES)
+        _, self.flags, self.count, seq, size, info_size, self.starts_size = read_head(data, at)
+        if not self.count or seq > _MAX_SEQ:
+            raise ProtocolError("malformed message: a frame has no rows, or too high a seq")
+        self.seq = seq
+        self.layout = self._read_layout(size, self.layout) if size else NO_LAYOUT
+        self.info_layout = (
+            self._read_layout(info_size, self.info_layout) if info_size else NO_LAYOUT
+        )
+        self.numbers_at = self._skip(self.count * _NUMBER_BYTES)
+
+    def _read_layout(self, size: int, last: Layout) -> Layout:
+        at = self._skip(size)
+        if size == len(last.name) and self.data.matches(at, last.name):
+            return last
+        return layouts.named(self.data.take(at, size))
+
+    def _skip(self, size: int) -> int:
+        """Returns where these bytes begin."""
+        if size > self._stop - self._at:
+            raise ProtocolError("malformed message: a frame is truncated")
+        self._at += size
+        return self._at - size
+
+    def _decode_tail(self, decode: Any) -> Any:
+        try:
+            return decode(self.data.view(self._at, self._stop - self._at))
+        except MALFORMED as error:
+            raise ProtocolError(f"malformed message: {error}") from None
+
+    def _check_loose(self, loose: list[bytes] | None, layout: Layout) -> None:
+        if loose is not None and (len(loose) != self.count or layout is not NO_LAYOUT):
+            raise ProtocolError("malformed message: the columns differ in length")
+
+    def _column(self, layout: Layout, at: int, loose: list[bytes] | None) -> Column | None:
+        if layout is NO_LAYOUT:
+            return loose
+        return Packed(layout.name, self.count, self.data.view(at, self.count * layout.width))
+
+
+def read_starts(data: bytes | memoryview) -> Iterator[tuple[int, bytes, int]]:
+    """The row, the starting state and the reset's checksum of each, from a checked frame."""
+    at = 0
+    while at < len(data):
+        row, size, checksum = START_HEAD.unpack_from(data, at)
+        at += _START_BYTES + size
+        yield row, bytes(data[at - size : at]), checksum
+
+
+def _encode_reply_tail(
+    results: list[Result], events: list[m.Event], layout: Layout, info_layout: Layout
+) -> bytes:
+    observations = infos = None
+    if layout is NO_LAYOUT:
+        observations = [columns.encoded_record(each.layout, each.record) for each in results]
+    if info_layout is NO_LAYOUT:
+        infos = [columns.encoded_record(each.info_layout, each.info_record) for each in results]
+    return encode_tail((events, observations, infos))

@@ -1,0 +1,307 @@
+"""What clients and shards say to each other. Fields of type `bytes` hold encoded values.
+
+Fields travel by position. Any change to them needs a new `VERSION`.
+"""
+
+import hashlib
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Annotated, Literal
+
+import msgspec
+
+from envshard.errors import Cause as Cause
+from envshard.errors import ProtocolError
+from envshard.formats import MALFORMED, MAX_MESSAGE_BYTES, RELEASE, Count
+from envshard.formats.descriptions import ServedEnv
+from envshard.formats.entries import Call, Reset
+from envshard.protocol import VERSION
+
+MAX_NAME_LENGTH = 200
+
+
+class Item(msgspec.Struct, array_like=True, gc=False, tag=str.lower):
+    """A message is an array of these."""
+
+
+class Hello(Item):
+    """Every version of the protocol begins with the first two fields."""
+
+    version: int
+    release: str
+    client: Annotated[str, msgspec.Meta(min_length=16, max_length=128)]
+    slots: list[Count]
+    name: Annotated[str, msgspec.Meta(max_length=MAX_NAME_LENGTH)] = ""
+
+
+class Wait(Item):
+    count: Count
+    ticket: float
+    backlog: Count = 0  # All the slots that the client waits for. An autoscaler reads it.
+
+
+class Open(Item):
+    slot: Count
+    kwargs: bytes
+    reuse: bool
+    width: Annotated[int, msgspec.Meta(ge=1, le=2**31)] = 1  # Above 1 for a native vector env.
+    index: Count | None = None  # What the caller knows the slot by, to label the env's output.
+    name: Annotated[str, msgspec.Meta(pattern=r"^[\w-]{0,64}\Z")] = ""  # See `episode_id`.
+    begun: Count = 0
+
+
+class Lost(Item):
+    """For the shard's metrics. Only a client knows whether an episode could be recovered."""
+
+    cause: Cause
+    count: Count
+
+
+class Close(Item):
+    slot: Count
+
+
+class Ownership(Item):
+    """Comes before the `Close` of an env that is not replayable, and may have been handed over."""
+
+    slot: Count
+    is_replaced: bool  # Another instance owns what it owned, so it must not be closed.
+
+
+class CloseAndConfirm(Close):
+    """Asks for `Closed`, once the env's own `close` has returned."""
+
+
+class SlotRequest(Item):
+    slot: Count
+    seq: Count
+    announce: bool
+
+
+class Describe(SlotRequest):
+    pass
+
+
+class Invoke(SlotRequest):
+    call: Call
+
+
+class LoadSnapshot(Item):
+    data: bytes  # Empty if it only brings some of the blobs of the one that follows.
+    blobs: list[bytes] = []
+
+
+ReplayEntry = bytes | Reset | Call | LoadSnapshot
+
+
+class Replay(SlotRequest):
+    entries: list[ReplayEntry]
+
+
+class Save(SlotRequest):
+    """Asks for a snapshot, with which the slot is about to move."""
+
+
+Asked = Describe | Invoke | Replay | Save
+"""Requests that move no episode on."""
+
+
+class Welcome(Item):
+    incarnation: str
+    env: ServedEnv
+    slots: list[Count]  # Those of this client that the shard still holds.
+    capacity: Count
+    slots_per_client: Count
+    lease: float
+
+
+class Holding(msgspec.Struct):
+    """One client's slots on a shard. It is also the JSON of /v1/clients."""
+
+    name: str
+    slots: Count
+    free_in: Count | None = None  # The seconds left of its lease, if the client has departed.
+    client: int = 0  # See `client_mark`.
+
+
+class Load(Item):
+    others: Count
+    allowance: Count
+    draining: bool
+    holdings: list[Holding] = []  # The largest, and only for a client that waits.
+
+
+class Opened(Item):
+    slot: Count
+    granted: bool
+
+
+class Closed(Item):
+    slot: Count
+
+
+class Refusal(Item):
+    message: str
+
+
+class Caution(Item):
+    """A warning for the user."""
+
+    message: str
+
+
+class SlotReply(Item):
+    slot: Count
+    seq: Count
+
+
+class Running(SlotReply):
+    pass
+
+
+class Described(SlotReply):
+    spaces: bytes
+    details: bytes
+
+
+class Snapshot(msgspec.Struct, array_like=True, gc=False):
+    data: bytes = b""
+    count: Count = 0  # How many resets, steps and calls of its episode came before it.
+    problem: str | None = None  # Why there is none.
+    roots: list[bytes] = []  # The digests of the blobs from which it needs all that they lead to.
+    blobs: list[bytes] = []  # Those that the last snapshot which this env gave or loaded lacked.
+
+
+class Event(msgspec.Struct, array_like=True, gc=False):
+    """What only some rows of a reply's frame have."""
+
+    at: Count = 0
+    final: tuple[bytes, bytes] | None = None  # The observation and info before a `then_reset`.
+    snapshot: Snapshot | None = None
+    score: bytes | None = None  # A reward that is no number, and the flags if they are by agent.
+    spaces: bytes | None = None  # If a reset has changed them.
+
+
+class Returned(SlotReply):
+    value: bytes
+    changed: bool
+    snapshot: Snapshot | None = None
+
+
+class Saved(SlotReply):
+    snapshot: Snapshot
+
+
+class Replayed(SlotReply):
+    count: Count
+    checksum: int
+
+
+Ending = Literal["final", "retry", "before", "given up"]
+"""How an env went: by this request, for good; by this request, which may be tried once more; before
+this request; or by its own `LoseEpisode`."""
+
+
+class Failed(SlotReply):
+    """The kind `timeout` stands for any request after which the slot has no env."""
+
+    kind: Literal["raised", "attribute", "value", "request", "timeout", "action"]
+    message: str
+    traceback: str = ""
+    changed: bool = False  # Whether the env may have, so that the request belongs in its journal.
+    snapshot: Snapshot | None = None
+    cause: Cause = "timeout"
+    ending: Ending = "final"
+
+
+class Death(msgspec.Struct):
+    """How a worker ended, and whose slot it was running, if anyone's."""
+
+    incarnation: str
+    cause: str  # It goes on from "the worker".
+    kind: Cause = "shard"  # Any other says that the running call did it.
+    client: int = 0  # See `client_mark`. It is -1 if several calls were running.
+    slot: int = 0
+
+
+class Health(msgspec.Struct):
+    """The JSON of /healthz. It is how a client finds out that a shard has another protocol."""
+
+    name: str
+    incarnation: str
+    serving: bool
+    call_seconds: float
+    deaths: list[Death]
+    release: str = "0.1.0"
+    protocol: int = 1
+    code: str | None = None
+    tls: bool = False  # Whether all but its probes and metrics demand it.
+
+
+Managing = Hello | Wait | Open | Lost | Ownership | Close | CloseAndConfirm
+Request = Managing | Asked
+Answer = Described | Returned | Saved | Replayed | Failed
+Reply = Welcome | Load | Opened | Closed | Refusal | Caution | Running | Answer
+
+_encode = msgspec.msgpack.Encoder().encode
+_requests = msgspec.msgpack.Decoder(list[Request]).decode
+_replies = msgspec.msgpack.Decoder(list[Reply]).decode
+
+
+def encode(items: Sequence[Item]) -> list[bytes]:
+    """One message, or as many as it takes to keep each under the limit."""
+    data = _encode(items)
+    if len(data) <= MAX_MESSAGE_BYTES or len(items) == 1:
+        return [data]
+    del data
+    return encode(items[: len(items) // 2]) + encode(items[len(items) // 2 :])
+
+
+def to_messages(items: Sequence[Item]) -> list[list[bytes]]:
+    """As `encode`, with each message as a list of one piece."""
+    return [[message] for message in encode(items)]
+
+
+def decode_requests(data: bytes | memoryview) -> list[Request]:
+    try:
+        return _requests(data)
+    except MALFORMED as error:
+        with suppress(*MALFORMED, ValueError, TypeError, LookupError):
+            name, version, release, *_ = msgspec.msgpack.decode(data)[0]
+            if name == "hello":  # That of another version may have other fields.
+                check_client(int(version), str(release))
+        raise ProtocolError(f"malformed message: {error}") from None
+
+
+def decode_replies(data: bytes | memoryview) -> list[Reply]:
+    try:
+        return _replies(data)
+    except MALFORMED as error:
+        raise ProtocolError(f"malformed message: {error}") from None
+
+
+def check_client(version: int, release: str) -> None:
+    """In a shard. Raises ProtocolError unless the client speaks this version."""
+    if version != VERSION:
+        # In version 1, that field of the hello holds the client's secret.
+        theirs = "0.4.0 or earlier" if version == 1 else release[:40]
+        raise _mismatch(theirs, version, RELEASE, VERSION)
+
+
+def check_shard(health: Health) -> None:
+    """In a client. Raises ProtocolError unless the shard speaks this version."""
+    if health.protocol != VERSION:
+        raise _mismatch(RELEASE, VERSION, health.release[:40], health.protocol)
+
+
+def _mismatch(client: str, client_version: int, shard: str, shard_version: int) -> ProtocolError:
+    return ProtocolError(
+        f"the client is EnvShard {client} (protocol {client_version}), and the shard is EnvShard "
+        f"{shard} (protocol {shard_version}); install the shard's release beside the trainer, or "
+        "restart the shards on the client's (for a set, change spec.image or deploy it again)"
+    )
+
+
+def client_mark(client: str) -> int:
+    """Names a client in /healthz, which anyone may read, without giving its id away."""
+    return int.from_bytes(hashlib.sha256(client.encode()).digest()[:6], "big")

@@ -1,0 +1,28 @@
+cimport cython
+
+from envshard.formats.packing cimport Buffer
+
+cdef Py_ssize_t _FIRST_SIZE, _KEPT_SIZE, _BINARY, _LIMIT
+
+@cython.final
+cdef class FrameReader:
+    cdef readonly Buffer input, data
+    cdef readonly Py_ssize_t opcode, at, stop
+    cdef Buffer _fragments
+    cdef Py_ssize_t _start
+    cdef bint _masked, _is_final
+
+    cpdef int make_space(self) except -1
+    cpdef bint next(self) except -1
+    @cython.locals(start=Py_ssize_t)
+    cdef bint peek(self) except -1
+    cdef skip(self)
+    cdef bint has_unread(self) except -1
+    @cython.locals(
+        input=Buffer, at=Py_ssize_t, first=Py_ssize_t, second=Py_ssize_t, width=Py_ssize_t,
+        length=cython.ulonglong,
+    )
+    cdef bint _next_frame(self) except -1
+
+@cython.locals(number=cython.ulonglong, each=Py_ssize_t)
+cdef unsigned long long _read_length(Buffer source, Py_ssize_t at, Py_ssize_t width) except? 0

@@ -1,0 +1,81 @@
+"""An episode's stored entries, as one turn after the other."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from envshard.formats import columns, values
+from envshard.formats import recordings as stored
+from envshard.formats.columns import SCORE
+from envshard.formats.entries import Call
+from envshard.formats.recordings import Part
+
+
+@dataclass
+class Turn:
+    """A step, a call, or one of those that failed."""
+
+    order: bytes | Call
+    action: Any  # For a call, as the action that would call a tool of that name.
+    is_step: bool  # The call of a tool is one too.
+    observation: Any = None
+    reward: Any = None
+    terminated: bool = False
+    truncated: bool = False
+    info: Any = None
+    checksum: int | None = None  # Of the episode's results up to here.
+    error: str | None = None
+    odd_score: bytes = b""  # As it travelled, if the reward is no number.
+    has_failed: bool = False  # It gave no result, and a replay leaves it out.
+
+
+def read(entry: stored.EpisodeEntry, tools: dict[str, list[str]]) -> Iterator[Turn]:
+    if isinstance(entry, stored.Steps):
+        yield from _steps(entry)
+    elif isinstance(entry, stored.Called):
+        call, value = entry.call, values.decode(entry.value) if entry.value else None
+        yield Turn(
+            call, _action(call, tools), call.name in tools, value, info={}, error=entry.error
+        )
+    elif isinstance(entry, stored.Failed):
+        action = _action(entry.order, tools)
+        yield Turn(entry.order, action, False, error=entry.error, has_failed=True)
+    else:
+        raise ValueError("an episode starts twice")
+
+
+def _steps(steps: stored.Steps) -> Iterator[Turn]:
+    scores = [*SCORE.iter_unpack(steps.scores)]
+    columns.check(steps.actions, len(scores))
+    seen = _values(steps.observations, len(scores)), _values(steps.infos, len(scores))
+    checksums, orders = columns.unpack_integers(steps.checksums), columns.encoded(steps.actions)
+    rows = enumerate(zip(orders, scores, checksums, *seen, strict=True))
+    for at, (order, (reward, ended, cut), checksum, observation, info) in rows:
+        turn = Turn(
+            order, values.decode(order), True, observation, reward, ended, cut, info, checksum
+        )
+        if odd := steps.odd_scores.get(at):
+            turn.reward, turn.odd_score = values.decode(odd)[0], odd
+        yield turn
+
+
+def _values(parts: list[Part], most: int) -> list[Any]:
+    found: list[Any] = []
+    for part in parts:
+        count = part if isinstance(part, int) else columns.length(part)
+        if not 0 < count <= most - len(found):
+            raise ValueError("an episode's columns differ in length")
+        if isinstance(part, int):
+            found += [None] * count
+        else:
+            columns.check(part, count)
+            found += columns.decoded(part)
+    return found
+
+
+def _action(order: bytes | Call, tools: dict[str, list[str]]) -> Any:
+    if isinstance(order, bytes):
+        return values.decode(order)
+    args, kwargs = values.decode(order.arguments)
+    names = [*tools.get(order.name, ()), *map(str, range(len(args)))]
+    return {"tool": order.name, "arguments": dict(zip(names, args, strict=False)) | kwargs}

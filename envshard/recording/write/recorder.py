@@ -1,0 +1,122 @@
+"""A pool's recording thread. It writes the holders' reels, off the path of a step."""
+
+import logging
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from envshard.core.pool import Core
+from envshard.core.steps.capture import Reel, Tape
+from envshard.env_settings import count_bytes
+from envshard.formats import recordings as stored
+from envshard.recording.settings import Record
+from envshard.recording.write.batch import Batch
+from envshard.recording.write.open_episodes import Takes
+from envshard.recording.write.shares import Shares
+from envshard.recording.write.tracks import Tracks
+from envshard.recording.write.writer import Writer
+
+log = logging.getLogger("envshard")
+
+_BATCH_SECONDS = 0.4
+_IDLE_SECONDS = 2  # It writes this often while nothing happens, to show that it is alive.
+_MAX_BATCH_BYTES = 2**30
+
+
+class _Full(Exception):
+    pass
+
+
+class Recorder:
+    def __init__(self, record: Record, core: Core, client: str) -> None:
+        self._record, self._folder, self._core = record, Path(record.folder), core
+        self._client, self._started, self._written = client, time.time(), 0.0
+        self._lock, self._closing = threading.RLock(), threading.Event()
+        self._tapes: dict[Tape, None] = {}  # Those that have slots, or something to be read.
+        self._readers: dict[Tape, Tracks | Shares] = {}
+        self._takes = Takes(record.every)
+        self._writer: Writer | None = None  # The file is made with the first episode.
+        core.new_tape = lambda is_native: Tape(self._lock, self._tapes, is_native)
+        self._thread = threading.Thread(target=self._run, name="envshard-record", daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        """Returns once all is written."""
+        self._closing.set()
+        if threading.current_thread() is not self._thread:  # A finalizer may run on any thread.
+            self._thread.join()
+
+    def _run(self) -> None:
+        try:
+            due, is_last = time.monotonic(), False
+            while not is_last:
+                due = max(due + _BATCH_SECONDS, time.monotonic())
+                is_last = self._closing.wait(due - time.monotonic())
+                self._write_batch(is_last)
+        except Exception as error:  # Whatever goes wrong here, training must go on.
+            self._core.slots.warn(f"the recording in {self._folder} has stopped: {error}")
+            log.debug("where the recording stopped", exc_info=True)
+            self._discard_the_rest()
+        finally:
+            if self._writer:
+                self._writer.close()
+
+    def _write_batch(self, is_last: bool) -> None:
+        with self._lock:
+            reels = {tape: reel for tape in self._tapes if (reel := _swap(tape))}
+        size = sum(r.rounds.size + r.observations.size + r.infos.size for r in reels.values())
+        if size > _MAX_BATCH_BYTES:
+            raise _Full("results come faster than they can be written; raise `every`")
+        for tape, reel in reels.items():
+            self._reader_of(tape).read(Batch(reel, tape.keeps_large))
+        now = time.time()
+        for tape, reader in [*self._readers.items()]:
+            if is_last:
+                reader.close(now)
+            with self._lock:
+                if not (reader.tracks or (tape.reel and tape.reel.notes)):
+                    del self._readers[tape], self._tapes[tape]
+        takes, shared = self._takes.hand_over()
+        if takes or (self._writer and (is_last or now > self._written + _IDLE_SECONDS)):
+            self._check_room()
+            self._writer = self._writer or self._new_writer()
+            self._writer.write(takes, shared, now, is_last)
+            self._written = now
+
+    def _reader_of(self, tape: Tape) -> Tracks | Shares:
+        if tape in self._readers:
+            return self._readers[tape]
+        if tape.is_native:
+            self._readers[tape] = Shares(self._takes, self._core.env.native_mode == "NextStep")
+        else:
+            self._readers[tape] = Tracks(self._takes, set(stored.tools_of(self._core.env)))
+        return self._readers[tape]
+
+    def _new_writer(self) -> Writer:
+        return Writer(
+            self._folder, stored.Header(self._core.id, self._client, self._started, self._core.env)
+        )
+
+    def _check_room(self) -> None:
+        size = 0
+        for path in self._folder.glob(f"*{stored.SUFFIX}"):
+            with suppress(FileNotFoundError):
+                size += path.stat().st_size
+        if size >= count_bytes("max_size", self._record.max_size):
+            raise _Full(f"it has reached its max_size of {self._record.max_size}")
+
+    def _discard_the_rest(self) -> None:
+        self._readers.clear()
+        while not self._closing.is_set():
+            with self._lock:
+                while self._tapes:
+                    self._tapes.popitem()[0].reel = None
+            self._closing.wait(_BATCH_SECONDS)
+
+
+def _swap(tape: Tape) -> Reel | None:
+    if (reel := tape.reel) and (reel.notes or reel.rounds.position):
+        tape.reel = Reel()
+        return reel
+    return None

@@ -1,0 +1,108 @@
+"""Writes a pool's file, one transaction for each batch."""
+
+import math
+import sqlite3
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec.structs import astuple
+
+from envshard.formats import recordings as stored
+from envshard.formats.recordings import Point
+from envshard.recording.write.open_episodes import Take
+
+_BUSY_SECONDS = 30
+_COLUMNS = Take.__struct_fields__.index("details")
+_ADD_TO_CURVE = """
+INSERT INTO curves VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO UPDATE SET
+    episodes = episodes + excluded.episodes, lost = lost + excluded.lost,
+    errors = errors + excluded.errors, scored = scored + excluded.scored,
+    returns = returns + excluded.returns, lengths = lengths + excluded.lengths
+"""
+
+
+class Writer:
+    """It keeps SQLite's rollback journal. A write-ahead log would not be safe on NFS."""
+
+    def __init__(self, folder: Path, header: stored.Header) -> None:
+        path = folder / f"{header.pool}{stored.SUFFIX}"
+        unfinished = path.with_suffix(".tmp")  # So that no reader meets a file without its tables.
+        first = sqlite3.connect(unfinished)
+        try:
+            first.executescript(f"BEGIN; {stored.SCHEMA}")
+            row = msgspec.msgpack.encode(header), header.started
+            first.execute("INSERT INTO recording VALUES (?, ?, 0)", row)
+            first.commit()
+        finally:
+            first.close()
+        self._file = sqlite3.connect(unfinished.rename(path), _BUSY_SECONDS)
+        self._file.executescript("PRAGMA synchronous = NORMAL; PRAGMA cache_size = -16384")
+
+    def write(self, takes: list[Take], shared: dict[int, bytes], now: float, is_last: bool) -> None:
+        rows = [
+            (*astuple(take)[:_COLUMNS], _json(take.details) if take.details else "")
+            for take in takes
+        ]
+        steps = []
+        for take in takes:
+            if take.entries:
+                steps.append((take.key, take.parts, stored.encode_entries(take.entries)))
+                take.entries, take.parts = None, take.parts + 1
+        with self._file as file:
+            self._insert("INSERT OR REPLACE INTO episodes", rows)
+            self._insert("INSERT INTO steps", steps)
+            self._insert("INSERT OR IGNORE INTO shared", [*shared.items()])
+            file.executemany(_ADD_TO_CURVE, _points(takes))
+            file.execute("UPDATE recording SET written = ?, is_closed = ?", (now, is_last))
+
+    def close(self) -> None:
+        self._file.close()
+
+    def _insert(self, statement: str, rows: list[tuple[Any, ...]]) -> None:
+        """Many at once, since each statement gives up the GIL and must wait to get it back."""
+        for at in range(0, len(rows), 1024):
+            some = rows[at : at + 1024]
+            while some:
+                count = 2 ** (len(some).bit_length() - 1)  # So few statements are compiled.
+                marks = ",".join([f"({','.join('?' * len(some[0]))})"] * count)
+                fields = [field for row in some[:count] for field in row]
+                self._file.execute(f"{statement} VALUES {marks}", fields)
+                del some[:count]
+
+
+def _json(details: stored.Details) -> str:
+    return msgspec.json.encode(details).decode()
+
+
+def _count(take: Take, point: Point) -> None:
+    """Only whole episodes count towards returns and lengths."""
+    point.episodes += 1
+    is_whole = take.details is None or take.details.first_step == 0
+    if take.ending == stored.LOST:
+        point.lost += 1
+    elif take.ending == stored.ERROR:
+        point.errors += 1
+    elif take.ending == stored.ABANDONED and not take.was_stopped:
+        return
+    elif is_whole and math.isfinite(take.total_reward):
+        point.scored += 1
+        point.returns += take.total_reward
+        point.lengths += take.length
+
+
+def _points(takes: list[Take]) -> list[tuple[Any, ...]]:
+    """What these add to the curves, at each resolution."""
+    sums: dict[tuple[int, str], Point] = defaultdict(Point)
+    for take in takes:
+        if take.is_over:
+            _count(take, sums[int(take.started / stored.WIDTHS[0]), take.code])
+    rows = []
+    for level in range(len(stored.WIDTHS)):
+        wider: dict[tuple[int, str], Point] = defaultdict(Point)
+        for (bucket, code), point in sums.items():
+            rows.append((level, bucket, code, *astuple(point)))
+            wider[bucket // 4, code] += point
+        sums = wider
+    return rows

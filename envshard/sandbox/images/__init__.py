@@ -1,0 +1,1 @@
+"""Pulls and unpacks the images that sandboxes start from."""

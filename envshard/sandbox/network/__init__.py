@@ -1,0 +1,1 @@
+"""A sandbox's only way out: a proxy that reaches the hosts which are allowed."""

@@ -1,0 +1,106 @@
+"""Slots that a vector or a single env holds, and what the two do alike."""
+
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from gymnasium.spaces import Space
+
+from envshard.client.steps import check
+from envshard.core.slots.state import Slot
+from envshard.core.steps.blocks import Answers, Holder
+from envshard.errors import UsageError
+from envshard.formats import spaces, values
+from envshard.formats.entries import Call
+from envshard.protocol import messages as m
+from envshard.sync.session import Session
+
+
+class Held:
+    def __init__(
+        self, session: Session, holder: Holder, open_slots: Callable[[], list[Slot]], pool: Any
+    ) -> None:
+        self.pool = pool  # A pool closes when it is dropped, which it must not while in use.
+        self.session, self.holder = session, holder
+        core, answers = session.core, Answers()
+        self._finalizer = weakref.finalize(
+            self, session.driver.post, lambda: core.slots.release([*holder.slots.values()])
+        )
+        try:
+            with session:
+                for slot in open_slots():
+                    core.ask(slot, m.Describe(0, 0, False), answers)
+                session.wait(lambda: len(answers) == len(holder.slots) or _any_failed(answers))
+            described = [check(answers[index]) for index in sorted(answers)]
+            for index, each in enumerate(described):
+                if each.spaces != described[0].spaces:
+                    raise ValueError(f"env {index} has other spaces than env 0; check its kwargs")
+            session.driver.show_warnings()
+        except BaseException:
+            self.close(wait=False)
+            raise
+        self.details: dict[str, Any] = values.decode(described[0].details)
+        self.observation_space: Space[Any]
+        self.action_space: Space[Any]
+        self.observation_space, self.action_space = map(
+            spaces.build, values.decode(described[0].spaces)
+        )
+
+    def check_open(self) -> None:
+        if not self.holder.slots:
+            raise UsageError("the env is closed")
+
+    def settle(self, indices: Sequence[int]) -> None:
+        """Inside the session: wait for earlier requests, whose outcomes go where they were sent."""
+        waiting = [self.holder.slots[index] for index in indices]
+
+        def settled() -> bool:
+            while waiting and not waiting[-1].is_busy:
+                waiting.pop()
+            return not waiting
+
+        if not settled():
+            self.session.wait(settled, is_last=False)
+            self.check_open()
+
+    def call(self, indices: Sequence[int], request: Callable[[int], Call]) -> list[Any]:
+        """Each has answers of its own, so an interrupted call's outcome reaches nobody."""
+        self.check_open()
+        calls, answers = [request(index) for index in indices], Answers()
+        with self.session:
+            self.settle(indices)
+            for index, call in zip(indices, calls, strict=True):
+                self.session.core.ask(self.holder.slots[index], call, answers)
+            before, self.holder.is_unsettled = self.holder.is_unsettled, True
+            self.session.wait(lambda: len(answers) == len(calls) or not self.holder.slots)
+            self.check_open()  # A signal handler may have closed it.
+            self.holder.is_unsettled = before
+        self.session.driver.show_warnings()
+        return [answers[index] for index in indices]
+
+    def save(self, describe: Callable[[], Any]) -> bytes:
+        """`describe` gives what the vector or the env itself holds, once nothing is in flight."""
+        self.check_open()
+        with self.session:
+            self.settle([*self.holder.slots])
+            data = self.session.core.save([*self.holder.slots.values()], describe())
+        self.session.driver.show_warnings()
+        return data
+
+    def close(self, wait: bool = True) -> None:
+        """Returns once the envs that were in no call have been closed."""
+        session, slots = self.session, [*self.holder.slots.values()]
+        if session.is_interrupted:  # By a `__del__` that closes. The finalizer releases them later.
+            self._finalizer()
+        if not self._finalizer.detach():  # If it has run, it still needs the slots.
+            return
+        if session.driver.is_ours and not session.driver.closed:
+            with session:
+                homes = session.core.slots.release_and_confirm(slots)
+                if homes and wait:
+                    session.wait(lambda: not any(h.number in h.link.closing for h in homes))
+        self.holder.slots.clear()
+
+
+def _any_failed(answers: Answers) -> bool:
+    return any(issubclass(kind, Exception) for kind in set(map(type, answers.values())))

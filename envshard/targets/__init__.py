@@ -1,0 +1,1 @@
+"""Turns a target into a changing list of shards."""

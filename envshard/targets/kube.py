@@ -1,0 +1,159 @@
+"""Reaches the shards of an EnvShardSet: at their addresses, or through the API server's proxy."""
+
+import base64
+import os
+import socket
+import ssl
+from contextlib import suppress
+from http import HTTPStatus
+from urllib.parse import quote
+
+import msgspec
+
+from envshard.core.shards.link import Endpoint
+from envshard.errors import AuthError, EnvShardError
+from envshard.kube.api import KubernetesApi, ask_for, check_permission
+from envshard.net import trust
+from envshard.net.http import Route, StatusError
+from envshard.protocol.messages import Health, Holding
+from envshard.targets.kube_watch import PORT, SetWatch
+from envshard.targets.source import CutOff, Publish, Source
+
+
+class KubernetesSource(Source):
+    def __init__(
+        self, namespace: str, name: str, token: str | None, ca: trust.Trust | None = None
+    ) -> None:
+        super().__init__(f"k8s://{namespace}/{name}", token)
+        self._namespace, self._set = namespace, name
+        self._core = f"/api/v1/namespaces/{namespace}"
+        self._token_given = token is not None
+        self._direct: bool | None = None  # Whether pod addresses answer from here.
+        self._has_reached_a_pod = False
+        self._given_ca = ca
+        self._plain_pods: set[str] = set()  # The keys of those that were reached without TLS.
+        self._has_used_tls = False
+
+    def address(self) -> tuple[str, str | None]:
+        """A token that was read is read again there, so that it may be rotated."""
+        return str(self), self.token if self._token_given else None
+
+    @property
+    def needs_token(self) -> bool:
+        return self._watch.needs_token
+
+    @property
+    def _needs_tls(self) -> bool:
+        """A set may ask for it and go back before any pod has it, as when a deploy fails."""
+        return bool(self._given_ca) or self._watch.has_tls or self._has_used_tls
+
+    def watch(self, publish: Publish) -> None:
+        self._api = KubernetesApi()
+        self._direct = self._api.credentials.in_cluster or None
+        self._watch = SetWatch(self._api, self._namespace, self._set, self)
+        self._watch.run(publish)
+
+    def route(self, endpoint: Endpoint) -> Route:
+        if self._direct is None:
+            self._direct = self._find_way(endpoint)
+        # A pod from before the set got TLS stays as it is, until it is replaced.
+        is_plain = not self._needs_tls or endpoint.key in self._plain_pods
+        if not (is_plain or self.trust):
+            read_ca = self._given_ca.read_ca if self._given_ca else self._read_ca
+            self.trust = trust.Trust(read_ca, f"{self._set}.{self._namespace}.svc")
+        if self._direct:
+            return Route(endpoint.url) if is_plain else super().route(endpoint)
+        return self._proxy(endpoint, "" if is_plain else "https:")
+
+    def read_health(self, endpoint: Endpoint) -> Health:
+        try:
+            return super().read_health(endpoint)
+        except (AuthError, ssl.SSLError):  # The set's TLS or CA may have changed since it was read.
+            with suppress(OSError):
+                self._watch.read_set()
+            return super().read_health(endpoint)
+
+    def probe(self, endpoint: Endpoint) -> Health:
+        try:
+            health = self.read_health(endpoint)
+        except (OSError, msgspec.DecodeError) as error:
+            if self._has_used_tls and not self._watch.has_tls and _is_from_a_plain_pod(error):
+                raise AuthError(
+                    f"{self} no longer has TLS, and a client that has used it never goes back to "
+                    "plain text; turn it on again, or restart this client"
+                ) from None
+            raise error if self._direct else self._interpret(error) from None
+        if health.name != endpoint.name:
+            raise ConnectionRefusedError(f"its address now belongs to {health.name!r}")
+        self._has_reached_a_pod = True
+        self._has_used_tls |= health.tls
+        if not self._needs_tls:
+            self._plain_pods.add(endpoint.key)
+        return health
+
+    def dial(self, endpoint: Endpoint) -> socket.socket:
+        if not self._token_given:
+            if self.token or not self.needs_token:
+                with suppress(AuthError):
+                    return super().dial(endpoint)
+            self.token = self._read_token()  # It was not read yet, or has been rotated since.
+        return super().dial(endpoint)
+
+    def holdings(self, endpoint: Endpoint) -> list[Holding]:
+        if self.token is None and self.needs_token:
+            try:
+                self.token = self._read_token()
+            except AuthError as error:
+                raise PermissionError(error) from None
+        return super().holdings(endpoint)
+
+    def _read_ca(self) -> str:
+        own = None if self._watch.ca else trust.of_file(os.environ.get(trust.VARIABLE))
+        return own.read_ca() if own else self._watch.ca
+
+    def _is_encrypted(self, route: Route) -> bool:
+        return super()._is_encrypted(route) if self._direct else "/pods/https:" in route.url
+
+    def _interpret(self, error: Exception) -> Exception:
+        """Whether a request through the proxy failed at the pod, or on the way there."""
+        if isinstance(error, StatusError):
+            if error.status == HTTPStatus.FORBIDDEN and not self._has_reached_a_pod:
+                permission = f"get pods/proxy in {self._namespace}"
+                check_permission(error, permission, ask_for("remote-trainer"))
+            if f":{PORT}: connect: connection refused" in error.body:
+                return ConnectionRefusedError("its pod does not answer")
+        try:
+            self._watch.read_set()  # This also renews credentials that are refused.
+        except (OSError, ValueError, EnvShardError) as cause:
+            return CutOff(f"the Kubernetes API failed: {cause}")
+        is_the_pods = isinstance(error, TimeoutError) or "trying to reach service" in str(error)
+        return error if is_the_pods else CutOff(f"the Kubernetes API's proxy failed: {error}")
+
+    def _find_way(self, endpoint: Endpoint) -> bool:
+        """The name is checked first, so that no token goes to a stranger at that address."""
+        with suppress(OSError, msgspec.DecodeError):
+            body = Route(endpoint.url).get("/healthz", timeout=1)
+            if msgspec.json.decode(body, type=Health).name == endpoint.name:
+                return True
+        self._proxy(endpoint).get("/healthz")  # If the pod is simply down, decide another time.
+        return False
+
+    def _proxy(self, endpoint: Endpoint, scheme: str = "") -> Route:
+        pod = scheme + quote(endpoint.name, safe="")
+        return self._api.route(f"{self._core}/pods/{pod}:{PORT}/proxy")
+
+    def _read_token(self) -> str:
+        name = f"{self._set}-token"
+        fix = f"set ENVSHARD_TOKEN from it with a secretKeyRef, or {ask_for('remote-trainer')}"
+        fix += f", with {self._set} among the chart's remoteTrainerSets"
+        permission = f"get the Secret {name} in {self._namespace}"
+        secret = self._api.get(f"{self._core}/secrets/{name}", permission, fix)
+        if secret is None:
+            raise OSError(f"the Secret {name} does not exist yet")
+        return base64.b64decode(secret["data"]["token"]).decode().strip()
+
+
+def _is_from_a_plain_pod(error: Exception) -> bool:
+    if isinstance(error, StatusError):  # From the API server's proxy.
+        return "does not look like a TLS handshake" in error.body
+    return isinstance(error, ssl.SSLError) and not isinstance(error, ssl.SSLEOFError)

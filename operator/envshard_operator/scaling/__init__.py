@@ -1,0 +1,1 @@
+"""Sizes an autoscaled set by the load of its shards."""
