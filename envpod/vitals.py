@@ -6,12 +6,12 @@ from typing import Any, get_args
 
 import msgspec
 
-from envshard.protocol.messages import Cause, Holding
+from envshard.protocol.messages import Cause, Usage
 
 (
     BEAT,  # The monotonic time at which the worker last began an env call or a turn of its loop.
     ACTIVITY,
-    EXCUSED,  # When its call last waited for something that has a deadline of its own.
+    EXTENDED,  # When its call last waited for something that has a deadline of its own.
     CLIENT,
     SLOT,
     USED,
@@ -55,15 +55,13 @@ def attach(fd: int = -1) -> Vitals:
     return memoryview(mmap.mmap(fd, _SIZE)).cast("d")
 
 
-def write_holdings(fd: int, holdings: list[Holding]) -> None:
+def write_usages(fd: int, usages: list[Usage]) -> None:
     """As a line of JSON, after the numbers."""
-    os.pwrite(fd, msgspec.json.encode(holdings) + b"\n", _SIZE)
+    os.pwrite(fd, msgspec.json.encode(usages) + b"\n", _SIZE)
 
 
-def read_holdings(fd: int) -> list[Holding]:
+def read_usages(fd: int) -> list[Usage]:
     try:
-        return msgspec.json.decode(
-            os.pread(fd, 2**19, _SIZE).partition(b"\n")[0], type=list[Holding]
-        )
+        return msgspec.json.decode(os.pread(fd, 2**19, _SIZE).partition(b"\n")[0], type=list[Usage])
     except (msgspec.DecodeError, UnicodeDecodeError):  # It is not written yet, or only half.
         return []

@@ -35,7 +35,7 @@ with atheris.instrument_imports(include=["envshard", "envpod"]):
     from envshard.core.history.log import Log
     from envshard.core.recovery import saving
     from envshard.core.shards.link import Endpoint, Link
-    from envshard.core.steps.blocks import Block, Holder
+    from envshard.core.steps.blocks import Block, Owner
     from envshard.core.steps.flights import Flights
     from envshard.deploy import packing
     from envshard.formats import checkpoints as checkpoint_format
@@ -120,7 +120,7 @@ def messages(data):
                 *requests,
             ],
         )
-        shard.turns.work()
+        shard.scheduler.work()
 
 
 def _greeted(shard, client):
@@ -132,8 +132,8 @@ def _greeted(shard, client):
 
 def _ask(shard, wire, message):
     wire.down.clear()
-    shard.turns.receive(wire, *in_buffer(message))
-    while shard.turns.work():
+    shard.scheduler.receive(wire, *in_buffer(message))
+    while shard.scheduler.work():
         pass
     return [each for each in wire.down if each[:1] == b"\xc1"]
 
@@ -158,18 +158,18 @@ def request_frames(data):
 def reply_frames(data):
     """As the reply to a step of two rows, all the way into a batch and the journals."""
     link, results, log = Link(Endpoint("a", "a", "a"), "c", 0), Results(2), Log(print)
-    holder = Holder(None, log, results, AutoresetMode.NEXT_STEP, True)
+    owner = Owner(None, log, results, AutoresetMode.NEXT_STEP, True)
     for index in (0, 1):
-        holder.slots[index] = SimpleNamespace(holder=holder, index=index)
+        owner.slots[index] = SimpleNamespace(owner=owner, index=index)
         log.journals[index] = Journal(Keep.LAST)
     control = SimpleNamespace(
-        route=lambda *_: [Block([*holder.slots.values()], link, [1, 2], [0, 1])],
+        route=lambda *_: [Block([*owner.slots.values()], link, [1, 2], [0, 1])],
         on_events=lambda _, rows, reply, __: results.put(rows, reply),
         on_items=lambda *_: None,
     )
     flights, results.merges_infos = Flights(control), True
     results.observations.bind = Joiner(gym_spaces.Box(0, 9, (2,))).plan
-    flights.step(holder, [0, 1], [b"\x01", b"\x01"])
+    flights.step(owner, [0, 1], [b"\x01", b"\x01"])
     with suppress(ProtocolError):
         flights.receive(link, *in_buffer(data))
         log.cut()

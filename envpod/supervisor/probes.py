@@ -94,7 +94,7 @@ def probe_routes(supervisor: Supervisor, needs_tls: bool) -> list[Route]:
         return Response("ready\n") if made_once else Response("making the env\n", 503)
 
     async def clients(_: Request) -> Response:
-        return Response(msgspec.json.encode(supervisor.holdings()), media_type="application/json")
+        return Response(msgspec.json.encode(supervisor.usages()), media_type="application/json")
 
     async def metrics(_: Request) -> Response:
         return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)

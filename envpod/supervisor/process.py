@@ -146,38 +146,38 @@ class ForkedWorker(WorkerProcess):
 
     def kill(self) -> None:
         with suppress(OSError):
-            self._keeper.shutdown(socket.SHUT_WR)
+            self._monitor.shutdown(socket.SHUT_WR)
 
     def close(self) -> None:
         self.kill()
-        self._loop.remove_reader(self._keeper)
-        with self._keeper, suppress(OSError):
-            while self._keeper.recv(64):  # It hangs up once nothing of the worker is left.
+        self._loop.remove_reader(self._monitor)
+        with self._monitor, suppress(OSError):
+            while self._monitor.recv(64):  # It hangs up once nothing of the worker is left.
                 pass
         super().close()
 
     def _start(self, settings: Settings, incarnation: str, fds: list[int]) -> None:
         assert settings.template_fd is not None
-        self._keeper, theirs = socket.socketpair()
+        self._monitor, theirs = socket.socketpair()
         self._said = b""
-        with suppress(OSError):  # The keeper's socket then ends too, as at the worker's death.
+        with suppress(OSError):  # The monitor's socket then ends too, as at the worker's death.
             with theirs, socket.socket(fileno=os.dup(settings.template_fd)) as template:
                 socket.send_fds(template, [b"w"], [theirs.fileno(), *fds])
-            self._keeper.sendall(
+            self._monitor.sendall(
                 msgspec.json.encode([incarnation, msgspec.msgpack.encode(settings)])
             )
-            self._keeper.sendall(b"\n")
-        self._loop.add_reader(self._keeper, self._listen)
+            self._monitor.sendall(b"\n")
+        self._loop.add_reader(self._monitor, self._listen)
 
     def _listen(self) -> None:
-        """The keeper says the worker's pid, and later its exit code."""
+        """The monitor says the worker's pid, and later its exit code."""
         part = b""
         with suppress(OSError):
-            part = self._keeper.recv(64)
+            part = self._monitor.recv(64)
         self._said += part
         numbers = [*map(int, self._said.split())]
         if numbers:
             self._pid = numbers[0]
         if not part:
-            self._loop.remove_reader(self._keeper)
+            self._loop.remove_reader(self._monitor)
             self.exited.set_result(numbers[1] if len(numbers) > 1 else -signal.SIGKILL)

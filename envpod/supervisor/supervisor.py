@@ -22,7 +22,7 @@ from envshard.errors import Cause, StartFailure
 from envshard.formats import RELEASE
 from envshard.formats.descriptions import Code
 from envshard.protocol import VERSION
-from envshard.protocol.messages import Death, Health, Holding
+from envshard.protocol.messages import Death, Health, Usage
 
 log = logging.getLogger("envpod")
 
@@ -64,8 +64,8 @@ class Supervisor:
             self.code.package,
         )
 
-    def holdings(self) -> list[Holding]:
-        return v.read_holdings(self._memory.fileno())
+    def usages(self) -> list[Usage]:
+        return v.read_usages(self._memory.fileno())
 
     @property
     def running_calls(self) -> float:
@@ -101,8 +101,8 @@ class Supervisor:
             self.vitals[v.BEAT], self.vitals[v.ACTIVITY] = monotonic(), v.MAKING
             for field in (v.CLIENT, v.USED, v.WANTED, v.CONNECTIONS, v.RUNNING, v.STUCK):
                 self.vitals[field] = 0.0
-            former = {each.client: each.slots for each in self.holdings() if each.free_in is None}
-            v.write_holdings(self._memory.fileno(), [])
+            former = {each.client: each.slots for each in self.usages() if each.free_in is None}
+            v.write_usages(self._memory.fileno(), [])
             trial = self.settings.trial_reset and not self.restarts
             settings = replace(self.settings, former_holders=former, trial_reset=trial)
             kind = SpawnedWorker if settings.template_fd is None else ForkedWorker
@@ -162,7 +162,7 @@ class Supervisor:
             # If this loop is late, the whole shard was frozen, and that time is not the env's.
             late, last = max(0.0, now - last - self._tick), now
             timed_since = min(
-                now, max(timed_since, self.vitals[v.BEAT], self.vitals[v.EXCUSED]) + late
+                now, max(timed_since, self.vitals[v.BEAT], self.vitals[v.EXTENDED]) + late
             )
             self._measure(now, worker)
             if 0 < self.vitals[v.CONCURRENCY] <= 2 * self.vitals[v.STUCK]:

@@ -1,6 +1,6 @@
 """For `local(context="fork")`: a fork of the trainer, from which each of its workers is forked.
 
-A worker's parent is a *keeper*, which does what a supervisor does for a child of its own: it waits
+A worker's parent is a *monitor*, which does what a supervisor does for a child of its own: it waits
 for the worker, and ends the worker and all its descendants when the supervisor hangs up.
 """
 
@@ -32,7 +32,7 @@ def serve(requests: socket.socket, given: Given) -> None:
     """Returns when the trainer and all its shards have hung up."""
     _leave_the_trainer()
     sources.freeze_files()
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # So that keepers need no reaping.
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # So that monitors need no reaping.
     while fds := socket.recv_fds(requests, 1, 3)[1]:
         _fork(partial(_keep, requests, given, *fds))
         for fd in fds:

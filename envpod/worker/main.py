@@ -39,7 +39,7 @@ def run_worker(
         control.sendall(msgspec.json.encode(Report(start_failure(error))) + b"\n")
         os._exit(1)  # Not `sys.exit`, which would wait for any thread that the env has started.
     control.sendall(msgspec.json.encode(Report(None, str(served.description.code))) + b"\n")
-    shard.capacity.publish = partial(v.write_holdings, vitals_fd)
+    shard.capacity.publish = partial(v.write_usages, vitals_fd)
     Server(shard, control, vitals, settings.lease).run(settings.cpu)
     shard.close()
     output.finish()

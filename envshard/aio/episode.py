@@ -9,7 +9,7 @@ from typing import Any
 from gymnasium.spaces import Space
 
 from envshard.aio.opening import Closes, Opening
-from envshard.aio.session import Session
+from envshard.aio.session import LoopSession
 from envshard.client.steps import Step, returned
 from envshard.core import requests
 from envshard.core.slots import outcomes
@@ -28,7 +28,7 @@ Asked = bytes | Call | m.Describe
 class Episode(Closes):
     """Made by `Pool.episode`, `Pool.group` or `fork`. It frees its slot when it ends or fails."""
 
-    def __init__(self, session: Session, slot: Slot, seed: int, pool: object) -> None:
+    def __init__(self, session: LoopSession, slot: Slot, seed: int, pool: object) -> None:
         self.seed = seed
         self.observation: Any = None
         self.info: dict[str, Any] = {}
@@ -189,10 +189,10 @@ async def started(episodes: list[Episode]) -> None:
 async def begin_group(episodes: list[Episode], reset: Reset, check: bool) -> None:
     """With a snapshot at every step, a group is one reset, copied. Otherwise each is reset."""
     first, *others = episodes
-    core, holder = first._session.core, first._slot.holder
+    core, owner = first._session.core, first._slot.owner
     may_copy = core.env.snapshots == "step" and core.slots.replayable
     leaders = [first] if may_copy else episodes
-    core.flights.reset(holder, {episode._slot.index: reset for episode in leaders})
+    core.flights.reset(owner, {episode._slot.index: reset for episode in leaders})
     await started([first])
     if not others:
         return
@@ -202,7 +202,7 @@ async def begin_group(episodes: list[Episode], reset: Reset, check: bool) -> Non
             core.copy(first._slot, other._slot, first._session.inbox, seen)
             other.observation, other.info = copy.deepcopy(seen)
     elif may_copy:  # Its snapshot failed.
-        core.flights.reset(holder, {episode._slot.index: reset for episode in others})
+        core.flights.reset(owner, {episode._slot.index: reset for episode in others})
     await started(others)
     if not check:
         return

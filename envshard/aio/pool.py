@@ -8,7 +8,7 @@ from typing import Any
 
 from envshard.aio.episode import Episode, Group, begin_group, started
 from envshard.aio.opening import Closes, Opening
-from envshard.aio.session import Session
+from envshard.aio.session import LoopSession
 from envshard.client import opening
 from envshard.client.driver import Driver
 from envshard.core import requests
@@ -24,7 +24,7 @@ class Pool(Closes):
     """Made by `connect` or `local`. It belongs to the event loop that opened it."""
 
     def __init__(self, driver: Driver) -> None:
-        self._session = Session(driver)
+        self._session = LoopSession(driver)
         self._finalizer = weakref.finalize(self, self._session.abandon)
 
     def episode(
@@ -96,7 +96,7 @@ class Pool(Closes):
         if count > 1:
             core.check_group_fits(count)
         indices = [next(session.indices) for _ in range(count)]
-        slots = core.open(session.holder, dict.fromkeys(indices, encoded), core.wait_timeout)
+        slots = core.open(session.owner, dict.fromkeys(indices, encoded), core.wait_timeout)
         episodes = [Episode(session, slot, seed, self) for slot in slots]
         try:
             await begin_group(episodes, reset, check)
@@ -109,9 +109,9 @@ class Pool(Closes):
         session, core = self._session, self._session.core
         session.check_open()
         checkpoint = core.read_checkpoint(data, checkpoints.Episode)
-        saved = checkpoint.holder
+        saved = checkpoint.owner
         assert isinstance(saved, checkpoints.Episode)
-        (slot,) = core.restore(session.holder, checkpoint, core.wait_timeout, next(session.indices))
+        (slot,) = core.restore(session.owner, checkpoint, core.wait_timeout, next(session.indices))
         core.ask(slot, m.Describe(0, 0, False), session.inbox)
         episode = Episode(session, slot, values.decode(saved.seed), self)
         episode.observation, episode.info = map(values.decode, (saved.observation, saved.info))

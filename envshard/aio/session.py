@@ -15,13 +15,13 @@ from envshard.core.slots.state import Kind, Slot
 from envshard.errors import UsageError
 
 
-class Session:
+class LoopSession:
     def __init__(self, driver: Driver) -> None:
         self.driver, self.core = driver, driver.core
         self.loop = asyncio.get_running_loop()
         steps = StepInbox(driver.report_repr)
         self.inbox = steps.outcomes  # It takes the answers to calls as well.
-        self.holder = self.core.holder(Kind.EPISODE, steps)
+        self.owner = self.core.owner(Kind.EPISODE, steps)
         self.actions: dict[int, bytes] = {}  # Of this turn of the loop, by the slot's index.
         self.indices = itertools.count()
         self.listeners: dict[int, Callable[[Any], None]] = {}
@@ -106,7 +106,7 @@ class Session:
     def _send(self) -> None:
         if self.actions:
             actions, self.actions = self.actions, {}
-            self.core.flights.step(self.holder, [*actions], [*actions.values()])
+            self.core.flights.step(self.owner, [*actions], [*actions.values()])
         self.driver.flush()
         if self.inbox:
             self._deliver()

@@ -118,7 +118,7 @@ def _read(source: Source, endpoint: Endpoint) -> Row:
     with suppress(OSError, msgspec.DecodeError):  # It takes the token.
         read["clients"] = [
             {"name": each.name, "slots": each.slots, "free_in": each.free_in}
-            for each in source.holdings(endpoint)
+            for each in source.usages(endpoint)
         ]
     return read
 
@@ -185,8 +185,8 @@ def _tables(rows: list[Row]) -> Group:
         parts += "", table
     if any(row.get("used") and row["clients"] is None for row in rows):
         parts += "", "Who holds the slots shows with the token."
-    elif holdings := [each for row in rows for each in row.get("clients") or ()]:
-        parts += "", _client_table(holdings)
+    elif usages := [each for row in rows for each in row.get("clients") or ()]:
+        parts += "", _client_table(usages)
     return Group(*parts)
 
 
@@ -206,13 +206,13 @@ def _episode_table(rows: list[Row]) -> Table:
     return table
 
 
-def _client_table(holdings: list[Row]) -> Table:
+def _client_table(usages: list[Row]) -> Table:
     slots: Counter[str] = Counter()
-    for each in holdings:
+    for each in usages:
         slots[each["name"]] += each["slots"]
     table = Table("client", "slots", "state", box=None)
     for name, count in slots.most_common():
-        left = [each["free_in"] for each in holdings if each["name"] == name]
+        left = [each["free_in"] for each in usages if each["name"] == name]
         state = "connected" if None in left else f"departed; free in {max(left)} s"
         table.add_row(Text(one_line(name)), str(count), state)
     return table

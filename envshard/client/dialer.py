@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from envshard.core.recovery.fleet import Failure, Fleet
+from envshard.core.recovery.fleet import Fleet, ProbeFailure
 from envshard.core.shards.link import Link, Order
 from envshard.errors import AuthError, ProtocolError
 from envshard.net.http import StatusError
@@ -51,7 +51,9 @@ class Dialer:
             return partial(self._fleet.dropped, link, f"it took no stream: {trouble}")
 
 
-def _failure(error: Exception) -> Failure:
+def _failure(error: Exception) -> ProbeFailure:
     if isinstance(error, CutOff):
-        return Failure.CUT_OFF
-    return Failure.REFUSED if isinstance(error, ConnectionRefusedError) else Failure.SILENT
+        return ProbeFailure.CUT_OFF
+    return (
+        ProbeFailure.REFUSED if isinstance(error, ConnectionRefusedError) else ProbeFailure.SILENT
+    )

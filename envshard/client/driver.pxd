@@ -1,6 +1,6 @@
 cimport cython
 
-from envshard.core.steps.blocks cimport Block, Holder, Lane
+from envshard.core.steps.blocks cimport Block, Owner, LinkState
 from envshard.core.steps.flights cimport Flights, take_messages
 from envshard.net.calls cimport Waiter, await_readable, current_cpu, monotonic
 from envshard.net.stream cimport Stream
@@ -27,15 +27,15 @@ cdef class Driver:
     cpdef flush(self)
     @cython.locals(last=int)
     cdef flush_steps(self, double patience)
-    @cython.locals(block=Block, lane=Lane, stream=Stream)
-    cdef bint can_hurry(self, Holder holder, list indices) except -1
+    @cython.locals(block=Block, link=LinkState, stream=Stream)
+    cdef bint can_step_fast(self, Owner owner, list indices) except -1
     @cython.locals(block=Block, stream=Stream, reader=FrameReader, deadline=double, has_message=bint)
-    cdef hurry(self, Holder holder, double patience)
+    cdef step_fast(self, Owner owner, double patience)
     @cython.locals(at=int, found=tuple)
     cpdef handle(self, int count)
     cpdef show_warnings(self)
     @cython.locals(reader=FrameReader)
-    cdef _transfer(self, Lane link, Stream stream, int events)
-    @cython.locals(lane=Lane, beside=Lane, stream=Stream, cpu=int, last=int)
+    cdef _transfer(self, LinkState link, Stream stream, int events)
+    @cython.locals(link=LinkState, beside=LinkState, stream=Stream, cpu=int, last=int)
     cdef int _send(self) except -2
-    cdef int _write(self, Lane lane, Stream stream) except -2
+    cdef int _write(self, LinkState link, Stream stream) except -2

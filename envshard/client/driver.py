@@ -20,7 +20,7 @@ from envshard.client.options import PoolOptions
 from envshard.client.startup import Startup
 from envshard.core.pool import Core
 from envshard.core.shards.link import Endpoint, Link, Order
-from envshard.core.steps.blocks import Holder
+from envshard.core.steps.blocks import Owner
 from envshard.core.steps.flights import take_messages
 from envshard.errors import ProtocolError, UsageError
 from envshard.net.calls import Waiter, await_readable, current_cpu, monotonic
@@ -57,7 +57,7 @@ class Driver:
         self.poller = new_poller()
         self.waiter = Waiter(self.poller)
         self.flights, self._warnings = core.flights, core.slots.warnings
-        self._unread: list[Link] = []  # `hurry` has read from their streams, and left it there.
+        self._unread: list[Link] = []  # `step_fast` has read from their streams, and left it there.
         self.wake_at = 0.0  # When `flush` is due, at the latest.
         self.source, self.options = source, options
         self._startup = startup = Startup(source, core.fleet, options)
@@ -115,7 +115,7 @@ class Driver:
                 self._hang_up(link)
             else:
                 self._dialer.start(order, link)
-        self.flights.stirred, self.wake_at = False, core.wake_at
+        self.flights.needs_plan, self.wake_at = False, core.wake_at
         self._send()
 
     def flush_steps(self, patience: float) -> None:
@@ -124,38 +124,38 @@ class Driver:
         A wake-up costs as much as a cheap step, and the last shard asked is the last to answer. So
         it then waits for that one alone, for as long as it has `patience`.
         """
-        if self.flights.stirred or self._unread or monotonic() >= self.wake_at:
+        if self.flights.needs_plan or self._unread or monotonic() >= self.wake_at:
             self.flush()
         elif (last := self._send()) >= 0 and patience and not self._writing:
             await_readable(last, patience)
 
-    def can_hurry(self, holder: Holder, indices: list[int]) -> bool:
+    def can_step_fast(self, owner: Owner, indices: list[int]) -> bool:
         """Whether this step needs only the data plane, and sockets that C code can use."""
         if self.closed or self._opener != _pid or self._unread:
             return False
-        if holder.blocks is None or not self.flights.is_steady(holder, indices):
+        if owner.blocks is None or not self.flights.is_steady(owner, indices):
             return False
-        for block in holder.blocks:
-            lane, stream = block.lane, self._streams.get(block.lane)
-            if stream is None or stream.fd < 0 or stream.unsent or lane.outbox:
+        for block in owner.blocks:
+            link, stream = block.link, self._streams.get(block.link)
+            if stream is None or stream.fd < 0 or stream.unsent or link.outbox:
                 return False
         return True
 
-    def hurry(self, holder: Holder, patience: float) -> None:
-        """Sends the holder's frames, and takes the plain replies that come in time."""
+    def step_fast(self, owner: Owner, patience: float) -> None:
+        """Sends the owner's frames, and takes the plain replies that come in time."""
         deadline = monotonic() + patience
         await_readable(self._send(), patience)
-        for block in holder.blocks or ():
-            stream = self._streams[block.lane]
+        for block in owner.blocks or ():
+            stream = self._streams[block.link]
             reader, has_message = stream.reader, stream.peek()
             if not (has_message or reader.has_unread()):
                 await_readable(stream.fd, deadline - monotonic())
                 has_message = stream.peek()
             if has_message and self.flights.take_plain(block, reader.data, reader.at, reader.stop):
                 reader.skip()
-                block.lane.heard_at = monotonic()
+                block.link.heard_at = monotonic()
             elif reader.has_unread():
-                self._unread.append(block.lane)
+                self._unread.append(block.link)
 
     def handle(self, count: int) -> None:
         """For what the `waiter` has found."""
@@ -166,7 +166,7 @@ class Driver:
                 self._woken.recv(4096)
                 while self._posted:
                     self._posted.popleft()()
-                self.flights.stirred = True
+                self.flights.needs_plan = True
 
     def show_warnings(self) -> None:
         if not self._warnings:
@@ -206,18 +206,18 @@ class Driver:
         A local shard on our own CPU comes last, since it may run before we can go on.
         """
         cpu, beside, last = current_cpu(), None, -1
-        for lane, stream in self._streams.items():
-            if lane.outbox or lane.owes_receipt:
-                if lane.cpu == cpu and beside is None:
-                    beside = lane
+        for link, stream in self._streams.items():
+            if link.outbox or link.owes_receipt:
+                if link.cpu == cpu and beside is None:
+                    beside = link
                 else:
-                    last = self._write(lane, stream)
+                    last = self._write(link, stream)
         return last if beside is None else self._write(beside, self._streams[beside])
 
-    def _write(self, lane: Link, stream: Stream) -> int:
-        stream.send(take_messages(lane))
+    def _write(self, link: Link, stream: Stream) -> int:
+        stream.send(take_messages(link))
         if stream.unsent:
-            self._watch(lane, stream)
+            self._watch(link, stream)
         return stream.fd
 
     def _transfer(self, link: Link, stream: Stream, events: int) -> None:
@@ -234,10 +234,10 @@ class Driver:
                 while stream.next() and not link.is_down:
                     self.flights.receive(link, reader.data, reader.at, reader.stop)
         except ProtocolError as error:
-            self.flights.stirred = True
+            self.flights.needs_plan = True
             self.core.fleet.reject(link, ProtocolError(f"{link.name}: {error}"))
         except OSError as error:
-            self.flights.stirred = True
+            self.flights.needs_plan = True
             if not link.is_down:
                 self.core.fleet.hang_up(link, f"its stream broke: {error}")
 

@@ -37,7 +37,7 @@ def connect(
     `timeout` bounds connecting and finding a vector's slots, and `wait_timeout` a recovery's wait
     for a shard, and an episode's for a slot.
     The token comes from the argument, then ENVSHARD_TOKEN, then the set's Secret.
-    Others see `name` as the holder of this pool's slots; by default it is user@host:process.
+    Others see `name` as the owner of this pool's slots; by default it is user@host:process.
     """
     options = PoolOptions(
         min_shards, timeout, wait_timeout, on_new_code, name, record_of(record), ca

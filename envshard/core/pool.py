@@ -30,8 +30,8 @@ from envshard.core.slots.placement import Placement
 from envshard.core.slots.slots import Slots
 from envshard.core.slots.state import Claim, Kind, Slot
 from envshard.core.steps import notes
-from envshard.core.steps.blocks import Answers, Block, Holder, Inbox, Request, Rows
-from envshard.core.steps.capture import Tape
+from envshard.core.steps.blocks import Answers, Block, Inbox, Owner, Request, Rows
+from envshard.core.steps.capture import Capture
 from envshard.core.steps.flights import Flights
 from envshard.errors import (
     CapacityError,
@@ -70,7 +70,7 @@ class Core:
         name: str = "",
     ) -> None:
         self.id = secrets.token_hex(5)  # Each episode's id begins with it.
-        self.new_tape: Callable[[bool], Tape] | None = None  # Set if the pool records.
+        self.new_capture: Callable[[bool], Capture] | None = None  # Set if the pool records.
         self.wait_timeout = wait_timeout
         self.wake_at = 0.0
         self.needs_a_shard = False  # Something waits, and no shard is usable.
@@ -93,38 +93,36 @@ class Core:
         assert self.fleet.welcome is not None
         return self.fleet.welcome.env
 
-    # What callers ask for. The outcome of a step or a reset arrives in the holder's inbox.
+    # What callers ask for. The outcome of a step or a reset arrives in the owner's inbox.
 
-    def holder(
+    def owner(
         self,
         kind: Kind,
         inbox: Inbox,
         autoreset: AutoresetMode | None = None,
         truncates: bool = False,
-    ) -> Holder:
-        holder = Holder(
-            kind, Log(partial(self._warn_of_overflow, kind)), inbox, autoreset, truncates
-        )
-        holder.tape = self.new_tape(kind is Kind.SHARE) if self.new_tape else None
-        return holder
+    ) -> Owner:
+        owner = Owner(kind, Log(partial(self._warn_of_overflow, kind)), inbox, autoreset, truncates)
+        owner.capture = self.new_capture(kind is Kind.SHARE) if self.new_capture else None
+        return owner
 
     def open(
         self,
-        holder: Holder,
+        owner: Owner,
         kwargs: dict[int, bytes],
         timeout: float,
         widths: Sequence[int] | None = None,
     ) -> list[Slot]:
         """Claim one slot for each index, all or none. They may be asked something at once."""
-        leader = self._next_number if holder.kind is Kind.EPISODE and len(kwargs) > 1 else None
+        leader = self._next_number if owner.kind is Kind.EPISODE and len(kwargs) > 1 else None
         slots = [
-            self._add(Slot(holder, index, each, width), Journal(_KEEP[holder.kind]), leader)
+            self._add(Slot(owner, index, each, width), Journal(_KEEP[owner.kind]), leader)
             for (index, each), width in zip(
                 kwargs.items(), widths or [1] * len(kwargs), strict=True
             )
         ]
-        if holder.autoreset:
-            holder.stopped.update(kwargs)
+        if owner.autoreset:
+            owner.stopped.update(kwargs)
         self.slots.claim(Claim(slots, self._clock(), timeout))
         return slots
 
@@ -133,23 +131,23 @@ class Core:
             raise EpisodeLost(f"{parent} cannot be forked: {why}", **outcomes.evidence(parent))
         if parent.loss:
             raise parent.loss
-        slot = self._add(Slot(parent.holder, index, parent.kwargs), Journal(Keep.NONE))
+        slot = self._add(Slot(parent.owner, index, parent.kwargs), Journal(Keep.NONE))
         self.copy(parent, slot, answers, seen)
         return slot
 
     def copy(self, parent: Slot, slot: Slot, answers: Answers, seen: Seen) -> None:
         """Bring a slot that has been asked nothing to where its parent is."""
-        slot.holder.log.journals[slot.index] = parent.journal.copy(slot.holder.log.position)
-        if slot.holder.tape:
+        slot.owner.log.journals[slot.index] = parent.journal.copy(slot.owner.log.position)
+        if slot.owner.capture:
             observation, info = map(values.encode_info, seen)
             saving.note_copy(slot, (observation, info), parent)
         slot.request = Request(m.Describe(0, 0, False), answers)
         arrivals.become_copy(self.slots, slot)
 
-    def save(self, slots: Sequence[Slot], holder: Any) -> bytes:
+    def save(self, slots: Sequence[Slot], owner: Any) -> bytes:
         if not self.slots.replayable:
             self.slots.warn("the env is not replayable, so `restore` will refuse this checkpoint")
-        return saving.save(slots, holder, self.env, self._versions.code)
+        return saving.save(slots, owner, self.env, self._versions.code)
 
     def read_checkpoint(self, data: bytes, *kinds: type) -> checkpoints.Checkpoint:
         """Raises whatever can be seen to be in the way before any slot is taken."""
@@ -165,16 +163,16 @@ class Core:
         return checkpoint
 
     def restore(
-        self, holder: Holder, checkpoint: checkpoints.Checkpoint, timeout: float, first: int = 0
+        self, owner: Owner, checkpoint: checkpoints.Checkpoint, timeout: float, first: int = 0
     ) -> list[Slot]:
         """As `open`, but the slots go on from the saved ones. Their indices begin at `first`."""
         slots = []
         roots = saving.store_blobs(self._store, checkpoint.blobs, checkpoint.slots)
         for at, each in enumerate(checkpoint.slots):
-            journal = Journal(_KEEP[holder.kind])
-            saving.fill(journal, each, holder.log.position, self.env.snapshots, roots)
-            slots.append(self._add(Slot(holder, first + at, each.kwargs, each.width), journal))
-            if holder.tape:
+            journal = Journal(_KEEP[owner.kind])
+            saving.fill(journal, each, owner.log.position, self.env.snapshots, roots)
+            slots.append(self._add(Slot(owner, first + at, each.kwargs, each.width), journal))
+            if owner.capture:
                 saving.note_copy(slots[-1], saving.last_seen(checkpoint, at))
         self.slots.claim(Claim(slots, self._clock(), timeout), Reason.RESTORE)
         return slots
@@ -249,8 +247,8 @@ class Core:
 
     # What the data plane leaves to the control plane.
 
-    def route(self, holder: Holder, indices: list[int], actions: Actions) -> list[Block]:
-        return routing.route(self.slots, holder, indices, actions)
+    def route(self, owner: Owner, indices: list[int], actions: Actions) -> list[Block]:
+        return routing.route(self.slots, owner, indices, actions)
 
     def on_events(self, link: Link, rows: Rows, reply: Frame, restarts: bool) -> None:
         self._replies.on_events(link, rows, reply, restarts)
@@ -275,7 +273,7 @@ class Core:
         self._placement.serve(slots.usable, now, self._wall_clock())
         self.needs_a_shard = not slots.usable and self._placement.is_waiting
         slots.leave_draining(fleet.links.values())
-        slots.homes.send_waves()
+        slots.instances.send_waves()
         slots.tell_losses()
         with_room = (len(link.residents) for link in slots.usable if link.room > 0)
         fewest = min(with_room, default=2**53)
@@ -285,13 +283,15 @@ class Core:
 
     def _add(self, slot: Slot, journal: Journal, leader: int | None = None) -> Slot:
         number, self._next_number = self._next_number, self._next_number + slot.width
-        slot.name = "" if slot.holder.kind is Kind.SHARE else f"{self.id}-{number}"
-        if tape := slot.holder.tape:
-            tape.keeps_large = tape.is_native or self._keeps_large_arrays
-            is_episode = slot.holder.kind is Kind.EPISODE
-            tape.note(slot.index, notes.Opened(number, slot.kwargs, slot.width, leader, is_episode))
+        slot.name = "" if slot.owner.kind is Kind.SHARE else f"{self.id}-{number}"
+        if capture := slot.owner.capture:
+            capture.keeps_large = capture.is_native or self._keeps_large_arrays
+            is_episode = slot.owner.kind is Kind.EPISODE
+            capture.note(
+                slot.index, notes.Opened(number, slot.kwargs, slot.width, leader, is_episode)
+            )
         slot.conversion = self._conversions.get(slot.kwargs) if self._conversions else None
-        slot.holder.slots[slot.index], slot.holder.log.journals[slot.index] = slot, journal
+        slot.owner.slots[slot.index], slot.owner.log.journals[slot.index] = slot, journal
         return slot
 
     def _warn_of_overflow(self, kind: Kind, index: int, journal: Journal) -> None:

@@ -10,7 +10,7 @@ from envshard.core.shards.versions import Versions
 from envshard.core.slots import outcomes
 from envshard.core.slots.instances import enter
 from envshard.core.slots.slots import Slots
-from envshard.core.slots.state import Home, Replaying, Saving, Slot
+from envshard.core.slots.state import RemoteInstance, Replaying, Saving, Slot
 from envshard.core.steps import notes
 from envshard.core.steps.blocks import Advance, Request, Rows
 from envshard.errors import ProtocolError
@@ -22,20 +22,20 @@ from envshard.protocol.frames import Frame, read_starts
 class Replies:
     def __init__(self, slots: Slots, versions: Versions, store: Store) -> None:
         self._store = store
-        self._slots, self._versions, self._flights = slots, versions, slots.homes.flights
+        self._slots, self._versions, self._flights = slots, versions, slots.instances.flights
 
     def on_events(self, link: Link, rows: Rows, reply: Frame, restarts: bool) -> None:
-        slots, first, holder = self._slots, rows.slots[0], rows.holder
-        was_suspect, first.suspicion = first.suspicion, None  # A suspect is always asked alone.
+        slots, first, owner = self._slots, rows.slots[0], rows.owner
+        was_suspect, first.crashes = first.crashes, None  # A suspect is always asked alone.
         saved = []
         for event in reply.events or ():
-            if event.snapshot and rows.indices[event.at] in holder.slots:
-                position = holder.log.position - reply.count + event.at
+            if event.snapshot and rows.indices[event.at] in owner.slots:
+                position = owner.log.position - reply.count + event.at
                 self._add_snapshot(rows.slots[event.at], event.snapshot, position)
                 saved.append(event.at)
         outcomes.deliver(rows, reply, restarts)
         if link.load.draining or first.request or was_suspect:
-            slots.placement.is_due |= bool(slots.homes.next_waves)
+            slots.placement.is_due |= bool(slots.instances.next_waves)
             for slot in rows.slots:
                 slots.proceed(slot)
         elif link.is_crowded:  # Those that have just begun or been saved are cheap to move.
@@ -45,14 +45,14 @@ class Replies:
 
     def on_reply(self, link: Link, reply: m.SlotReply) -> None:
         if not (block := self._flights.find(link, reply.seq)):
-            return  # A repeat, or from a former home.
+            return  # A repeat, or from a former instance.
         if isinstance(reply, m.Running):
             block.is_running = True
             return
         if block.frame.ops_at and not isinstance(reply, m.Failed):
             raise ProtocolError(f"the shard answered a step with {type(reply).__name__}")
         if rows := block.find([reply.slot]):
-            self._slots.placement.is_due |= bool(self._slots.homes.next_waves)
+            self._slots.placement.is_due |= bool(self._slots.instances.next_waves)
             self._on_answer(block.slots[rows[0]], self._flights.take(block, rows[0]), reply)
 
     def _on_answer(self, slot: Slot, request: Request, reply: m.SlotReply) -> None:
@@ -62,7 +62,7 @@ class Replies:
         if isinstance(reply, m.Failed) and reply.kind == "timeout":
             losses.on_env_gone(slots, slot, reply)
         elif isinstance(state, Saving):
-            self._on_saved(state.home, reply)
+            self._on_saved(state.instance, reply)
         elif not isinstance(state, Replaying):
             self._answer_caller(slot, request, reply)
         elif problem := state.rebuild.check(reply):
@@ -73,28 +73,30 @@ class Replies:
     def _answer_caller(self, slot: Slot, request: Request, reply: m.SlotReply) -> None:
         if isinstance(reply, m.Returned | m.Failed) and (entry := _entry_for(request.item, reply)):
             slot.journal.add_call(entry)
-            if slot.holder.tape and entry.name != FAILED_MOVE:
+            if slot.owner.capture and entry.name != FAILED_MOVE:
                 told = getattr(reply, "value", b""), getattr(reply, "message", None)
-                slot.holder.tape.note(slot.index, notes.Called(entry, *told))
+                slot.owner.capture.note(slot.index, notes.Called(entry, *told))
             if reply.snapshot:
                 self._add_snapshot(slot, reply.snapshot)
-            slot.holder.log.trim(slot.index)
+            slot.owner.log.trim(slot.index)
         outcomes.answer(slot, outcomes.error_for(slot, reply) if type(reply) is m.Failed else reply)
         self._slots.proceed(slot)
 
-    def _on_saved(self, home: Home, reply: m.SlotReply) -> None:
-        slot, problem = home.slot, getattr(reply, "message", "the shard gave none")
+    def _on_saved(self, instance: RemoteInstance, reply: m.SlotReply) -> None:
+        slot, problem = instance.slot, getattr(reply, "message", "the shard gave none")
         self._add_snapshot(slot, getattr(reply, "snapshot", None) or m.Snapshot(problem=problem))
-        enter(slot, home)
-        if not home.link.draining:
+        enter(slot, instance)
+        if not instance.link.draining:
             self._slots.even_out(slot, is_saved=True)
         self._slots.proceed(slot, is_saved=True)
 
     def _add_snapshot(self, slot: Slot, sent: m.Snapshot, position: int | None = None) -> None:
         """With a `position`, it came with that row of the log."""
         self._versions.has_snapshots, snapshot = True, self._store_blobs(slot, sent)
-        slots, log = self._slots, slot.holder.log
-        is_periodic = isinstance(slot.state, Home) and slot.state.link.snapshots == "periodic"
+        slots, log = self._slots, slot.owner.log
+        is_periodic = (
+            isinstance(slot.state, RemoteInstance) and slot.state.link.snapshots == "periodic"
+        )
         stands_alone = not (is_periodic and slots.replayable)
         if position is not None and not snapshot.problem:
             log.add_snapshot(slot.index, position, snapshot, stands_alone)
@@ -110,9 +112,9 @@ class Replies:
             roots = self._store.add(sent.blobs, sent.roots)
         except ProtocolError as error:
             return Taken(b"", sent.count, str(error), ())
-        home = slot.state.home if isinstance(slot.state, Saving) else slot.state
-        if isinstance(home, Home) and not sent.problem:
-            home.blobs = roots
+        instance = slot.state.instance if isinstance(slot.state, Saving) else slot.state
+        if isinstance(instance, RemoteInstance) and not sent.problem:
+            instance.blobs = roots
         return Taken(sent.data, sent.count, sent.problem, roots)
 
 

@@ -34,7 +34,7 @@ class Mark(msgspec.Struct):
     roots: list[bytes] = []
 
 
-class Slot(msgspec.Struct):
+class SavedSlot(msgspec.Struct):
     kwargs: bytes
     width: Annotated[int, msgspec.Meta(ge=1, le=2**31)]
     prologue: Run
@@ -81,8 +81,8 @@ class Checkpoint(msgspec.Struct):
     spaces: bytes
     vectorized: bool
     code: str | None
-    slots: Annotated[list[Slot], msgspec.Meta(min_length=1)]
-    holder: Vector | Env | Episode
+    slots: Annotated[list[SavedSlot], msgspec.Meta(min_length=1)]
+    owner: Vector | Env | Episode = msgspec.field(name="holder")
     release: str = RELEASE
     fingerprint: str | None = None
     blobs: list[bytes] = []  # All that the marks' roots lead to, each after its children.
@@ -126,11 +126,11 @@ def decode_body(body: bytes) -> Checkpoint:
 
 
 def _check(checkpoint: Checkpoint) -> None:
-    holder, encoded = checkpoint.holder, [checkpoint.kwargs, checkpoint.spaces]
-    if len(checkpoint.slots) != (len(holder.rows) if isinstance(holder, Vector) else 1):
+    owner, encoded = checkpoint.owner, [checkpoint.kwargs, checkpoint.spaces]
+    if len(checkpoint.slots) != (len(owner.rows) if isinstance(owner, Vector) else 1):
         raise ProtocolError("it has the wrong number of slots")
-    if isinstance(holder, Episode):
-        encoded += holder.seed, holder.observation, holder.info
+    if isinstance(owner, Episode):
+        encoded += owner.seed, owner.observation, owner.info
     for slot in checkpoint.slots:
         counts = [_count(run) for run in (slot.prologue, *slot.runs)][1:]
         for run in slot.runs:

@@ -131,7 +131,7 @@ class Places:
             _records(target, 0, 1)[self._rows] = np.frombuffer(ended, "V1")
 
 
-class Result:
+class PackedResult:
     """An env's latest result, packed."""
 
     __slots__ = (
@@ -160,7 +160,7 @@ class Result:
         self.score = _pack_score(reward, terminated, truncated)
         return bool(terminated or truncated)
 
-    def keep_score_of(self, other: "Result") -> None:
+    def keep_score_of(self, other: "PackedResult") -> None:
         self.score, self.checksum = other.score, other.checksum
 
     def extend_checksum(self, before: int, header: bytes, encoded: bytes) -> int:
@@ -191,13 +191,13 @@ def append_websocket_header(target: Buffer, opcode: int, length: int, masked: bo
     target.append(_websocket_header(opcode, length, masked))
 
 
-def append_scores(target: Buffer, results: list[Result]) -> None:
+def append_scores(target: Buffer, results: list[PackedResult]) -> None:
     """The column of scores, and then that of checksums."""
     checksums = struct.pack(f"<{len(results)}Q", *map(_checksum, results))
     target.append(b"".join(map(_score, results)) + checksums)
 
 
-def append_records(target: Buffer, results: list[Result], of_infos: bool) -> None:
+def append_records(target: Buffer, results: list[PackedResult], of_infos: bool) -> None:
     target.append(b"".join(map(_info_record if of_infos else _record, results)))
 
 

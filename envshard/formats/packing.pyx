@@ -212,7 +212,7 @@ cdef class Places:
 
 @cython.final
 @cython.no_gc
-cdef class Result:
+cdef class PackedResult:
     def __cinit__(self):
         self.record = self.info_record = b""
 
@@ -225,7 +225,7 @@ cdef class Result:
         self._score[8], self._score[9] = terminated, truncated
         return terminated or truncated
 
-    cpdef int keep_score_of(self, Result other) except -1:
+    cpdef int keep_score_of(self, PackedResult other) except -1:
         self.checksum = other.checksum
         memmove(self._score, other._score, SCORE_BYTES)
         return 0
@@ -284,7 +284,7 @@ cpdef int append_websocket_header(Buffer target, int opcode, uint64_t length, bi
 cpdef int append_scores(Buffer target, list results) except -1:
     cdef Py_ssize_t at, count = len(results)
     cdef char *into = target.grow(count, SCORE_BYTES + 8)
-    cdef Result result
+    cdef PackedResult result
     for at in range(count):
         result = results[at]
         memcpy(into + count * SCORE_BYTES + at * 8, &result.checksum, 8)
@@ -293,7 +293,7 @@ cpdef int append_scores(Buffer target, list results) except -1:
 
 
 cpdef int append_records(Buffer target, list results, bint of_infos) except -1:
-    cdef Result result
+    cdef PackedResult result
     for result in results:
         target.append(result.info_record if of_infos else result.record)
     return 0

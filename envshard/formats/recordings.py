@@ -119,14 +119,14 @@ class Called(Entry):
     error: str | None
 
 
-class Failed(Entry):
+class FailedOrder(Entry, tag="failed"):
     """An action or a call that gave no result."""
 
     order: bytes | Call
     error: str
 
 
-EpisodeEntry = Start | Steps | Called | Failed
+EpisodeEntry = Start | Steps | Called | FailedOrder
 
 _encode = msgspec.msgpack.Encoder().encode
 _decode = msgspec.msgpack.Decoder(list[EpisodeEntry]).decode

@@ -2,7 +2,7 @@ cimport cython
 from libc.stdint cimport int64_t, uint64_t
 
 from envshard.formats.layouts cimport Layout
-from envshard.formats.packing cimport Buffer, Result, append_head, append_records, append_scores, read_head
+from envshard.formats.packing cimport Buffer, PackedResult, append_head, append_records, append_scores, read_head
 
 cdef int64_t _MARK, _FLAGS, _SEQ, _STARTS, _HEADER_BYTES
 cdef int64_t _NUMBER_BYTES, _SCORE_BYTES, _START_BYTES, _LARGE_RECORD
@@ -38,6 +38,6 @@ cpdef stamp(Buffer frame, uint64_t seq, int flags)
 cpdef append_start(Buffer frame, Py_ssize_t row, bytes start, uint64_t checksum)
 
 @cython.locals(
-    result=Result, row_bytes=int64_t, layout=Layout, info_layout=Layout, begun=list, events=list, tail=bytes, frame=Buffer, at=Py_ssize_t, has_infos=bint
+    result=PackedResult, row_bytes=int64_t, layout=Layout, info_layout=Layout, begun=list, events=list, tail=bytes, frame=Buffer, at=Py_ssize_t, has_infos=bint
 )
 cpdef object write_reply(uint64_t seq, bytes numbers, list results)

@@ -19,7 +19,7 @@ from envshard.formats.layouts import EMPTY_DICT, NO_LAYOUT, Layout
 from envshard.formats.packing import (
     MARK,
     Buffer,
-    Result,
+    PackedResult,
     append_head,
     append_records,
     append_scores,
@@ -93,7 +93,7 @@ def append_start(frame: Buffer, row: int, start: bytes, checksum: int) -> None:
     frame.write(_STARTS, 4, frame.read(_STARTS, 4) + _START_BYTES + len(start))
 
 
-def write_reply(seq: int, numbers: bytes, results: list[Result]) -> Message:
+def write_reply(seq: int, numbers: bytes, results: list[PackedResult]) -> Message:
     result = results[0]
     layout, info_layout, begun, events = result.layout, result.info_layout, [], []
     for at, result in enumerate(results):
@@ -265,7 +265,7 @@ def read_starts(data: bytes | memoryview) -> Iterator[tuple[int, bytes, int]]:
 
 
 def _encode_reply_tail(
-    results: list[Result], events: list[m.Event], layout: Layout, info_layout: Layout
+    results: list[PackedResult], events: list[m.Event], layout: Layout, info_layout: Layout
 ) -> bytes:
     observations = infos = None
     if layout is NO_LAYOUT:

@@ -61,7 +61,7 @@ class Close(Item):
     slot: Count
 
 
-class Ownership(Item):
+class Handover(Item):
     """Comes before the `Close` of an env that is not replayable, and may have been handed over."""
 
     slot: Count
@@ -115,7 +115,7 @@ class Welcome(Item):
     lease: float
 
 
-class Holding(msgspec.Struct):
+class Usage(msgspec.Struct):
     """One client's slots on a shard. It is also the JSON of /v1/clients."""
 
     name: str
@@ -128,7 +128,7 @@ class Load(Item):
     others: Count
     allowance: Count
     draining: bool
-    holdings: list[Holding] = []  # The largest, and only for a client that waits.
+    usages: list[Usage] = []  # The largest, and only for a client that waits.
 
 
 class Opened(Item):
@@ -238,7 +238,7 @@ class Health(msgspec.Struct):
     tls: bool = False  # Whether all but its probes and metrics demand it.
 
 
-Managing = Hello | Wait | Open | Lost | Ownership | Close | CloseAndConfirm
+Managing = Hello | Wait | Open | Lost | Handover | Close | CloseAndConfirm
 Request = Managing | Asked
 Answer = Described | Returned | Saved | Replayed | Failed
 Reply = Welcome | Load | Opened | Closed | Refusal | Caution | Running | Answer

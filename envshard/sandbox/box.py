@@ -19,7 +19,7 @@ from envshard import processes
 from envshard.env_settings import count_bytes
 from envshard.errors import SandboxError, UsageError
 from envshard.sandbox import archives, mounts, site, tree
-from envshard.sandbox.commands import Exceeded, Finished, Limits, Session
+from envshard.sandbox.commands import Commands, Exceeded, Finished, Limits
 from envshard.sandbox.images import cache, names
 from envshard.sandbox.jail import Jail, NoShell
 from envshard.sandbox.network import proxy
@@ -211,7 +211,7 @@ class _Inner:
         sizes = count_bytes("memory", spec.memory), count_bytes("disk", spec.disk)
         self._limits = Limits(*sizes, spec.processes)
         self.tree = tree.Tree(self._folder / "tree")
-        self.session = Session(self._folder, self.tree, self._limits, self._start_jail)
+        self.session = Commands(self._folder, self.tree, self._limits, self._start_jail)
 
     def begin(self) -> None:
         spec, start = self.spec, mounts.WORKSPACE

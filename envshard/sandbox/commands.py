@@ -53,7 +53,7 @@ class Finished(NamedTuple):
     exceeded: Exceeded | None
 
 
-class Session:
+class Commands:
     def __init__(self, folder: Path, tree: Tree, limits: Limits, start: Callable[[], Jail]) -> None:
         self._exchange, self._tree, self._limits = folder / "exchange", tree, limits
         self._start = start
@@ -155,7 +155,7 @@ class Session:
                 exceeded, deadline = exceeded or "timeout", now + 1
             elif now >= look_at:
                 if timeout is not None:
-                    site.current.excuse()
+                    site.current.extend_deadline()
                 if not exceeded and (exceeded := self._find_excess()):
                     jail.kill()
                 look_at = _next_look(now)

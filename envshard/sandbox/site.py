@@ -36,7 +36,7 @@ class Site:
     def adopt(self, sandbox: Any) -> None:
         """The running env has made it."""
 
-    def excuse(self) -> None:
+    def extend_deadline(self) -> None:
         """The running call waits for something that has a deadline of its own."""
 
     def note_refusal(self, address: str) -> None:

@@ -11,7 +11,7 @@ from envshard.client.steps import Step, StepInbox, check, returned
 from envshard.core import requests
 from envshard.errors import EpisodeLost, InvalidAction, ResetNeeded, UsageError
 from envshard.formats import checkpoints, foreign, is_served, spaces, values
-from envshard.sync.owned import Held
+from envshard.sync.owned import OwnedSlots
 
 _ONLY = [0]
 
@@ -19,12 +19,12 @@ _ONLY = [0]
 class RemoteEnv(gymnasium.Env[Any, Any]):
     """A `gymnasium.Env` that runs on a shard. Made by `Pool.env`."""
 
-    def __init__(self, held: Held, needs_reset: bool = True) -> None:
-        self._held, self._flights = held, held.session.core.flights
-        self._steps: StepInbox = held.holder.inbox
-        self.observation_space, self.action_space = held.observation_space, held.action_space
-        self.metadata, self.render_mode = held.details["metadata"], held.details["render_mode"]
-        self.spec = foreign.build_spec(spec) if (spec := held.details.get("spec")) else None
+    def __init__(self, owned: OwnedSlots, needs_reset: bool = True) -> None:
+        self._owned, self._flights = owned, owned.session.core.flights
+        self._steps: StepInbox = owned.owner.inbox
+        self.observation_space, self.action_space = owned.observation_space, owned.action_space
+        self.metadata, self.render_mode = owned.details["metadata"], owned.details["render_mode"]
+        self.spec = foreign.build_spec(spec) if (spec := owned.details.get("spec")) else None
         self._needs_reset = needs_reset
         self._is_waiting = False
 
@@ -44,7 +44,7 @@ class RemoteEnv(gymnasium.Env[Any, Any]):
         return observation, info | lost
 
     def step(self, action: Any) -> Step:
-        self._held.check_open()
+        self._owned.check_open()
         encoded = values.encode_checked("an action", action)
         if self._needs_reset:
             raise ResetNeeded(
@@ -56,11 +56,11 @@ class RemoteEnv(gymnasium.Env[Any, Any]):
     def save(self) -> bytes:
         """A checkpoint, from which `Pool.restore` goes on exactly, in any process."""
         self._check_not_waiting()
-        return self._held.save(lambda: checkpoints.Env(self._needs_reset))
+        return self._owned.save(lambda: checkpoints.Env(self._needs_reset))
 
     def __deepcopy__(self, _: object) -> "RemoteEnv":
         """An independent copy, in a slot of its own."""
-        twin: RemoteEnv = self._held.pool.restore(self.save())
+        twin: RemoteEnv = self._owned.pool.restore(self.save())
         twin.observation_space, twin.action_space, twin._np_random = copy.deepcopy(
             (self.observation_space, self.action_space, self._np_random)
         )
@@ -68,8 +68,8 @@ class RemoteEnv(gymnasium.Env[Any, Any]):
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
         """The remote env's attribute `name`, or what calling it returns."""
-        (outcome,) = self._held.call(_ONLY, lambda _: requests.call(name, args, kwargs))
-        check(self._held.holder.slots[0].loss)  # Or the answer would come from a fresh env.
+        (outcome,) = self._owned.call(_ONLY, lambda _: requests.call(name, args, kwargs))
+        check(self._owned.owner.slots[0].loss)  # Or the answer would come from a fresh env.
         return returned(outcome)
 
     def render(self) -> Any:
@@ -85,22 +85,22 @@ class RemoteEnv(gymnasium.Env[Any, Any]):
         return bool(self.call("set_wrapper_attr", name, value, force=force))
 
     def close(self) -> None:
-        self._held.close()
+        self._owned.close()
 
     def _run(self, start: Callable[..., None], *arguments: Any) -> Any:
-        held = self._held
-        held.check_open()
+        owned = self._owned
+        owned.check_open()
         self._check_not_waiting()
-        with held.session:
-            held.settle(_ONLY)
+        with owned.session:
+            owned.settle(_ONLY)
             self._steps.outcomes.clear()  # It may hold the result of a step that was interrupted.
-            start(held.holder, *arguments)
+            start(owned.owner, *arguments)
             self._is_waiting = True
             try:
-                held.session.wait(lambda: self._steps.outcomes or not held.holder.slots)
+                owned.session.wait(lambda: self._steps.outcomes or not owned.owner.slots)
             finally:
                 self._is_waiting = False
-            held.check_open()  # A signal handler may have closed it.
+            owned.check_open()  # A signal handler may have closed it.
             return self._steps.outcomes.pop(0)
 
     def _check_not_waiting(self) -> None:
@@ -111,7 +111,7 @@ class RemoteEnv(gymnasium.Env[Any, Any]):
             )
 
     def _unpack(self, outcome: Any) -> Step:
-        self._held.session.driver.show_warnings()
+        self._owned.session.driver.show_warnings()
         self._needs_reset = isinstance(outcome, Exception) and not isinstance(
             outcome, InvalidAction
         )

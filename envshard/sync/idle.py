@@ -10,7 +10,7 @@ from envshard.net.stream import IS_UNIX
 _IDLE_SECONDS = 0.1
 
 
-class Keeper(threading.Thread):
+class IdleThread(threading.Thread):
     def __init__(self, session: Any) -> None:
         super().__init__(name="envshard-idle", daemon=True)
         self.is_abandoned = False

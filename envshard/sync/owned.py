@@ -1,4 +1,4 @@
-"""Slots that a vector or a single env holds, and what the two do alike."""
+"""Slots that a vector or a single env owns, and what the two do alike."""
 
 import weakref
 from collections.abc import Callable, Sequence
@@ -8,29 +8,33 @@ from gymnasium.spaces import Space
 
 from envshard.client.steps import check
 from envshard.core.slots.state import Slot
-from envshard.core.steps.blocks import Answers, Holder
+from envshard.core.steps.blocks import Answers, Owner
 from envshard.errors import UsageError
 from envshard.formats import spaces, values
 from envshard.formats.entries import Call
 from envshard.protocol import messages as m
-from envshard.sync.session import Session
+from envshard.sync.session import BlockingSession
 
 
-class Held:
+class OwnedSlots:
     def __init__(
-        self, session: Session, holder: Holder, open_slots: Callable[[], list[Slot]], pool: Any
+        self,
+        session: BlockingSession,
+        owner: Owner,
+        open_slots: Callable[[], list[Slot]],
+        pool: Any,
     ) -> None:
         self.pool = pool  # A pool closes when it is dropped, which it must not while in use.
-        self.session, self.holder = session, holder
+        self.session, self.owner = session, owner
         core, answers = session.core, Answers()
         self._finalizer = weakref.finalize(
-            self, session.driver.post, lambda: core.slots.release([*holder.slots.values()])
+            self, session.driver.post, lambda: core.slots.release([*owner.slots.values()])
         )
         try:
             with session:
                 for slot in open_slots():
                     core.ask(slot, m.Describe(0, 0, False), answers)
-                session.wait(lambda: len(answers) == len(holder.slots) or _any_failed(answers))
+                session.wait(lambda: len(answers) == len(owner.slots) or _any_failed(answers))
             described = [check(answers[index]) for index in sorted(answers)]
             for index, each in enumerate(described):
                 if each.spaces != described[0].spaces:
@@ -47,12 +51,12 @@ class Held:
         )
 
     def check_open(self) -> None:
-        if not self.holder.slots:
+        if not self.owner.slots:
             raise UsageError("the env is closed")
 
     def settle(self, indices: Sequence[int]) -> None:
         """Inside the session: wait for earlier requests, whose outcomes go where they were sent."""
-        waiting = [self.holder.slots[index] for index in indices]
+        waiting = [self.owner.slots[index] for index in indices]
 
         def settled() -> bool:
             while waiting and not waiting[-1].is_busy:
@@ -70,11 +74,11 @@ class Held:
         with self.session:
             self.settle(indices)
             for index, call in zip(indices, calls, strict=True):
-                self.session.core.ask(self.holder.slots[index], call, answers)
-            before, self.holder.is_unsettled = self.holder.is_unsettled, True
-            self.session.wait(lambda: len(answers) == len(calls) or not self.holder.slots)
+                self.session.core.ask(self.owner.slots[index], call, answers)
+            before, self.owner.is_unsettled = self.owner.is_unsettled, True
+            self.session.wait(lambda: len(answers) == len(calls) or not self.owner.slots)
             self.check_open()  # A signal handler may have closed it.
-            self.holder.is_unsettled = before
+            self.owner.is_unsettled = before
         self.session.driver.show_warnings()
         return [answers[index] for index in indices]
 
@@ -82,24 +86,24 @@ class Held:
         """`describe` gives what the vector or the env itself holds, once nothing is in flight."""
         self.check_open()
         with self.session:
-            self.settle([*self.holder.slots])
-            data = self.session.core.save([*self.holder.slots.values()], describe())
+            self.settle([*self.owner.slots])
+            data = self.session.core.save([*self.owner.slots.values()], describe())
         self.session.driver.show_warnings()
         return data
 
     def close(self, wait: bool = True) -> None:
         """Returns once the envs that were in no call have been closed."""
-        session, slots = self.session, [*self.holder.slots.values()]
+        session, slots = self.session, [*self.owner.slots.values()]
         if session.is_interrupted:  # By a `__del__` that closes. The finalizer releases them later.
             self._finalizer()
         if not self._finalizer.detach():  # If it has run, it still needs the slots.
             return
         if session.driver.is_ours and not session.driver.closed:
             with session:
-                homes = session.core.slots.release_and_confirm(slots)
-                if homes and wait:
-                    session.wait(lambda: not any(h.number in h.link.closing for h in homes))
-        self.holder.slots.clear()
+                instances = session.core.slots.release_and_confirm(slots)
+                if instances and wait:
+                    session.wait(lambda: not any(h.number in h.link.closing for h in instances))
+        self.owner.slots.clear()
 
 
 def _any_failed(answers: Answers) -> bool:

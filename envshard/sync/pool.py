@@ -14,23 +14,23 @@ from envshard.client.steps import StepInbox
 from envshard.core import requests
 from envshard.core.info import EnvInfo, ShardInfo, Stats
 from envshard.core.slots.state import Kind, Slot
-from envshard.core.steps.blocks import Holder
+from envshard.core.steps.blocks import Owner
 from envshard.formats import checkpoints
 from envshard.sync import arguments, saved_rows, shares
 from envshard.sync.env import RemoteEnv
-from envshard.sync.owned import Held
+from envshard.sync.owned import OwnedSlots
 from envshard.sync.results import Results
-from envshard.sync.session import Session
+from envshard.sync.session import BlockingSession
 from envshard.sync.vector import RemoteVectorEnv
 
-Opener = Callable[[Holder], list[Slot]]
+Opener = Callable[[Owner], list[Slot]]
 
 
 class Pool:
     """Made by `connect` or `local`. Threads may share it, but not its vectors and envs."""
 
     def __init__(self, driver: Driver) -> None:
-        self._session = session = Session(driver)
+        self._session = session = BlockingSession(driver)
         self._finalizer = weakref.finalize(self, session.close_when_safe)
         try:
             with session:
@@ -85,7 +85,7 @@ class Pool:
             checkpoint = core.read_checkpoint(data, *kinds)
         self._session.driver.show_warnings()
         opener = partial(core.restore, checkpoint=checkpoint, timeout=timeout)
-        if isinstance(saved := checkpoint.holder, checkpoints.Vector):
+        if isinstance(saved := checkpoint.owner, checkpoints.Vector):
             return self._vector(len(saved.rows), saved, opener)
         return self._env(opener, isinstance(saved, checkpoints.Env) and saved.needs_reset)
 
@@ -136,15 +136,15 @@ class Pool:
         """`settings` has rows only if it is from a checkpoint."""
         core, mode = self._session.core, AutoresetMode(settings.autoreset_mode)
         kind = Kind.SHARE if core.env.native_mode else Kind.VECTOR
-        holder = core.holder(kind, Results(count), mode, settings.on_lost == "truncate")
-        saved_rows.restore(holder, settings.rows)
-        held = Held(self._session, holder, partial(opener, holder), self)
-        return (shares.SharedVectorEnv if kind is Kind.SHARE else RemoteVectorEnv)(held, settings)
+        owner = core.owner(kind, Results(count), mode, settings.on_lost == "truncate")
+        saved_rows.restore(owner, settings.rows)
+        owned = OwnedSlots(self._session, owner, partial(opener, owner), self)
+        return (shares.SharedVectorEnv if kind is Kind.SHARE else RemoteVectorEnv)(owned, settings)
 
     def _env(self, opener: Opener, needs_reset: bool = True, kind: Kind = Kind.VECTOR) -> RemoteEnv:
         session = self._session
-        holder = session.core.holder(kind, StepInbox(session.driver.report_repr))
-        return RemoteEnv(Held(session, holder, partial(opener, holder), self), needs_reset)
+        owner = session.core.owner(kind, StepInbox(session.driver.report_repr))
+        return RemoteEnv(OwnedSlots(session, owner, partial(opener, owner), self), needs_reset)
 
 
 def _open(start: opening.Start) -> Pool:

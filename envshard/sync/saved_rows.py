@@ -2,39 +2,39 @@
 
 from collections.abc import Sequence
 
-from envshard.core.steps.blocks import Holder
+from envshard.core.steps.blocks import Owner
 from envshard.errors import UsageError
 from envshard.formats import checkpoints, columns, values
 from envshard.sync.results import Receipt, Results
 
 
-def save(holder: Holder, receipts: list[Receipt]) -> list[checkpoints.Row]:
+def save(owner: Owner, receipts: list[Receipt]) -> list[checkpoints.Row]:
     """A signal handler may save when results have been handed over, and not yet returned."""
-    results: Results = holder.inbox
+    results: Results = owner.inbox
     for receipt in receipts:
         results.take_back(receipt)
     try:
-        return _rows(results, holder)
+        return _rows(results, owner)
     finally:
         for indices, _ in receipts:
             results.hand_over(indices)
 
 
-def restore(holder: Holder, rows: Sequence[checkpoints.Row]) -> None:
-    results: Results = holder.inbox
+def restore(owner: Owner, rows: Sequence[checkpoints.Row]) -> None:
+    results: Results = owner.inbox
     for index, row in enumerate(rows):
         results.put_saved(index, row.observation, row.score, row.info)
         if row.next == "reset":
-            holder.stopped.add(index)
-        elif row.next == "autoreset" and holder.resets_next:
-            holder.ended.write(index, 1, 1)
+            owner.stopped.add(index)
+        elif row.next == "autoreset" and owner.resets_next:
+            owner.ended.write(index, 1, 1)
         if row.owed:
             results.expect([index])
             results.ready.append(index)
             results.finals.update({index: row.final} if row.final else {})
 
 
-def _rows(results: Results, holder: Holder) -> list[checkpoints.Row]:
+def _rows(results: Results, owner: Owner) -> list[checkpoints.Row]:
     for error in (*results.errors.values(), *results.losses.values()):
         raise UsageError(f"take this with recv or reset before save: {error}")
     scores = results.score_rows.tolist()
@@ -43,7 +43,7 @@ def _rows(results: Results, holder: Holder) -> list[checkpoints.Row]:
     observations = columns.encoded(results.observations.get())
     return [
         checkpoints.Row(
-            "reset" if i in holder.stopped else "autoreset" if holder.has_ended(i) else "step",
+            "reset" if i in owner.stopped else "autoreset" if owner.has_ended(i) else "step",
             observations[i],
             scores[i],
             infos[i],

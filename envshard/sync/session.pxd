@@ -1,6 +1,6 @@
 cimport cython
 
-from envshard.core.steps.blocks cimport Holder
+from envshard.core.steps.blocks cimport Owner
 from envshard.client.driver cimport Driver
 from envshard.client.signals cimport Deferral
 from envshard.sync.results cimport Results
@@ -12,23 +12,23 @@ cdef bint _IS_COMPILED
 cdef double _FOREVER, _BRIEF_SECONDS
 
 @cython.final
-cdef class Session:
+cdef class BlockingSession:
     cdef readonly Driver driver
     cdef readonly object core
     cdef readonly Py_ssize_t uses
     cdef readonly bint is_polling
     cdef public double waited_seconds
-    cdef object _lock, _acquire, _release, _progress, _main_thread, _keeper, _hurrier
+    cdef object _lock, _acquire, _release, _progress, _main_thread, _idle_thread, _fast_thread
     cdef set _inside
     cdef Py_ssize_t _followers
     cdef bint _has_flushed, _was_brief
 
     cdef object _enter(self)
     @cython.locals(driver=Driver, results=Results)
-    cdef bint _hurry(self, Holder holder, list indices, object actions) except -1
+    cdef bint _step_fast(self, Owner owner, list indices, object actions) except -1
     cdef _leave(self, object thread)
-    @cython.locals(results=Results, driver=Driver, began=double, may_hurry=bint, is_sent=bint, is_alone=bint)
-    cpdef tuple step(self, Holder holder, list indices, object actions, object load, list receipts)
+    @cython.locals(results=Results, driver=Driver, began=double, may_step_fast=bint, is_sent=bint, is_alone=bint)
+    cpdef tuple step(self, Owner owner, list indices, object actions, object load, list receipts)
     @cython.locals(
         driver=Driver, began=double, now=double, deadline=double, left=double, expired=bint,
         is_done=bint,

@@ -12,11 +12,11 @@ from typing import Any
 from envshard import compiled
 from envshard.client.driver import Driver
 from envshard.client.signals import deferral
-from envshard.core.steps.blocks import Holder
+from envshard.core.steps.blocks import Owner
 from envshard.errors import UsageError
 from envshard.net.calls import monotonic
 from envshard.net.stream import IS_UNIX
-from envshard.sync.idle import Keeper
+from envshard.sync.idle import IdleThread
 from envshard.sync.results import Batch, Receipt, Results
 
 _FOREVER = math.inf
@@ -24,7 +24,7 @@ _BRIEF_SECONDS = 0.002
 _IS_COMPILED = compiled.STATE == "compiled"
 
 
-class Session:
+class BlockingSession:
     def __init__(self, driver: Driver) -> None:
         self.driver = driver
         self.core = driver.core
@@ -38,10 +38,10 @@ class Session:
         self._has_flushed = False
         self.waited_seconds = 0.0
         self._was_brief = False  # The last step of a whole vector.
-        self._hurrier: int | None = None  # The thread that is in `_hurry`.
+        self._fast_thread: int | None = None  # The thread that is in `_step_fast`.
         self._main_thread = threading.main_thread().ident
-        self._keeper = Keeper(self)
-        self._keeper.start()
+        self._idle_thread = IdleThread(self)
+        self._idle_thread.start()
 
     def __enter__(self) -> None:
         self._enter()
@@ -52,8 +52,8 @@ class Session:
     @property
     def is_interrupted(self) -> bool:
         """Whether the caller is a finalizer that the collector runs amid its thread's own use."""
-        is_inside = get_ident() in self._inside or get_ident() == self._hurrier
-        return is_inside or threading.current_thread() is self._keeper
+        is_inside = get_ident() in self._inside or get_ident() == self._fast_thread
+        return is_inside or threading.current_thread() is self._idle_thread
 
     def wait(
         self, done: Callable[[], object], timeout: float | None = None, is_last: bool = True
@@ -69,20 +69,20 @@ class Session:
 
     def step(
         self,
-        holder: Holder,
+        owner: Owner,
         indices: list[int],
         actions: Any,
         load: Callable[[list[int], Any], None],
         receipts: list[Receipt],
     ) -> Batch | None:
-        """Steps all of a vector's slots, and waits for them. `load` gives the holder the actions.
+        """Steps all of a vector's slots, and waits for them. `load` gives the owner the actions.
 
         Returns None, and leaves the results ready, if they need more care than `whole_batch`'s.
         """
-        results: Results = holder.inbox
+        results: Results = owner.inbox
         driver, began = self.driver, monotonic()
-        may_hurry = _IS_COMPILED and self._was_brief and began < driver.wake_at
-        is_sent = may_hurry and self._hurry(holder, indices, actions)
+        may_step_fast = _IS_COMPILED and self._was_brief and began < driver.wake_at
+        is_sent = may_step_fast and self._step_fast(owner, indices, actions)
         if is_sent and results.are_all_ready():
             self.waited_seconds += monotonic() - began
             return results.take_whole(indices, receipts)
@@ -90,7 +90,7 @@ class Session:
         try:
             if not is_sent:
                 load(indices, actions)
-                driver.flights.step(holder, indices)
+                driver.flights.step(owner, indices)
                 results.expect(indices)
             is_alone = len(self._inside) == 1  # Or the wait would hold up another thread.
             driver.flush_steps(_BRIEF_SECONDS if self._was_brief and is_alone else 0)
@@ -102,7 +102,7 @@ class Session:
             self._leave(thread)
 
     def tend(self) -> None:
-        """Take what has come, for the keeper, while nobody else uses the pool."""
+        """Take what has come, for the idle thread, while nobody else uses the pool."""
         with self._lock:
             if not (self.driver.closed or self.is_polling):
                 self.driver.handle(self.driver.waiter.wait(0))
@@ -117,14 +117,14 @@ class Session:
 
     def close_when_safe(self) -> None:
         """For a finalizer, which the collector may run in the middle of housekeeping."""
-        if threading.current_thread() is self._keeper:
-            self._keeper.is_abandoned = True
+        if threading.current_thread() is self._idle_thread:
+            self._idle_thread.is_abandoned = True
         else:
             self.close()
 
     def _enter(self) -> int:
         self.driver.check_open()
-        if self._hurrier is not None and self._hurrier == get_ident():
+        if self._fast_thread is not None and self._fast_thread == get_ident():
             raise UsageError("a finalizer may not use a pool in the middle of its step")
         if (thread := get_ident()) == self._main_thread:
             deferral.begin()
@@ -144,26 +144,26 @@ class Session:
             if thread == self._main_thread:
                 deferral.end()
 
-    def _hurry(self, holder: Holder, indices: list[int], actions: Any) -> bool:
+    def _step_fast(self, owner: Owner, indices: list[int], actions: Any) -> bool:
         """Sends a brief step, and takes the replies that need only the data plane.
 
         Deferring signal handlers costs a tenth of such a step. Python runs them only between
         bytecodes, so this goes without: it is called only when compiled, and calls nothing that is
         not. Returns False if it has done nothing. What it leaves is for `_wait`.
         """
-        driver, results = self.driver, holder.inbox
-        if self._inside or results.owed or not holder.actions.load_alike(actions):
+        driver, results = self.driver, owner.inbox
+        if self._inside or results.owed or not owner.actions.load_alike(actions):
             return False
-        if not (driver.can_hurry(holder, indices) and self._acquire(False)):
+        if not (driver.can_step_fast(owner, indices) and self._acquire(False)):
             return False
-        self._hurrier = get_ident()
+        self._fast_thread = get_ident()
         try:
             self.uses += 1
-            driver.flights.step(holder, indices)
+            driver.flights.step(owner, indices)
             results.expect(indices)
-            driver.hurry(holder, _BRIEF_SECONDS)
+            driver.step_fast(owner, _BRIEF_SECONDS)
         finally:
-            self._hurrier = None
+            self._fast_thread = None
             self._release()
         return True
 
@@ -179,7 +179,7 @@ class Session:
                 return is_done
             expired, left = now >= deadline, min(deadline, driver.wake_at) - now
             self._poll(left)
-            if driver.flights.stirred or left <= 0:
+            if driver.flights.needs_plan or left <= 0:
                 driver.flush()
             if deferral.pending and get_ident() == self._main_thread:
                 self._run_handlers()

@@ -16,7 +16,7 @@ from envshard.core import requests
 from envshard.formats import BY_ROW, batches, checkpoints, columns, values
 from envshard.formats.entries import Call, Reset
 from envshard.sync import arguments
-from envshard.sync.owned import Held
+from envshard.sync.owned import OwnedSlots
 from envshard.sync.results import Batch
 from envshard.sync.vector import RemoteVectorEnv
 
@@ -40,9 +40,9 @@ def check_arguments(native_mode: str, mode: AutoresetMode, kwargs: Any, merge_in
 
 
 class SharedVectorEnv(RemoteVectorEnv):
-    def __init__(self, held: Held, settings: checkpoints.Vector) -> None:
-        self._bounds = [0, *accumulate(slot.width for slot in held.holder.slots.values())]
-        super().__init__(held, settings)
+    def __init__(self, owned: OwnedSlots, settings: checkpoints.Vector) -> None:
+        self._bounds = [0, *accumulate(slot.width for slot in owned.owner.slots.values())]
+        super().__init__(owned, settings)
         self._results.observations.bind = None
 
     def set_attr(self, name: str, values: Any) -> None:

@@ -16,38 +16,38 @@ from envshard.errors import EpisodeLost, ResetNeeded, UsageError
 from envshard.formats import batches, checkpoints, columns, values
 from envshard.formats.entries import Call, Reset
 from envshard.sync import arguments, infos, saved_rows
-from envshard.sync.owned import Held
+from envshard.sync.owned import OwnedSlots
 from envshard.sync.results import Batch, Receipt, Results, follow
 
 
 class RemoteVectorEnv(VectorEnv[Any, Any, Any]):
     """A `gymnasium.vector.VectorEnv` whose envs run on shards. Made by `Pool.vector`."""
 
-    def __init__(self, held: Held, settings: checkpoints.Vector) -> None:
-        self._held, self._holder, self._session = held, held.holder, held.session
-        self._results: Results = held.holder.inbox
-        self._all = list(held.holder.slots)
+    def __init__(self, owned: OwnedSlots, settings: checkpoints.Vector) -> None:
+        self._owned, self._owner, self._session = owned, owned.owner, owned.session
+        self._results: Results = owned.owner.inbox
+        self._all = list(owned.owner.slots)
         self.num_envs = self._count_rows(self._all)
-        self.autoreset_mode = held.holder.autoreset
-        self.metadata = {**held.details["metadata"], "autoreset_mode": self.autoreset_mode}
-        self.render_mode = held.details["render_mode"]
-        self.wrapper_names: tuple[str, ...] = tuple(held.details["wrappers"])
-        self.single_observation_space = held.observation_space
-        self.single_action_space = held.action_space
-        self.observation_space = batch_space(held.observation_space, self.num_envs)
-        self.action_space = batch_space(held.action_space, self.num_envs)
+        self.autoreset_mode = owned.owner.autoreset
+        self.metadata = {**owned.details["metadata"], "autoreset_mode": self.autoreset_mode}
+        self.render_mode = owned.details["render_mode"]
+        self.wrapper_names: tuple[str, ...] = tuple(owned.details["wrappers"])
+        self.single_observation_space = owned.observation_space
+        self.single_action_space = owned.action_space
+        self.observation_space = batch_space(owned.observation_space, self.num_envs)
+        self.action_space = batch_space(owned.action_space, self.num_envs)
         self._splitter = batches.Splitter(self.action_space)
-        space, count = held.observation_space, self.num_envs
+        space, count = owned.observation_space, self.num_envs
         self._reused = None if settings.copy else batches.new_reusable(space, count)
         self._joiner = batches.Joiner(space, self._reused)
         self._results.observations.bind = self._joiner.plan
         self._read_only = requests.check_names(settings.read_only)
         self._settings = replace(settings, rows=[], read_only=self._read_only)
-        self._merges_infos, self._flights = settings.merge_infos, held.session.core.flights
-        slots_are_rows = held.holder.kind is Kind.VECTOR
+        self._merges_infos, self._flights = settings.merge_infos, owned.session.core.flights
+        slots_are_rows = owned.owner.kind is Kind.VECTOR
         self._takes_array = slots_are_rows and self._splitter.takes_array
         self._results.merges_infos = slots_are_rows and settings.merge_infos
-        self._loaded, self._warnings = held.holder.actions, held.session.core.slots.warnings
+        self._loaded, self._warnings = owned.owner.actions, owned.session.core.slots.warnings
         self._receipts: list[Receipt] = []  # Of results that are on their way to the caller.
 
     def reset(
@@ -82,7 +82,7 @@ class RemoteVectorEnv(VectorEnv[Any, Any, Any]):
         outer = self._receipts  # A signal handler may step in the middle of a step.
         receipts = self._receipts = []
         try:
-            batch = self._session.step(self._holder, self._all, actions, self._load, receipts)
+            batch = self._session.step(self._owner, self._all, actions, self._load, receipts)
             if batch is None:
                 with self._session:
                     batch = self._take(self._all, True, receipts)
@@ -108,12 +108,12 @@ class RemoteVectorEnv(VectorEnv[Any, Any, Any]):
         slots = self._slots_for(env_id)
         with self._session:
             self._load(slots, actions)
-            self._flights.step(self._holder, slots)
+            self._flights.step(self._owner, slots)
             self._results.expect(slots)
 
     def recv(self, count: int | None = None, timeout: float | None = None) -> Batch:
         """The first `count` results, in order of their indices, which are in `info["env_id"]`."""
-        self._held.check_open()
+        self._owned.check_open()
         results, owed = self._results, self._count_rows(self._results.owed)
         if not owed:
             raise UsageError("nothing is in flight; call send or async_reset before recv")
@@ -146,8 +146,8 @@ class RemoteVectorEnv(VectorEnv[Any, Any, Any]):
 
         Steps that are in flight are waited for. `recv` gives their results, here and there.
         """
-        return self._held.save(
-            lambda: replace(self._settings, rows=saved_rows.save(self._holder, self._receipts))
+        return self._owned.save(
+            lambda: replace(self._settings, rows=saved_rows.save(self._owner, self._receipts))
         )
 
     def discard(self) -> None:
@@ -185,7 +185,7 @@ class RemoteVectorEnv(VectorEnv[Any, Any, Any]):
 
     def close_extras(self, **kwargs: Any) -> None:
         self._results.hand_over([*self._results.owed])  # Ends a wait that a signal handler is in.
-        self._held.close()
+        self._owned.close()
 
     # Here each row is a slot. `SharedVectorEnv` overrides these seven for slots of many rows.
 
@@ -248,19 +248,19 @@ class RemoteVectorEnv(VectorEnv[Any, Any, Any]):
         return merge(found, self.num_envs if whole else len(slots))
 
     def _check_idle(self, slots: list[int]) -> None:
-        self._held.check_open()
+        self._owned.check_open()
         if (owed := self._results.owed) and not owed.isdisjoint(slots):
             busy = self._rows_of(sorted(owed & set(slots)))[:8]
             raise UsageError(f"envs {busy} have a result that was not taken; call recv or reset")
 
     def _load(self, slots: list[int], actions: Any) -> None:
-        """Gives the holder these slots' actions. Call it in the session, so that no signal handler
+        """Gives the owner these slots' actions. Call it in the session, so that no signal handler
         replaces them, and Gymnasium takes no handler's error for a bad action."""
-        holder, loaded = self._holder, self._loaded
-        if self._results.owed or holder.is_unsettled or not holder.slots:
+        owner, loaded = self._owner, self._loaded
+        if self._results.owed or owner.is_unsettled or not owner.slots:
             self._check_idle(slots)
-            if holder.is_unsettled:
-                self._held.settle(slots)
+            if owner.is_unsettled:
+                self._owned.settle(slots)
                 self._check_idle(slots)
         if not (self._takes_array and loaded.load_array(actions)):
             loaded.load(self._actions(slots, actions))
@@ -268,15 +268,15 @@ class RemoteVectorEnv(VectorEnv[Any, Any, Any]):
             raise ValueError(f"got {loaded.count} actions for {len(slots)} envs")
 
     def _start_resets(self, resets: dict[int, Reset]) -> None:
-        self._held.settle([*resets])
-        self._flights.reset(self._holder, resets)
+        self._owned.settle([*resets])
+        self._flights.reset(self._owner, resets)
         self._results.expect([*resets])
 
     def _take(self, slots: list[int], whole: bool, receipts: list[Receipt]) -> Batch:
         """If one of them failed, its error is raised instead and the others are kept for `recv`."""
         results = self._results
         if len(results.ready) < len(slots) or not slots:
-            self._held.check_open()
+            self._owned.check_open()
             raise UsageError("a signal handler has taken the results that this call waited for")
         if results.errors and (failed := [index for index in slots if index in results.errors]):
             error = results.errors[failed[0]]
@@ -299,17 +299,17 @@ class RemoteVectorEnv(VectorEnv[Any, Any, Any]):
                     self._results.take_back((indices, notes))
 
     def _call(self, slots: list[int], request: Callable[[int], Call]) -> tuple[Any, ...]:
-        outcomes = self._held.call(slots, request)
+        outcomes = self._owned.call(slots, request)
         for index, outcome in zip(slots, outcomes, strict=True):
-            if loss := self._holder.slots[index].loss:  # The next step reports it too.
-                if not self._holder.truncates or isinstance(outcome, Exception):
+            if loss := self._owner.slots[index].loss:  # The next step reports it too.
+                if not self._owner.truncates or isinstance(outcome, Exception):
                     raise loss
                 warnings.warn(f"{loss}; a fresh env answers", RuntimeWarning, stacklevel=3)
         return tuple(map(returned, outcomes))
 
     def _discard_owed(self, spared: Collection[int]) -> None:
         """Let what is in flight finish, before a reset. `spared` envs go on from where it ends."""
-        self._held.check_open()
+        self._owned.check_open()
         results, notes = self._results, self._session.core.slots.warnings
         if not results.owed:
             return

@@ -15,7 +15,7 @@ from envshard.errors import AuthError, EnvShardError
 from envshard.kube.api import KubernetesApi, ask_for, check_permission
 from envshard.net import trust
 from envshard.net.http import Route, StatusError
-from envshard.protocol.messages import Health, Holding
+from envshard.protocol.messages import Health, Usage
 from envshard.targets.kube_watch import PORT, SetWatch
 from envshard.targets.source import CutOff, Publish, Source
 
@@ -99,13 +99,13 @@ class KubernetesSource(Source):
             self.token = self._read_token()  # It was not read yet, or has been rotated since.
         return super().dial(endpoint)
 
-    def holdings(self, endpoint: Endpoint) -> list[Holding]:
+    def usages(self, endpoint: Endpoint) -> list[Usage]:
         if self.token is None and self.needs_token:
             try:
                 self.token = self._read_token()
             except AuthError as error:
                 raise PermissionError(error) from None
-        return super().holdings(endpoint)
+        return super().usages(endpoint)
 
     def _read_ca(self) -> str:
         own = None if self._watch.ca else trust.of_file(os.environ.get(trust.VARIABLE))

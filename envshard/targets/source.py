@@ -14,7 +14,7 @@ from envshard.errors import AuthError, EnvShardError, ProtocolError
 from envshard.net.http import Route, StatusError
 from envshard.net.trust import Trust
 from envshard.protocol import CLIENTS_PATH, TOKEN_HEADER
-from envshard.protocol.messages import Health, Holding
+from envshard.protocol.messages import Health, Usage
 
 Publish = Callable[[list[Endpoint]], None]
 Fail = Callable[[EnvShardError], None]
@@ -101,10 +101,10 @@ class Source:
             )
         return health
 
-    def holdings(self, endpoint: Endpoint) -> list[Holding]:
+    def usages(self, endpoint: Endpoint) -> list[Usage]:
         headers = {TOKEN_HEADER: self.token} if self.token else {}
         body = self.route(endpoint).send("GET", CLIENTS_PATH, headers)
-        return msgspec.json.decode(body, type=list[Holding])
+        return msgspec.json.decode(body, type=list[Usage])
 
     def dial(self, endpoint: Endpoint) -> socket.socket:
         try:

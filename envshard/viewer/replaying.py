@@ -17,7 +17,7 @@ from envshard.errors import EpisodeError, InvalidAction
 from envshard.formats import OBSERVATION, checkpoints, values
 from envshard.formats import recordings as stored
 from envshard.formats.entries import Call
-from envshard.formats.packing import Result
+from envshard.formats.packing import PackedResult
 from envshard.recording import RecordedEpisode
 from envshard.recording.read.turns import Turn
 
@@ -62,7 +62,7 @@ class Replayer:
         if renders and not {"*", "render_mode"}.isdisjoint(self.pool.env_info.client_kwargs):
             kwargs = kwargs | {"render_mode": "rgb_array"}
         slot.kwargs, slot.runs[0].checksum = values.encode(kwargs), None
-        ours = msgspec.structs.replace(self._blank, slots=[slot], holder=recorded.holder)
+        ours = msgspec.structs.replace(self._blank, slots=[slot], owner=recorded.owner)
         with closing(self.pool.restore(checkpoints.encode(ours))) as env:
             yield env
 
@@ -152,7 +152,7 @@ def _compare(
         if recorded.odd_score:
             before = xxh3_64_intdigest(recorded.odd_score, before)
         reward = math.nan if recorded.odd_score else now.reward or 0.0
-        (result := Result()).set_score(reward, now.terminated, now.truncated)
+        (result := PackedResult()).set_score(reward, now.terminated, now.truncated)
         if result.extend_checksum(before, b"", values.encode(seen)) != recorded.checksum:
             return "the observation", "a large array with another checksum", _SHORT.repr(seen)
     return None

@@ -64,7 +64,7 @@ def test_the_architecture_names_each_file_that_a_steady_step_passes():
 def test_an_edit_is_never_hidden_by_a_stale_binary(tmp_path):
     for package in ("envshard", "envpod"):
         shutil.copytree(ROOT / package, tmp_path / package)
-    ask = "-c", "from envshard import compiled, signals as s; print(compiled.STATE, s.__file__)"
+    ask = "-c", "import envshard as e; print(e.compiled.STATE, e.client.signals.__file__)"
     assert re.fullmatch(r"compiled .*\.so\n", python(*ask, cwd=tmp_path))
     assert "NO_EXTENSIONS is set" in python(*ask, cwd=tmp_path, ENVSHARD_NO_EXTENSIONS="1")
     with (tmp_path / "envpod/worker/calls/runner.py").open("a") as file:

@@ -55,7 +55,9 @@ def test_without_what_windows_lacks_the_blocking_client_works_and_the_rest_says_
     ],
 )
 def test_a_private_name_that_has_changed_fails_at_start(change, name):
-    ran = python(f"{change}\nfrom envpod.worker import global_random; global_random.install()")
+    ran = python(
+        f"{change}\nfrom envpod.worker.patches import global_random; global_random.install()"
+    )
     assert name in ran.stderr.splitlines()[-1] and "upgrade EnvShard" in ran.stderr
 
 

@@ -137,7 +137,7 @@ def test_threads_that_an_async_env_leaves_hanging_count_as_stuck():
 )
 def test_only_a_calls_own_time_counts(seconds, own, others, ticks):
     timer = Timer(Settings("", step_timeout=1.999), now=0)
-    calls = [Call(SimpleNamespace(pulse=[0, vitals.CALLING, 0]), None, 0) for _ in range(2)]
+    calls = [Call(SimpleNamespace(heartbeat=[0, vitals.CALLING, 0]), None, 0) for _ in range(2)]
     calls[0].ran = calls[1].ran = 0
     for tick in range(1, ticks + 1):
         ran = dict(zip(calls, (tick * own, tick * others), strict=True))

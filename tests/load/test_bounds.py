@@ -64,10 +64,10 @@ def test_a_spare_instance_is_closed_when_it_has_been_idle():
     shard, wire = greeted(Settings("counted", idle=10), lambda: now)
     for items in ([m.Open(1, b"\x80", True), m.Describe(1, 1, False)], [m.Close(1)]):
         shard.receive(wire, items)
-        shard.turns.work()
+        shard.scheduler.work()
     for now, alive in ((9, 1), (10, 0)):  # noqa: B007 (the clock reads it)
         shard.expire()
-        shard.turns.work()
+        shard.scheduler.work()
         assert Counted.alive == alive
 
 

@@ -1,9 +1,9 @@
 import pytest
 
-from envshard_operator.scaling.sizing import Load, Sizer, need
+from envshard_operator.scaling.sizing import PodLoad, Sizer, need
 
 SPEC = {"slotsPerShard": 10, "autoscale": {"minShards": 0, "maxShards": 8, "scaleDownSeconds": 60}}
-IDLE, BUSY = Load(), Load(used=4, busy=1.0)
+IDLE, BUSY = PodLoad(), PodLoad(used=4, busy=1.0)
 
 
 @pytest.mark.parametrize(
@@ -11,11 +11,11 @@ IDLE, BUSY = Load(), Load(used=4, busy=1.0)
     [
         ([IDLE] * 3, [], 0, "Idle"),
         ([BUSY] * 2, [], 4, "Busy"),
-        ([Load(1, busy=1.0), IDLE], [], 1, "Busy"),  # One env cannot use two shards.
-        ([Load(4, busy=0.6)] * 2, [], 2, "SlotsInUse"),
-        ([Load(1)] * 3 + [IDLE], [], 3, "SlotsInUse"),
-        ([Load(10, wanted=12)] * 2, [], 4, "SlotsWanted"),
-        ([], [Load(wanted=1)], 1, "SlotsWanted"),
+        ([PodLoad(1, busy=1.0), IDLE], [], 1, "Busy"),  # One env cannot use two shards.
+        ([PodLoad(4, busy=0.6)] * 2, [], 2, "SlotsInUse"),
+        ([PodLoad(1)] * 3 + [IDLE], [], 3, "SlotsInUse"),
+        ([PodLoad(10, wanted=12)] * 2, [], 4, "SlotsWanted"),
+        ([], [PodLoad(wanted=1)], 1, "SlotsWanted"),
     ],
 )
 def test_what_a_load_needs(shards, gateways, count, reason):
@@ -24,7 +24,7 @@ def test_what_a_load_needs(shards, gateways, count, reason):
 
 
 def test_a_client_at_its_cap_needs_another_shard_although_slots_are_free():
-    assert need(SPEC | {"slotsPerClient": 2}, [Load(2, wanted=1)], []).shards == 2
+    assert need(SPEC | {"slotsPerClient": 2}, [PodLoad(2, wanted=1)], []).shards == 2
 
 
 def sizes(load_at, seconds, current=1, **bounds):
@@ -50,11 +50,11 @@ def test_bursts_cause_no_flapping():
 
 
 def test_a_paused_trainer_keeps_every_shard_that_it_has_slots_on():
-    assert sizes(lambda now: Load(used=1), 1000, current=5) == []
+    assert sizes(lambda now: PodLoad(used=1), 1000, current=5) == []
 
 
 def test_episodes_too_short_to_be_seen_keep_a_shard():
-    assert sizes(lambda now: Load(resets=now), 1000) == []
+    assert sizes(lambda now: PodLoad(resets=now), 1000) == []
 
 
 def test_nothing_is_removed_until_a_whole_period_has_been_seen():
@@ -69,4 +69,4 @@ def test_a_wake_holds_for_the_period_and_within_the_bounds():
 
 
 def test_a_capped_client_gets_all_the_shards_for_its_vector_at_once():
-    assert need(SPEC | {"slotsPerClient": 2}, [Load(wanted=12)], []).shards == 6
+    assert need(SPEC | {"slotsPerClient": 2}, [PodLoad(wanted=12)], []).shards == 6

@@ -315,3 +315,14 @@ def test_a_shards_metrics_count_each_episode_once_and_losses_by_cause(shards, fl
     assert row["episodes"] == {"count": 2, "steps": 3, "returns": 1, "lost": lost}
     assert f'envshard_episodes_total{{code="{row["code"]}",' in server.get("/metrics")
     assert "1 by crash" in run_cli("status", server.url).stdout
+
+
+def test_a_setting_from_before_a_restore_is_kept_for_the_later_episodes(tmp_path):
+    with envshard.local("CartPole-v1", shards=1, record=tmp_path) as pool:
+        (env := pool.env()).reset(seed=0)
+        env.set_wrapper_attr("gravity", 50.0)
+        (restored := pool.restore(env.save())).reset(seed=1)
+        wanted = [restored.step(0)[0] for _ in range(3)]
+    later = max(envshard.recording.open(tmp_path), key=lambda each: each.length)
+    with envshard.local("CartPole-v1", shards=1) as pool:
+        assert pool.restore(later.checkpoint(2)).step(0)[0].tolist() == wanted[2].tolist()

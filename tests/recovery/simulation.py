@@ -15,7 +15,7 @@ from envpod.worker.protocol.shard import Shard
 from envshard.client.blob_file import BlobFile
 from envshard.client.driver import Driver
 from envshard.core.pool import Core
-from envshard.core.recovery.fleet import Failure
+from envshard.core.recovery.fleet import ProbeFailure
 from envshard.core.shards.link import Endpoint, Order, Phase
 from envshard.core.steps.flights import take_messages
 from envshard.formats import RELEASE
@@ -184,7 +184,7 @@ class SimulatedDriver(Driver):
             health = m.Health(node.name, node.incarnation, True, 0, node.deaths, RELEASE, VERSION)
             fleet.probed(link, health)
         elif order is Order.PROBE:
-            fleet.probe_failed(link, "refused", Failure.REFUSED)
+            fleet.probe_failed(link, "refused", ProbeFailure.REFUSED)
         elif not node:
             fleet.dropped(link, "refused")
         elif fleet.dialled(link):
@@ -250,11 +250,11 @@ class World:
         self._fault(self)
         for wire in self.wires:
             while wire.up and wire.node and self.soon():
-                wire.node.shard.turns.receive(wire, *in_buffer(wire.up.popleft()))
+                wire.node.shard.scheduler.receive(wire, *in_buffer(wire.up.popleft()))
         for node in list(self.nodes.values()):
             try:
                 if self.soon():
-                    node.shard.turns.work()
+                    node.shard.scheduler.work()
                     node.shard.expire()
             except Crash as crash:
                 self.kill(node, *crash.args)

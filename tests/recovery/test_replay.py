@@ -118,8 +118,8 @@ def test_a_full_journal_is_dropped_until_the_next_episode_or_for_good(pool, monk
         warnings.simplefilter("always", RuntimeWarning)
         for env in (long, renewed, called):
             env.reset()
-            for _ in range(9):
-                env.set_wrapper_attr("level", 1) if env is called else env.step(0)
+            for turn in range(9):
+                env.set_wrapper_attr(f"level{turn}", 1) if env is called else env.step(0)
     endings = [str(each.message).rpartition("recovered ")[2] for each in caught]
     assert endings == ["until its next episode"] * 2 + ["from now on"]
     renewed.reset(), called.reset()

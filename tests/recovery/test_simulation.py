@@ -111,11 +111,13 @@ def hurt(world):
     rng, cores = world.rng, [driver.core for driver in world.drivers]
     node, fault = rng.choice(list(world.nodes.values())), rng.randrange(7)
     if fault < 2:
-        homes = [h for c in cores for k in c.fleet.links.values() for h in c.slots.homes.on(k)]
-        suspicions = [home.slot.suspicion for home in homes if home.slot.suspicion]
+        instances = [
+            h for c in cores for k in c.fleet.links.values() for h in c.slots.instances.on(k)
+        ]
+        histories = [instance.slot.crashes for instance in instances if instance.slot.crashes]
         # A request that is in flight at enough deaths is taken for their cause, rightly or not.
-        if not any(each.strikes or each.unexplained > 5 for each in suspicions):
-            FAULTS["during a retry" if suspicions else "otherwise"] += 1
+        if not any(each.strikes or each.unexplained > 5 for each in histories):
+            FAULTS["during a retry" if histories else "otherwise"] += 1
             world.kill(node, whole=bool(fault))
     elif fault == 2:
         node.shard.drain()
@@ -173,13 +175,13 @@ def simulate(seed, fault_rate, bombs=(), **settings):
         for module in (
             "envpod.worker.calls.answers",
             "envpod.worker.calls.runner",
-            "envpod.worker.saving_runner",
+            "envpod.worker.calls.runner",
         ):
             patches.enter_context(patch(f"{module}.monotonic", ticks.__next__))
-        patches.enter_context(patch("envpod.worker.saving_runner._ENV_TIME_FOR_A_SNAPSHOT", 3))
+        patches.enter_context(patch("envpod.worker.calls.runner._ENV_TIME_FOR_A_SNAPSHOT", 3))
         patches.enter_context(patch("envshard.core.history.log._MAX_BYTES", 3000))
         patches.enter_context(patch("envshard.core.history.log._BYTES", 3000))
-        patches.enter_context(patch("envshard.sync.idle.Keeper.run", lambda _: None))
+        patches.enter_context(patch("envshard.sync.idle.IdleThread.run", lambda _: None))
         # A blocking player stops all others while it waits, so there must be room for them all.
         world = World(Walk, rng, fault, slots=18, **settings)
         world.add_shard(), world.add_shard()

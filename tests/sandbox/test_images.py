@@ -10,6 +10,7 @@ import pytest
 
 import envshard
 from envshard.sandbox import Sandbox
+from envshard.sandbox.images import cache
 from tests.sandbox.images import busybox_image, push, registry
 
 # bcrypt of "decoy".

@@ -38,7 +38,7 @@ def test_a_recording_tells_what_it_told_and_its_steps_can_be_opened(folder):
 
     walks = [each for each in run if each.has_steps and str(each.observations[0]) == "start"]
     with CASES["base"]["plain"].pool("never") as pool:
-        for each in (whole := [each for each in walks if each.length > 2]):
-            env = pool.restore(each.checkpoint(2))
-            assert env.step(each.actions[2])[:2] == (each.observations[3], each.rewards[2])
-    assert len(whole) >= 3
+        for each in (whole := [each for each in walks if each.id.split("-")[1] == "0"]):
+            env = pool.restore(each.checkpoint(last := each.length - 1))
+            assert env.step(each.actions[last])[:2] == (each.observations[-1], each.rewards[last])
+    assert len(whole) == 3

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from envshard.formats import layouts
-from envshard.formats.packing import Buffer, GeneratorState, Places, Result
+from envshard.formats.packing import Buffer, GeneratorState, PackedResult, Places
 from tests.support.strategies import seeded
 from tests.wire.test_stream import HEADER, Peer, bystander, request, shard  # noqa: F401 (fixtures)
 
@@ -88,7 +88,7 @@ def test_rows_are_gathered_and_scattered_as_numpy_does(order, count, width):
 
 @pytest.mark.parametrize("size", [0, 1, 16, 240, 241, 4090, 4093, 4096, 100_000])
 def test_a_checksum_is_the_protocols_at_any_size(size):
-    result, record = Result(), np.random.default_rng(size).bytes(size)
+    result, record = PackedResult(), np.random.default_rng(size).bytes(size)
     result.set_score(1.5, False, True)
     seed = xxhash.xxh3_64_intdigest(struct.pack("<d??", 1.5, False, True), 2**64 - 1)
     wanted = xxhash.xxh3_64_intdigest(b"abc" + record, seed)

@@ -81,7 +81,7 @@ async def _replay(runner: Stepper, env: Env, request: m.Replay) -> m.SlotReply:
     """Runs entries for one turn, so that a long replay does not hold up the other slots."""
     count, began = 0, monotonic()
     for entry in request.entries:
-        runner.instance.pulse[v.BEAT] = now = monotonic()
+        runner.instance.heartbeat[v.BEAT] = now = monotonic()
         if count and now > began + TURN_SECONDS:
             break
         if isinstance(entry, m.LoadSnapshot):

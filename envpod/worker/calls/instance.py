@@ -25,14 +25,23 @@ def _nothing() -> None:
 
 
 class Instance:
-    __slots__ = ("_construct", "_width", "env", "kwargs", "on_closed", "pulse", "start", "streams")
+    __slots__ = (
+        "_construct",
+        "_width",
+        "env",
+        "heartbeat",
+        "kwargs",
+        "on_closed",
+        "start",
+        "streams",
+    )
 
     def __init__(self, kwargs: bytes, width: int, construct: Callable[[bytes, int], Any]) -> None:
         self.kwargs, self._width, self._construct = kwargs, width, construct
         self.env: Env | None = None  # Made at the first call, wherever the host runs those.
         self.streams = Streams()
         self.on_closed: Callable[[], None] = _nothing  # The host calls it, on the main thread.
-        self.pulse: Any = [0.0, v.CALLING, 0.0]  # The first three vitals, for whoever times it.
+        self.heartbeat: Any = [0.0, v.CALLING, 0.0]  # The first three vitals, for whoever times it.
 
     @property
     def sandboxes(self) -> list[Any]:
@@ -86,11 +95,11 @@ class Instance:
 
     @contextmanager
     def _making(self) -> Iterator[None]:
-        self.pulse[v.BEAT], self.pulse[v.ACTIVITY] = monotonic(), v.MAKING
-        self.streams.pulse = self.pulse
+        self.heartbeat[v.BEAT], self.heartbeat[v.ACTIVITY] = monotonic(), v.MAKING
+        self.streams.heartbeat = self.heartbeat
         torch_random.watch.pause()
         try:
             yield
         finally:
             torch_random.watch.resume()
-            self.pulse[v.BEAT], self.pulse[v.ACTIVITY] = monotonic(), v.CALLING
+            self.heartbeat[v.BEAT], self.heartbeat[v.ACTIVITY] = monotonic(), v.CALLING

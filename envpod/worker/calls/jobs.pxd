@@ -3,7 +3,7 @@ from libc.stdint cimport int64_t, uint64_t
 
 from envpod.worker.calls.runner cimport Runner
 from envshard.protocol.frames cimport Frame, to_messages, write_reply
-from envshard.formats.packing cimport Buffer, Result
+from envshard.formats.packing cimport Buffer, PackedResult
 
 cdef int64_t _LARGEST_FRAME, ALONE, ANNOUNCE, THEN_RESET
 
@@ -14,7 +14,7 @@ cdef class Peer:
     cpdef send(self, list messages)
 
 @cython.final
-cdef class Slot:
+cdef class ShardSlot:
     cdef readonly int64_t number, width
     cdef public int64_t seq
     cdef readonly Runner runner
@@ -46,9 +46,9 @@ cdef class Job:
     cdef int64_t _seq
     cdef bytes _numbers
 
-    @cython.locals(slot=Slot, at=Py_ssize_t, seq=int64_t, others=list)
+    @cython.locals(slot=ShardSlot, at=Py_ssize_t, seq=int64_t, others=list)
     cdef list admit(self, list slots, list orders, bytes numbers)
-    @cython.locals(slot=Slot, replies=list, results=list, is_whole=bint)
+    @cython.locals(slot=ShardSlot, replies=list, results=list, is_whole=bint)
     cpdef list replies(self, list slots)
     @cython.locals(size=Py_ssize_t, half=Py_ssize_t, whole=Buffer)
     cdef _add_frames(self, list replies, bytes numbers, list results)

@@ -10,7 +10,7 @@ from envpod.worker.calls.stepper import Order
 from envshard.errors import ProtocolError
 from envshard.formats import MAX_MESSAGE_BYTES
 from envshard.formats.columns import pack_integers, unpack_integers
-from envshard.formats.packing import Buffer, Result
+from envshard.formats.packing import Buffer, PackedResult
 from envshard.protocol import messages as m
 from envshard.protocol.frames import (
     ALONE,
@@ -40,12 +40,12 @@ class Peer:
         raise NotImplementedError
 
 
-class Slot:
+class ShardSlot:
     def __init__(self, number: int, width: int, runner: Runner) -> None:
         self.number, self.width, self.runner = number, width, runner
         self.seq = 0
         # The answer to the request `seq`, which a resumed stream may ask again. None until then.
-        self.reply: m.SlotReply | Result | None = _UNASKED
+        self.reply: m.SlotReply | PackedResult | None = _UNASKED
         self.closed = False
         self.in_call = False  # Set by a host whose calls overlap.
         self.slow = False  # Its last call took long.
@@ -59,7 +59,7 @@ class Client:
         self.mark = m.client_mark(secret)  # Stands for the secret where others may read it.
         self.name = ""  # Whatever it calls itself.
         self.peer: Peer | None = None
-        self.slots: dict[int, Slot] = {}
+        self.slots: dict[int, ShardSlot] = {}
         self.newest_slot = -1
         self.jobs: list[Job] = []
         self.is_waiting = False  # For its turn.
@@ -72,9 +72,9 @@ class Client:
         self.request = Frame()
         # The slots of its last frame, which is its block here. Opening or closing one ends it.
         self.last_numbers = b""
-        self.last_slots: list[Slot | None] = []
+        self.last_slots: list[ShardSlot | None] = []
 
-    def find(self, request: Frame) -> list[Slot | None]:
+    def find(self, request: Frame) -> list[ShardSlot | None]:
         is_as_long = len(self.last_numbers) == 8 * request.count
         if not (is_as_long and request.data.matches(request.numbers_at, self.last_numbers)):
             self.last_numbers = request.numbers()
@@ -94,13 +94,15 @@ class Job:
         self.client = client
         self.announce, self.alone = flags & ANNOUNCE > 0, flags & ALONE > 0
         self.then_reset = flags & THEN_RESET > 0
-        self.slots: list[Slot] = []
+        self.slots: list[ShardSlot] = []
         self.orders: list[Order] = []
         self.next = 0  # The position of the first call that has not begun.
         self._seq = seq
         self._numbers = b""  # Those of `slots`, packed, if the request gave them so.
 
-    def admit(self, slots: list[Slot | None], orders: list[Order], numbers: bytes) -> list[Any]:
+    def admit(
+        self, slots: list[ShardSlot | None], orders: list[Order], numbers: bytes
+    ) -> list[Any]:
         """Takes the slots to which the request is new. Returns the replies for the others."""
         seq, others = self._seq, []
         for at, slot in enumerate(slots):
@@ -120,17 +122,17 @@ class Job:
     def has_calls_left(self) -> bool:
         return not all(slot.closed for slot in self.slots[self.next :])
 
-    def announce_call(self, slot: Slot) -> None:
+    def announce_call(self, slot: ShardSlot) -> None:
         """If the shard dies now, the client knows whose call it was."""
         self.client.send([m.Running(slot.number, self._seq)])
 
-    def replies(self, slots: list[Slot]) -> list[Any]:
+    def replies(self, slots: list[ShardSlot]) -> list[Any]:
         """For those of its slots that have their `reply`."""
         replies: list[Any] = []
-        results: list[Result] = []
+        results: list[PackedResult] = []
         for slot in slots:
             reply: Any = slot.reply
-            if type(reply) is Result:
+            if type(reply) is PackedResult:
                 results.append(reply)
             else:
                 reply.slot, reply.seq = slot.number, self._seq
@@ -139,7 +141,7 @@ class Job:
         if is_whole and slots == self.slots:
             self._add_frames(replies, self._numbers, results)
         elif results:
-            numbers = [slot.number for slot in slots if type(slot.reply) is Result]
+            numbers = [slot.number for slot in slots if type(slot.reply) is PackedResult]
             self._add_frames(replies, pack_integers(numbers), results)
         return replies
 
@@ -154,7 +156,7 @@ class Job:
                 repeated.append(slot)
         return replies + self.replies(repeated)
 
-    def _add_frames(self, replies: list[Any], numbers: bytes, results: list[Result]) -> None:
+    def _add_frames(self, replies: list[Any], numbers: bytes, results: list[PackedResult]) -> None:
         frame, half = write_reply(self._seq, numbers, results), len(results) // 2
         if isinstance(frame, Buffer):
             whole = frame  # Cython knows the type of this name.

@@ -3,7 +3,7 @@ from libc.stdint cimport uint64_t
 
 from envpod.worker.calls.stepper cimport Stepper
 from envshard.net.calls cimport monotonic
-from envshard.formats.packing cimport Result
+from envshard.formats.packing cimport PackedResult
 
 cdef frozenset _ASKED
 

@@ -13,7 +13,7 @@ from envpod.worker.failures import ENV_ERRORS
 from envpod.worker.snapshots.snapshots import Blobs, Progress, SnapshotError
 from envshard.formats import values
 from envshard.formats.entries import Reset
-from envshard.formats.packing import Result
+from envshard.formats.packing import PackedResult
 from envshard.net.calls import monotonic
 from envshard.protocol import messages as m
 
@@ -58,7 +58,7 @@ class Runner(Stepper):
 
     async def _finish_move(
         self, pending: Any, order: Order, began: float, checksum: int, count: int
-    ) -> Result | m.SlotReply:
+    ) -> PackedResult | m.SlotReply:
         try:
             outcome = await pending
         except ENV_ERRORS as error:
@@ -91,11 +91,11 @@ class Runner(Stepper):
         return failed
 
     def _with_snapshot(
-        self, reply: Result | m.SlotReply, order: Order, began: float
-    ) -> Result | m.SlotReply:
+        self, reply: PackedResult | m.SlotReply, order: Order, began: float
+    ) -> PackedResult | m.SlotReply:
         if self._snapshots is None:
             return reply
-        if isinstance(reply, Result):
+        if isinstance(reply, PackedResult):
             if self._is_due(began, _size(order) + len(reply.start or b"")):
                 reply.event = reply.event or m.Event()
                 reply.event.snapshot = self._take()
@@ -113,7 +113,7 @@ class Runner(Stepper):
 
     def _take(self) -> m.Snapshot:
         instance = self.instance
-        instance.pulse[v.BEAT] = began = monotonic()
+        instance.heartbeat[v.BEAT] = began = monotonic()
         tally = self.length, self.total_reward, self.is_counted
         state = Progress(instance.streams.save(), self.checksum, self.count, self.reusable, tally)
         try:

@@ -4,7 +4,7 @@ from libc.stdint cimport uint64_t
 from envpod.worker.calls.counts cimport Counts
 from envpod.worker.calls.start cimport StartingState
 from envshard.formats.layouts cimport Layout
-from envshard.formats.packing cimport Result
+from envshard.formats.packing cimport PackedResult
 
 cdef int _RESET, _STEP, _STEP_THEN_RESET, _RESTART
 cdef dict _known_actions
@@ -15,7 +15,7 @@ cdef class Stepper:
     cdef public object instance
     cdef public uint64_t checksum
     cdef readonly Counts counts
-    cdef readonly Result result
+    cdef readonly PackedResult result
     cdef public bint replayable, reusable, is_handed_over
     cdef public bint is_counted, is_replaying
     cdef public Py_ssize_t count, length
@@ -32,12 +32,12 @@ cdef class Stepper:
     @cython.locals(start=StartingState)
     cdef object _call_reset(self, object env, object reset)
     cdef _after_reset(self, object env, object returned)
-    @cython.locals(result=Result, has_ended=bint, is_odd=bint, number=double)
+    @cython.locals(result=PackedResult, has_ended=bint, is_odd=bint, number=double)
     cdef bint _after_step(self, object returned) except -1
     cdef _count_ending(self)
-    @cython.locals(last=Result)
+    @cython.locals(last=PackedResult)
     cdef _after_restart(self, object env, object returned)
-    @cython.locals(result=Result, layout=Layout, record=bytes, encoded=bytes)
+    @cython.locals(result=PackedResult, layout=Layout, record=bytes, encoded=bytes)
     cdef _pack(self, object observation, object info)
     @cython.locals(record=bytes)
     cdef bytes _pack_info(self, object info, Py_ssize_t beside)

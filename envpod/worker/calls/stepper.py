@@ -20,7 +20,7 @@ from envshard.errors import LoseEpisode
 from envshard.formats import TOOL_ERROR, columns, layouts, values
 from envshard.formats.entries import PLAIN_RESET, Reset
 from envshard.formats.layouts import EMPTY_DICT, NO_LAYOUT
-from envshard.formats.packing import Result
+from envshard.formats.packing import PackedResult
 from envshard.formats.rewards import as_number, by_agent
 from envshard.protocol import messages as m
 
@@ -52,7 +52,7 @@ class Stepper:
         streams.slot, streams.name, streams.begun = setup.label, setup.name, setup.begun
         self.length, self.total_reward, self.is_counted = 0, 0.0, False  # Of the episode.
         self.is_replaying = False
-        self.result = Result()  # Each step and reset writes it anew.
+        self.result = PackedResult()  # Each step and reset writes it anew.
         self.is_handed_over = False  # Another shard has its env now, with whatever that owns.
         self.checksum = self.count = 0  # Of the episode's results, and of its journal's entries.
         self._start = b""  # Of the reset that is running.
@@ -61,7 +61,7 @@ class Stepper:
         self._layout = self._info_layout = NO_LAYOUT  # The last ones, which are tried first.
 
     def move(self, env: Any, order: Order, then_reset: bool) -> Any:
-        """A step or a reset. Returns its `Result`, or a coroutine for it if the env's own call must
+        """A step or a reset. Returns its result, or a coroutine for it if the env's own call must
         be awaited. It raises what the env raises."""
         if type(order) is Reset:
             return self._go_on(env, _RESET, self._call_reset(env, order))
@@ -117,7 +117,7 @@ class Stepper:
         elif asked == _RESTART:
             self._after_restart(env, returned)
         elif self._after_step(returned) and asked == _STEP_THEN_RESET:
-            self.instance.pulse[v.BEAT] = monotonic()
+            self.instance.heartbeat[v.BEAT] = monotonic()
             return self._go_on(env, _RESTART, self._call_reset(env, PLAIN_RESET))
         return self.result
 
@@ -188,7 +188,7 @@ class Stepper:
 
     def _after_restart(self, env: Any, returned: Any) -> None:
         """The result has the last step's score, and the next episode's observation and info."""
-        last, self.result = self.result, Result()
+        last, self.result = self.result, PackedResult()
         self._after_reset(env, returned)
         self.result.keep_score_of(last)
         observation = columns.encoded_record(last.layout, last.record)

@@ -12,7 +12,7 @@ from envpod import vitals as v
 from envpod.settings import Settings
 from envpod.worker.calls.host import Host
 from envpod.worker.calls.instance import Instance
-from envpod.worker.calls.jobs import Client, Job, Slot
+from envpod.worker.calls.jobs import Client, Job, ShardSlot
 from envpod.worker.hosts.timing import Call, Timer
 
 _CALLS_IN_A_TURN = 64
@@ -39,7 +39,7 @@ class OverlappingHost(Host):
         self._is_clearing = False  # A call is running alone, or is waiting to.
         self._alive: set[Instance] = set()  # Made, and not yet closed.
         self._is_crowded = False
-        self._answered: dict[Job, list[Slot]] = {}  # Their replies have not been sent yet.
+        self._answered: dict[Job, list[ShardSlot]] = {}  # Their replies have not been sent yet.
         self._timer, self._tidied_at = Timer(settings, clock()), clock()
         self._occupied = 0
 
@@ -147,7 +147,7 @@ class OverlappingHost(Host):
         """The instance will have no more calls."""
 
     def _run(self, call: Call) -> None:
-        call.instance.pulse[:2] = call.began, v.CALLING
+        call.instance.heartbeat[:2] = call.began, v.CALLING
         self._running[call.instance] = call
         # If the worker dies now, nobody can say which call did it.
         self._vitals[v.CLIENT], self._vitals[v.ACTIVITY] = v.UNKNOWN, v.CALLING
@@ -195,14 +195,14 @@ class OverlappingHost(Host):
                 call.job = None
 
 
-def _abandon(slot: Slot, message: str) -> None:
+def _abandon(slot: ShardSlot, message: str) -> None:
     """Answer for a call that is given up, along with its instance."""
     runner = slot.runner
     slot.reply, slot.in_call = runner.dropped(message, "timeout", "final"), False
     runner.instance = runner.instance.twin()
 
 
-def _send(answered: dict[Job, list[Slot]]) -> None:
+def _send(answered: dict[Job, list[ShardSlot]]) -> None:
     """One write for each client."""
     replies: dict[Client, list[Any]] = {}
     for job, slots in answered.items():

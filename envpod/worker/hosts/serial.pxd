@@ -1,7 +1,7 @@
 cimport cython
 
 from envpod.worker.calls.host cimport Host
-from envpod.worker.calls.jobs cimport Client, Job, Slot
+from envpod.worker.calls.jobs cimport Client, Job, ShardSlot
 from envpod.worker.calls.runner cimport Runner
 from envshard.net.calls cimport monotonic
 
@@ -10,7 +10,7 @@ cdef double CALLING, IDLE, _SLOW_SECONDS, TURN_SECONDS
 cdef list _current
 
 cdef class SerialHost(Host):
-    cdef object _pulse, _clock
+    cdef object _heartbeat, _clock
     cdef list _unwanted
     cdef double[::1] _vitals
     cdef double _now, _deadline
@@ -18,6 +18,6 @@ cdef class SerialHost(Host):
     @cython.locals(client=Client, job=Job, began=double, replies=list, done=list)
     cpdef take_turn(self, list jobs)
     cpdef bint tidy(self) except -1
-    @cython.locals(slot=Slot, runner=Runner, at=Py_ssize_t, now=double, after=double, done=list)
+    @cython.locals(slot=ShardSlot, runner=Runner, at=Py_ssize_t, now=double, after=double, done=list)
     cdef list _run_calls(self, Job job, bint has_replies)
     cdef double _time(self) except? -1

@@ -18,7 +18,7 @@ from envpod.vitals import (
 from envpod.worker.calls.answers import TURN_SECONDS
 from envpod.worker.calls.host import Host, run_blocking, settle
 from envpod.worker.calls.instance import Instance
-from envpod.worker.calls.jobs import Job, Slot
+from envpod.worker.calls.jobs import Job, ShardSlot
 from envpod.worker.patches import global_random
 from envshard.net.calls import monotonic
 
@@ -30,13 +30,13 @@ class SerialHost(Host):
     def __init__(self, vitals: Vitals, clock: Callable[[], float] | None = None) -> None:
         super().__init__(1)
         self._clock = clock
-        self._vitals = self._pulse = vitals
+        self._vitals = self._heartbeat = vitals
         vitals[CONCURRENCY] = 1
         self._unwanted: list[Instance] = []
         self._now = self._deadline = 0.0  # Of the turn.
 
     def run(self, instance: Instance, work: Coroutine[Any, Any, Any]) -> None:
-        instance.pulse, _current[0] = self._pulse, instance.streams
+        instance.heartbeat, _current[0] = self._heartbeat, instance.streams
         run_blocking(work)
 
     def take_turn(self, jobs: list[Job]) -> None:
@@ -78,9 +78,9 @@ class SerialHost(Host):
         while self._unwanted:
             self._close_one()
 
-    def _run_calls(self, job: Job, has_replies: bool) -> list[Slot]:
+    def _run_calls(self, job: Job, has_replies: bool) -> list[ShardSlot]:
         """Returns the slots that it got to in this turn."""
-        done: list[Slot] = []
+        done: list[ShardSlot] = []
         now = self._now
         for at in range(job.next, len(job.slots)):
             slot = job.slots[at]
@@ -108,8 +108,8 @@ class SerialHost(Host):
     def _time(self) -> float:
         return monotonic() if self._clock is None else self._clock()
 
-    def _prepare(self, job: Job, slot: Slot) -> None:
-        slot.runner.instance.pulse = self._pulse
+    def _prepare(self, job: Job, slot: ShardSlot) -> None:
+        slot.runner.instance.heartbeat = self._heartbeat
         # One instance is closed for each that is made, so that they never outnumber the slots.
         if slot.runner.instance.env is None and self._unwanted:
             self._close_one()
@@ -118,7 +118,7 @@ class SerialHost(Host):
             job.announce_call(slot)
 
     def _close_one(self) -> None:
-        vitals, instance = self._pulse, self._unwanted.pop(0)
+        vitals, instance = self._heartbeat, self._unwanted.pop(0)
         vitals[BEAT], vitals[CLIENT], vitals[ACTIVITY] = self._time(), 0.0, CALLING
         _current[0] = instance.streams
         run_blocking(instance.close())

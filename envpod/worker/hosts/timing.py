@@ -14,7 +14,7 @@ from typing import Any
 from envpod import vitals as v
 from envpod.settings import Settings
 from envpod.worker.calls.instance import Instance
-from envpod.worker.calls.jobs import Job, Slot
+from envpod.worker.calls.jobs import Job, ShardSlot
 
 _LEAST_SHARE = 0.1
 
@@ -25,7 +25,7 @@ class Call:
     work: Coroutine[Any, Any, Any]
     began: float
     job: Job | None = None  # None if nobody waits for its result.
-    slot: Slot | None = None
+    slot: ShardSlot | None = None
     then_close: bool = False
     handle: Any = None  # The host's own.
     charged: float = 0.0  # Since `beat`.
@@ -62,8 +62,8 @@ class Timer:
             passed = min(elapsed, now - call.began, 2 * self.tick_seconds)
             others = everyones - ran if ran else 0.0
             call.charged += max(ran, min(passed, elapsed - others), _LEAST_SHARE * passed)
-            beat, activity, excused = call.instance.pulse
-            beat = max(beat, excused)
+            beat, activity, extended = call.instance.heartbeat
+            beat = max(beat, extended)
             if beat != (call.began if call.beat is None else call.beat):
                 call.charged = 0.0
             call.beat = beat

@@ -28,8 +28,8 @@ class Streams:
         "_python",
         "_seed",
         "begun",
+        "heartbeat",
         "name",
-        "pulse",
         "slot",
         "untouched",
     )
@@ -37,7 +37,7 @@ class Streams:
     def __init__(self) -> None:
         self.slot: int | None = None  # Whose they are, which also tells whose code is running.
         self.name, self.begun = "", 0  # Which give the id of that slot's episode.
-        self.pulse: Any = None  # That of their instance.
+        self.heartbeat: Any = None  # That of their instance.
         self.seed(secrets.randbits(63))
 
     @property

@@ -19,7 +19,7 @@ from envshard.sandbox.jail import JailProcess
 _PRUNED_EVERY = 256
 
 
-class Belongings:
+class OwnedResources:
     def __init__(self) -> None:
         self.sandboxes: WeakSet[Sandbox] = WeakSet()
         self._folders: list[str] = []
@@ -59,11 +59,11 @@ class Belongings:
         self._folders = [*filter(os.path.isdir, self._folders)]
 
 
-_all: WeakKeyDictionary[global_random.Streams, Belongings] = WeakKeyDictionary()
+_all: WeakKeyDictionary[global_random.Streams, OwnedResources] = WeakKeyDictionary()
 
 
-def of_running_instance() -> Belongings:
-    return _all.setdefault(global_random.running(), Belongings())
+def of_running_instance() -> OwnedResources:
+    return _all.setdefault(global_random.running(), OwnedResources())
 
 
 def sandboxes_of(streams: global_random.Streams) -> list[Sandbox]:

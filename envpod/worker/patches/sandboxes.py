@@ -34,9 +34,9 @@ class ShardSite(site.Site):
     def adopt(self, sandbox: Sandbox) -> None:
         owned_resources.of_running_instance().sandboxes.add(sandbox)
 
-    def excuse(self) -> None:
-        if (pulse := global_random.running().pulse) is not None:
-            pulse[v.EXCUSED] = monotonic()
+    def extend_deadline(self) -> None:
+        if (heartbeat := global_random.running().heartbeat) is not None:
+            heartbeat[v.EXTENDED] = monotonic()
 
     def note_refusal(self, address: str) -> None:
         self._warning = warning = (

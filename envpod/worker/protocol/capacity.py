@@ -26,11 +26,11 @@ class Capacity:
         """`clients` is a live view."""
         self.has_changed = self.draining = False
         self.used = 0
-        self.publish: Callable[[list[m.Holding]], None] = lambda _: None
+        self.publish: Callable[[list[m.Usage]], None] = lambda _: None
         self._slots, self._share = settings.slots, settings.slots_per_client or settings.slots
         self._clients, self._vitals, self._clock = clients, vitals, clock
         self._waitlist = Waitlist(settings.former_holders, clock())
-        self._holdings: list[m.Holding] = []
+        self._usages: list[m.Usage] = []
         self._told_at = 0.0
         self._waiting: dict[int, Client] = {}  # By mark: the connected ones that have ever waited.
 
@@ -57,14 +57,14 @@ class Capacity:
         self.has_changed = True
 
     def expire(self) -> None:
-        is_counting_down = any(each.free_in is not None for each in self._holdings)
+        is_counting_down = any(each.free_in is not None for each in self._usages)
         self.has_changed |= self._waitlist.expire(self._clock()) or is_counting_down
 
     def news(self, client: Client) -> list[m.Item]:
         """Its load, unless that is the one that it was last sent."""
         held = client.held
-        holdings = self._holdings[:_TOLD] if client.mark in self._waitlist else []
-        load = m.Load(self.used - held, held + self.room(client), self.draining, holdings)
+        usages = self._usages[:_TOLD] if client.mark in self._waitlist else []
+        load = m.Load(self.used - held, held + self.room(client), self.draining, usages)
         if load == client.load:
             return []
         client.load, client.has_read_load = load, False
@@ -81,10 +81,10 @@ class Capacity:
         self.has_changed, self._told_at = False, now
         self._vitals[v.WANTED] = self._waitlist.backlog
         largest = heapq.nlargest(_PUBLISHED, self._clients, attrgetter("held"))
-        holdings = [_holding(each, now) for each in largest if each.held]
-        if holdings != self._holdings:
-            self._holdings = holdings
-            self.publish(holdings)
+        usages = [_usage(each, now) for each in largest if each.held]
+        if usages != self._usages:
+            self._usages = usages
+            self.publish(usages)
         for client in self._clients:
             self._tell(client)
 
@@ -98,6 +98,6 @@ class Capacity:
             client.missed_load = True
 
 
-def _holding(client: Client, now: float) -> m.Holding:
+def _usage(client: Client, now: float) -> m.Usage:
     free_in = None if client.peer else round(min(max(0.0, client.expires - now), 2**31))
-    return m.Holding(client.name or "unnamed", client.held, free_in, client.mark)
+    return m.Usage(client.name or "unnamed", client.held, free_in, client.mark)

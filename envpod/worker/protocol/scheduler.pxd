@@ -14,7 +14,7 @@ cdef Layout NO_LAYOUT
 
 
 @cython.final
-cdef class Turns:
+cdef class Scheduler:
     cdef public object after_each
     cdef object _on_items, _capacity
     cdef Host _host

@@ -5,7 +5,7 @@ from typing import Any
 
 from envpod.worker.calls.counts import Counts
 from envpod.worker.calls.host import Host
-from envpod.worker.calls.jobs import Client, Job, Peer, Slot
+from envpod.worker.calls.jobs import Client, Job, Peer, ShardSlot
 from envpod.worker.calls.stepper import Order
 from envpod.worker.protocol.capacity import Capacity
 from envshard.formats.columns import pack_integers
@@ -18,7 +18,7 @@ from envshard.protocol.frames import Frame, is_frame, pack_flags
 _SPARE_JOBS = 64
 
 
-class Turns:
+class Scheduler:
     """Clients take turns at the host, one job after the other."""
 
     def __init__(
@@ -74,7 +74,7 @@ class Turns:
             self._waiting.remove(client)
 
     def _admit(
-        self, job: Job, slots: list[Slot | None], orders: list[Order], numbers: bytes
+        self, job: Job, slots: list[ShardSlot | None], orders: list[Order], numbers: bytes
     ) -> list[Any]:
         client = job.client
         try:

@@ -1,7 +1,7 @@
 cimport cython
 
 from envpod.worker.calls.jobs cimport Peer
-from envpod.worker.protocol.scheduler cimport Turns
+from envpod.worker.protocol.scheduler cimport Scheduler
 from envshard.net.calls cimport Waiter, monotonic
 from envshard.net.stream cimport Stream
 from envshard.protocol.websocket cimport FrameReader
@@ -13,7 +13,7 @@ cdef double TELLING_SECONDS, _SWEEP_SECONDS
 cdef class Server:
     cdef readonly object shard, poller
     cdef readonly dict connections
-    cdef readonly Turns turns
+    cdef readonly Scheduler scheduler
     cdef object _control, _orders, _vitals, _ping_seconds, _ping_at
 
     @cython.locals(

@@ -67,7 +67,7 @@ class Connection(Peer):
             while has_more:
                 has_more = self.stream.fill()
                 while self.stream.next():
-                    self._server.turns.receive(self, reader.data, reader.at, reader.stop)
+                    self._server.scheduler.receive(self, reader.data, reader.at, reader.stop)
                 if self.stream.unsent:  # A pong.
                     self._watch()
         except ProtocolError as error:
@@ -92,7 +92,7 @@ class Server:
     def __init__(
         self, shard: Shard, control: socket.socket, vitals: v.Vitals, lease: float
     ) -> None:
-        self.shard, self.turns = shard, shard.turns
+        self.shard, self.scheduler = shard, shard.scheduler
         self.connections: dict[int, Connection] = {}
         self.poller = new_poller()
         self.poller.register(control.fileno(), READ)
@@ -120,7 +120,7 @@ class Server:
                     connection.on_ready(waiter.events(at))
                 elif waiter.fd(at) == self._control.fileno() and not self._obey_supervisor():
                     return
-            busy = self.turns.work()
+            busy = self.scheduler.work()
             if (now := monotonic()) >= next_sweep:
                 next_sweep = now + _SWEEP_SECONDS
                 self._sweep()

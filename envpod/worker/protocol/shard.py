@@ -16,7 +16,7 @@ from envpod import vitals as v
 from envpod.worker.calls.counts import Counts
 from envpod.worker.calls.host import Host
 from envpod.worker.calls.instances import Instances
-from envpod.worker.calls.jobs import Client, Peer, Slot
+from envpod.worker.calls.jobs import Client, Peer, ShardSlot
 from envpod.worker.calls.runner import Runner
 from envpod.worker.calls.served import Served
 from envpod.worker.calls.stepper import Setup
@@ -24,7 +24,7 @@ from envpod.worker.envs import adapting
 from envpod.worker.hosts.process.remote import RemoteRunner
 from envpod.worker.patches import torch_random
 from envpod.worker.protocol.capacity import Capacity
-from envpod.worker.protocol.scheduler import Turns
+from envpod.worker.protocol.scheduler import Scheduler
 from envshard.errors import ProtocolError
 from envshard.formats import values
 from envshard.protocol import GATEWAY_NAME
@@ -61,12 +61,12 @@ class Shard:
         if not served.description.may_overlap:
             host.concurrency = 1
         self.capacity = Capacity(settings, self._clients.values(), vitals, clock)
-        self.turns = Turns(host, self.capacity, self._counts, self.receive)
+        self.scheduler = Scheduler(host, self.capacity, self._counts, self.receive)
         self._watches_torch = not (settings.is_isolated or settings.vectorized)
         self._warned: dict[str, set[str]] = {}  # By a client's secret: what it was warned of.
         self._early_turns = _EARLY_TURNS
         if self._watches_torch and "torch" in sys.modules:
-            self.turns.after_each = self._after_an_early_turn
+            self.scheduler.after_each = self._after_an_early_turn
 
     def receive(self, peer: Peer, requests: list[m.Request]) -> None:
         """For a message that is no frame. Raises ProtocolError if the connection should end."""
@@ -79,10 +79,10 @@ class Shard:
         client = peer.client
         for request in requests:
             if isinstance(request, m.Asked):
-                replies += self.turns.ask(client, request)
+                replies += self.scheduler.ask(client, request)
             else:
                 self._manage(client, request, replies)
-        self.turns.answer(client, replies)
+        self.scheduler.answer(client, replies)
 
     def disconnect(self, peer: Peer, goodbye: bool) -> None:
         client, peer.client = peer.client, None
@@ -127,7 +127,7 @@ class Shard:
         if self.capacity.used:
             self._early_turns -= 1
         if not self._early_turns:
-            self.turns.after_each = None
+            self.scheduler.after_each = None
 
     def _warn_of_torch(self) -> None:
         if self._watches_torch and torch_random.watch.has_seen_use():
@@ -169,7 +169,7 @@ class Shard:
             elif confirm:
                 replies.append(m.Closed(request.slot))
             self._close(client, request.slot)
-        elif isinstance(request, m.Ownership):
+        elif isinstance(request, m.Handover):
             if slot := client.slots.get(request.slot):
                 slot.runner.is_handed_over = request.is_replaced and not self._settings.replayable
         elif isinstance(request, m.Lost):
@@ -188,7 +188,7 @@ class Shard:
         setup = Setup(label, request.reuse, request.name, request.begun)
         kind = RemoteRunner if self._settings.is_isolated else Runner
         runner = kind(instance, self._counts, setup, self._served)
-        client.slots[request.slot] = Slot(request.slot, request.width, runner)
+        client.slots[request.slot] = ShardSlot(request.slot, request.width, runner)
         self.capacity.count(client, request.width)
         self._instances.trim(self._settings.slots - self.capacity.used)
 
@@ -210,4 +210,4 @@ class Shard:
             self._close(client, number, abandoned)
         del self._clients[client.secret]
         self._warned.pop(client.secret, None)
-        self.turns.forget(client)
+        self.scheduler.forget(client)

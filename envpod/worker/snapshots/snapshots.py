@@ -100,7 +100,7 @@ class Snapshots:
             raise SnapshotError(
                 f"{path} cannot be pickled ({error}); leave it out in __getstate__"
             ) from error
-        folders, pickled = self._check_belongings(env, made), made.data
+        folders, pickled = self._check_resources(env, made), made.data
         if is_compressed := len(pickled) >= _COMPRESSED_FROM:
             pickled = zlib.compress(pickled, 1)
         if len(pickled) > MAX_BYTES:
@@ -134,7 +134,7 @@ class Snapshots:
         pickled = zlib.decompress(snapshot.pickled) if snapshot.is_compressed else snapshot.pickled
         return pickling.loads(pickled, _restore_sandboxes(snapshot, held)), snapshot.state
 
-    def _check_belongings(self, env: Env, made: pickling.Pickled) -> list[str]:
+    def _check_resources(self, env: Env, made: pickling.Pickled) -> list[str]:
         """Returns the folders that go with the env. An env that says how it pickles is trusted."""
         own = owned_resources.of_running_instance()
         if (children := own.children()) and not made.has_own_hooks:

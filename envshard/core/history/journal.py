@@ -1,7 +1,7 @@
 """A slot's history: enough to rebuild its env from a fresh one, and to check the result.
 
 A journal holds the slot's last episodes, or else a snapshot and all that came after it. Steps are
-not added one by one. They collect in the `Log` of the slot's holder, which moves them here as
+not added one by one. They collect in the `Log` of the slot's owner, which moves them here as
 columns before anything reads a journal.
 """
 
@@ -26,7 +26,7 @@ MAX_RUNS = 4  # Of a journal that keeps only the last episodes.
 _PIECE_BYTES = 2**23
 
 
-class Load(NamedTuple):
+class SnapshotPiece(NamedTuple):
     """One `LoadSnapshot`, whose blobs are not read until it is sent."""
 
     snapshot: bytes
@@ -57,7 +57,7 @@ class Keep(Enum):
 class Run(msgspec.Struct, gc=False):
     """One episode: its reset, then its actions and calls, and the checksum of all its results."""
 
-    entries: list[Any] = []  # Each an `Entry`. Those of a replay may begin with a `Load`.
+    entries: list[Any] = []  # Each an `Entry`. Those of a replay may begin with a `SnapshotPiece`.
     checksum: int | None = None
     count: int = 0  # Of resets, steps and calls, with those that are `omitted`.
     size: int = 0
@@ -245,7 +245,10 @@ class Journal:
             return
         mark = self.marks[0 if self.is_at_snapshot else -1]
         *first, last = blobs.in_pieces(mark.roots, _PIECE_BYTES)
-        loads = [*(Load(b"", piece) for piece in first), Load(mark.snapshot, last)]
+        loads = [
+            *(SnapshotPiece(b"", piece) for piece in first),
+            SnapshotPiece(mark.snapshot, last),
+        ]
         entries = [*loads, *mark.run.after(mark.count)]
         yield Run(entries, mark.run.checksum, len(loads) + mark.run.count - mark.count)
         yield from self.runs[self.position_of(mark) + 1 :]

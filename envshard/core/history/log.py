@@ -1,6 +1,6 @@
-"""Cuts a holder's latest rows into its slots' journals: when one is read, or the log is full.
+"""Cuts an owner's latest rows into its slots' journals: when one is read, or the log is full.
 
-A row's *position* orders it among all of the holder's. Episodes that no journal keeps are skipped.
+A row's *position* orders it among all of the owner's. Episodes that no journal keeps are skipped.
 """
 
 import struct

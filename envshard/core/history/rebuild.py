@@ -1,11 +1,11 @@
-"""Replays a journal on a new home, in chunks, and checks each episode as it ends."""
+"""Replays a journal on a new instance, in chunks, and checks each episode as it ends."""
 
 from collections import deque
 from collections.abc import Iterable, Iterator
 from enum import Enum
 from itertools import takewhile
 
-from envshard.core.history.journal import Load, Run, size_of
+from envshard.core.history.journal import Run, SnapshotPiece, size_of
 from envshard.formats import columns
 from envshard.formats.entries import Call, Reset
 from envshard.protocol import messages as m
@@ -43,7 +43,7 @@ class Rebuild:
         self._next: list[m.ReplayEntry] = []  # Taken from the run, and not yet replayed.
         self._remedy = _WITHOUT_SNAPSHOTS
         entries = self._runs[0].entries if self._runs else []
-        loads = [*takewhile(lambda entry: isinstance(entry, Load), entries)]
+        loads = [*takewhile(lambda entry: isinstance(entry, SnapshotPiece), entries)]
         self.blobs = tuple(blob for load in loads for blob in load.blobs)
         if loads:
             self._remedy = _WITH_SNAPSHOTS
@@ -107,7 +107,7 @@ class Rebuild:
 
 def _one_by_one(run: Run) -> Iterator[m.ReplayEntry]:
     for entry in run.entries:
-        if isinstance(entry, Load):
+        if isinstance(entry, SnapshotPiece):
             yield m.LoadSnapshot(entry.snapshot, [blob.read() for blob in entry.blobs])
         elif isinstance(entry, Reset | Call):
             yield entry

@@ -1,4 +1,4 @@
-"""A slot's way into a new home: the grant, the replay of its journal, and the check of that."""
+"""A slot's way into a new instance: the grant, the replay of its journal, and the check of that."""
 
 import logging
 
@@ -9,7 +9,7 @@ from envshard.core.shards.versions import Versions
 from envshard.core.slots import outcomes
 from envshard.core.slots.instances import enter
 from envshard.core.slots.slots import Slots
-from envshard.core.slots.state import Claim, Home, Nowhere, Placing, Replaying, Slot
+from envshard.core.slots.state import Claim, Nowhere, Placing, RemoteInstance, Replaying, Slot
 from envshard.core.steps import notes
 from envshard.core.steps.blocks import Request
 from envshard.errors import EpisodeLost
@@ -19,20 +19,20 @@ log = logging.getLogger("envshard")
 
 
 def on_opened(slots: Slots, versions: Versions, link: Link, reply: m.Opened) -> None:
-    home = slots.placement.homes.get(reply.slot)
-    if not (home and home.link is link and home.opening):
+    instance = slots.placement.instances.get(reply.slot)
+    if not (instance and instance.link is link and instance.opening):
         return
-    assert isinstance(home.slot.state, Placing)
-    claim = home.slot.state.claim
+    assert isinstance(instance.slot.state, Placing)
+    claim = instance.slot.state.claim
     if not reply.granted:
         refused(slots, claim)
         return
     slots.warn(versions.adopt(link))
-    home.opening = None
+    instance.opening = None
     claim.unconfirmed -= 1
     if claim.unconfirmed:
         return
-    for granted in claim.homes:
+    for granted in claim.instances:
         slot, placing = granted.slot, granted.slot.state
         assert isinstance(placing, Placing)
         if placing.rebuild:
@@ -44,11 +44,11 @@ def on_opened(slots: Slots, versions: Versions, link: Link, reply: m.Opened) -> 
 
 def become_copy(slots: Slots, slot: Slot) -> None:
     """For a slot that has been asked nothing, and has just been given another's journal."""
-    if isinstance(home := slot.state, Home):
-        replay(slots, slot, Replaying(home, Rebuild(Reason.FORK, slot.journal.replay()), None))
+    if isinstance(instance := slot.state, RemoteInstance):
+        replay(slots, slot, Replaying(instance, Rebuild(Reason.FORK, slot.journal.replay()), None))
     else:
-        slots.homes.evict(slot)
-        slots.find_home(slot, Reason.FORK)
+        slots.instances.evict(slot)
+        slots.place(slot, Reason.FORK)
 
 
 def refused(slots: Slots, claim: Claim) -> None:
@@ -62,17 +62,17 @@ def refused(slots: Slots, claim: Claim) -> None:
 
 
 def replay(slots: Slots, slot: Slot, state: Replaying) -> None:
-    home, rebuild = state.home, state.rebuild
+    instance, rebuild = state.instance, state.rebuild
     if item := rebuild.next_request():
         enter(slot, state)
-        if isinstance(item.entries[0], m.LoadSnapshot) and home.link.snapshots == "never":
-            problem = f"{home.link.name} has no snapshots on"
+        if isinstance(item.entries[0], m.LoadSnapshot) and instance.link.snapshots == "never":
+            problem = f"{instance.link.name} has no snapshots on"
             replay_failed(slots, slot, state, problem)
         else:
-            slots.homes.send(Request(item), home)
+            slots.instances.send(Request(item), instance)
         return
     if state.former:
-        slots.homes.close(state.former, disowns=True)
+        slots.instances.close(state.former, disowns=True)
     if calls := sorted(rebuild.failed_calls):
         slots.warn(
             f"{slot} was rebuilt without its calls of {calls} in earlier episodes, which now "
@@ -93,18 +93,18 @@ def replay(slots: Slots, slot: Slot, state: Replaying) -> None:
         else:
             slots.stats.moved += 1
         message = "%s was %s from %s to %s: %d journal entries checked"
-        names = slot.shard_name, home.link.name
+        names = slot.shard_name, instance.link.name
         log.info(message, slot, rebuild.reason.value, *names, rebuild.entries)
-    home.blobs = rebuild.blobs
-    _settle(slot, home)
+    instance.blobs = rebuild.blobs
+    _settle(slot, instance)
     slots.proceed(slot)
 
 
-def _settle(slot: Slot, home: Home) -> None:
-    enter(slot, home)
-    slot.shard_name = home.link.name
-    if slot.holder.tape:
-        slot.holder.tape.note(slot.index, notes.Placed(home.link.name, home.link.code))
+def _settle(slot: Slot, instance: RemoteInstance) -> None:
+    enter(slot, instance)
+    slot.shard_name = instance.link.name
+    if slot.owner.capture:
+        slot.owner.capture.note(slot.index, notes.Placed(instance.link.name, instance.link.code))
 
 
 def replay_failed(slots: Slots, slot: Slot, state: Replaying, problem: str) -> None:
@@ -119,8 +119,8 @@ def replay_failed(slots: Slots, slot: Slot, state: Replaying, problem: str) -> N
 
 
 def rebuild_failed(slots: Slots, slot: Slot, state: Replaying, problem: str) -> None:
-    slots.homes.close(state.home, disowns=state.former is not None)
-    enter(slot, state.former or Nowhere.HOMELESS)
+    slots.instances.close(state.instance, disowns=state.former is not None)
+    enter(slot, state.former or Nowhere.UNPLACED)
     reason = state.rebuild.reason
     if state.rebuild.snapshot_problem:
         problem = f"{state.rebuild.snapshot_problem}; without that snapshot, {problem}"
@@ -137,5 +137,5 @@ def rebuild_failed(slots: Slots, slot: Slot, state: Replaying, problem: str) -> 
     else:
         slots.warn(f"the fresh env of {slot} lacks its earlier set_attr and call: {problem}")
         slot.journal.prologue, slot.journal.lacks_calls = Run(), False
-    slot.suspicion = None
+    slot.crashes = None
     slots.proceed(slot)

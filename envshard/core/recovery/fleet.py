@@ -20,7 +20,7 @@ log = logging.getLogger("envshard")
 _REFUSED_SECONDS_UNREPLAYABLE = 3.0
 
 
-class Failure(Enum):
+class ProbeFailure(Enum):
     """Why a probe got no answer."""
 
     REFUSED = auto()  # Nothing listens at the shard's address.
@@ -75,10 +75,10 @@ class Fleet:
         if link.incarnation not in (None, health.incarnation):
             death = next((d for d in health.deaths if d.incarnation == link.incarnation), None)
             if death is None:
-                self._bury(link, f"{link.name} was replaced", None, has_crashed=True)
+                self._give_up(link, f"{link.name} was replaced", None, has_crashed=True)
             else:
                 cause = f"the worker of {link.name} {death.cause}"
-                self._bury(link, cause, _culprit(death, link), has_crashed=True, kind=death.kind)
+                self._give_up(link, cause, _culprit(death, link), has_crashed=True, kind=death.kind)
         if link.phase is not Phase.DOWN:
             link.probe_at = now + QUIET_SECONDS
             # A worker that is not in a long call would have answered: the stream itself is stuck.
@@ -98,18 +98,18 @@ class Fleet:
             link.phase, link.expected, link.rejection = Phase.DIALLING, health.incarnation, None
             self.orders.append((Order.DIAL, link))
 
-    def probe_failed(self, link: Link, trouble: str, failure: Failure) -> None:
+    def probe_failed(self, link: Link, trouble: str, failure: ProbeFailure) -> None:
         patience = SILENT_SECONDS
-        if failure is Failure.CUT_OFF and link.listed:
+        if failure is ProbeFailure.CUT_OFF and link.listed:
             patience += link.lease  # The shard keeps our slots for the length of its lease.
-        elif failure is Failure.REFUSED and link.phase is Phase.DOWN:
+        elif failure is ProbeFailure.REFUSED and link.phase is Phase.DOWN:
             patience = 0.0 if self._slots.replayable else _REFUSED_SECONDS_UNREPLAYABLE
         link.trouble, link.rejection = trouble, None
         self.changed = True
         if link.probe_failed(self._clock(), patience):
             if link.incarnation or link.phase is not Phase.DOWN:
-                self._bury(
-                    link, f"{link.name} is gone ({trouble})", None, failure is Failure.REFUSED
+                self._give_up(
+                    link, f"{link.name} is gone ({trouble})", None, failure is ProbeFailure.REFUSED
                 )
             if not link.listed:
                 self.links.pop(link.endpoint.key, None)
@@ -123,7 +123,7 @@ class Fleet:
         """Returns whether the stream is still wanted."""
         if link.phase is not Phase.DIALLING:
             return False
-        link.greet(self._clock(), self._name, self._slots.homes.unanswered(link))
+        link.greet(self._clock(), self._name, self._slots.instances.unanswered(link))
         return True
 
     def dropped(self, link: Link, trouble: str) -> None:
@@ -141,7 +141,7 @@ class Fleet:
         if is_news and not is_raised_by_connect:
             log.warning("not using %s: %s", link.name, error)
         link.probing = False
-        self._bury(link, f"{link.name} cannot be used ({error})", 0)
+        self._give_up(link, f"{link.name} cannot be used ({error})", 0)
         link.rejection, link.is_duplicate = error, False
         link.probe_at = self._clock() + QUIET_SECONDS
 
@@ -165,10 +165,14 @@ class Fleet:
             self._slots.stats.reconnects += 1
             log.info("resumed the stream to %s", link.name)
         kept = set(welcome.slots)
-        homes = self._slots.homes.on(link)
-        if expired := [home for home in homes if home.number not in kept and not home.opening]:
+        instances = self._slots.instances.on(link)
+        if expired := [
+            instance
+            for instance in instances
+            if instance.number not in kept and not instance.opening
+        ]:
             cause = f"the lease on {link.name} ran out"
-            losses.on_homes_gone(self._slots, expired, cause, 0, were_closed=True)
+            losses.on_instances_gone(self._slots, expired, cause, 0, were_closed=True)
 
     def hopeless(self) -> EnvShardError | None:
         """Why waiting is of no use: the set is gone, or every shard that is up was rejected."""
@@ -191,7 +195,7 @@ class Fleet:
     def _is_owed_a_reply(self, link: Link) -> bool:
         if link.phase is Phase.GREETING or link.closing:
             return True
-        return any(True for _ in self._slots.homes.unanswered(link))
+        return any(True for _ in self._slots.instances.unanswered(link))
 
     def _objection(self, env: ServedEnv) -> str | None:
         ours = self.welcome.env if self.welcome else env
@@ -207,7 +211,7 @@ class Fleet:
             return f"serves {env.id!r} with other spaces than this pool's"
         return None
 
-    def _bury(
+    def _give_up(
         self,
         link: Link,
         cause: str,
@@ -219,13 +223,15 @@ class Fleet:
         were_closed = link.draining or not has_crashed
         if link.phase is not Phase.DOWN:
             self.hang_up(link, cause)
-        homes = self._slots.homes.on(link)
-        if link.incarnation and (homes or not link.draining):
+        instances = self._slots.instances.on(link)
+        if link.incarnation and (instances or not link.draining):
             self._slots.stats.recreated_workers += 1
-            log.warning("%s%s", cause, f"; recovering its {len(homes)} slots" if homes else "")
+            log.warning(
+                "%s%s", cause, f"; recovering its {len(instances)} slots" if instances else ""
+            )
         link.incarnation, link.load, self.changed = None, m.Load(0, 0, False), True
         self._slots.usable = [each for each in self._slots.usable if each is not link]
-        losses.on_homes_gone(self._slots, homes, cause, culprit, were_closed, kind)
+        losses.on_instances_gone(self._slots, instances, cause, culprit, were_closed, kind)
 
 
 def _culprit(death: m.Death, link: Link) -> int | None:

@@ -1,4 +1,4 @@
-"""What becomes of slots whose homes are gone: each is recovered, or its episode is lost."""
+"""What becomes of slots whose instances are gone: each is recovered, or its episode is lost."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -7,54 +7,62 @@ from envshard.core.recovery.arrivals import rebuild_failed, refused
 from envshard.core.slots import blame, outcomes
 from envshard.core.slots.instances import enter
 from envshard.core.slots.slots import Slots, recovery_of
-from envshard.core.slots.state import Claim, Home, Nowhere, Placing, Replaying, Saving, Slot
+from envshard.core.slots.state import (
+    Claim,
+    Nowhere,
+    Placing,
+    RemoteInstance,
+    Replaying,
+    Saving,
+    Slot,
+)
 from envshard.errors import Cause, EnvError
 from envshard.protocol import messages as m
 
 
-def on_homes_gone(
+def on_instances_gone(
     slots: Slots,
-    homes: Sequence[Home],
+    instances: Sequence[RemoteInstance],
     cause: str,
     culprit: int | None,
     were_closed: bool = False,
     kind: Cause = "shard",
 ) -> None:
-    """`culprit` is the home whose call was running: 0 if none of these, None if unknown.
+    """`culprit` is the instance whose call was running: 0 if none of these, None if unknown.
     `kind` says whether that call ended the worker, and how.
 
     The envs `were_closed` if their shard may have closed them, or may yet. Then a snapshot of one
     that is not replayable would name things that are gone.
     """
-    in_flight = {home: block for home in homes if (block := home.flight)}
-    suspicions = blame.after_death(
-        {home.number: home.slot.suspicion for home in in_flight},
-        [home.number for home, block in in_flight.items() if block.is_running],
+    in_flight = {instance: block for instance in instances if (block := instance.flight)}
+    histories = blame.after_death(
+        {instance.number: instance.slot.crashes for instance in in_flight},
+        [instance.number for instance, block in in_flight.items() if block.is_running],
         culprit,
-        any(home.link.overlaps for home in in_flight),
+        any(instance.link.overlaps for instance in in_flight),
     )
     claims: dict[Claim, None] = {}
-    for home in homes:
-        home.slot.suspicion = suspicions.get(home.number, home.slot.suspicion)
-        if home.number == culprit and home.slot.state is home:
-            _note_offence(home.slot, kind, cause)
-        slots.homes.close(home)
-        if isinstance(state := home.slot.state, Placing) and state.former is not home:
+    for instance in instances:
+        instance.slot.crashes = histories.get(instance.number, instance.slot.crashes)
+        if instance.number == culprit and instance.slot.state is instance:
+            _note_offence(instance.slot, kind, cause)
+        slots.instances.close(instance)
+        if isinstance(state := instance.slot.state, Placing) and state.former is not instance:
             claims[state.claim] = None
     for claim in claims:
         refused(slots, claim)
-    for home in homes:
-        slot, state = home.slot, home.slot.state
-        is_deadly = slot.suspicion and slot.suspicion.is_proven
+    for instance in instances:
+        slot, state = instance.slot, instance.slot.state
+        is_deadly = slot.crashes and slot.crashes.is_proven
         offence = f"ended a worker twice: {cause}" if is_deadly else None
-        if isinstance(state, Replaying) and state.home is home:
-            _lose_new_home(slots, slot, state, offence)
-        elif isinstance(state, Replaying) and state.former is home:
+        if isinstance(state, Replaying) and state.instance is instance:
+            _lose_new_instance(slots, slot, state, offence)
+        elif isinstance(state, Replaying) and state.former is instance:
             state.former, state.rebuild.reason = None, recovery_of(slot)  # It goes on.
-        elif isinstance(state, Saving) and state.home is home:
-            lose_home(slots, slot, cause, None, is_untouched=not (were_closed or is_deadly))
-        elif state is home or (isinstance(state, Placing) and state.former is home):
-            lose_home(slots, slot, cause, offence, not (were_closed or home in in_flight))
+        elif isinstance(state, Saving) and state.instance is instance:
+            lose_instance(slots, slot, cause, None, is_untouched=not (were_closed or is_deadly))
+        elif state is instance or (isinstance(state, Placing) and state.former is instance):
+            lose_instance(slots, slot, cause, offence, not (were_closed or instance in in_flight))
 
 
 def on_env_gone(slots: Slots, slot: Slot, failed: m.Failed) -> None:
@@ -62,21 +70,21 @@ def on_env_gone(slots: Slots, slot: Slot, failed: m.Failed) -> None:
     state, what = slot.state, f"{failed.message} on {slot.shard_name}"
     offence: str | None = what
     if failed.ending in ("retry", "before"):
-        before = slot.suspicion or blame.Suspicion()
+        before = slot.crashes or blame.CrashHistory()
         if failed.ending == "retry":  # It ended during this very request.
-            slot.suspicion = replace(before, strikes=before.strikes + 1)
+            slot.crashes = replace(before, strikes=before.strikes + 1)
         else:
-            slot.suspicion = replace(before, unexplained=before.unexplained + 1)
-        offence = f"{what}, again" if slot.suspicion.is_proven else None
+            slot.crashes = replace(before, unexplained=before.unexplained + 1)
+        offence = f"{what}, again" if slot.crashes.is_proven else None
     if isinstance(state, Replaying):
-        slots.homes.close(state.home, disowns=state.former is not None)
-        _lose_new_home(slots, slot, state, offence)
+        slots.instances.close(state.instance, disowns=state.former is not None)
+        _lose_new_instance(slots, slot, state, offence)
         return
     if isinstance(state, Saving):
-        lose_home(slots, slot, f"a snapshot {what}", None)
+        lose_instance(slots, slot, f"a snapshot {what}", None)
         return
     if failed.ending == "given up" and outcomes.what_is_asked(slot) == "call":
-        slots.homes.evict(slot)
+        slots.instances.evict(slot)
         slots.lose(slot, f"its call {what}", failed.cause)
         outcomes.answer(slot, slot.loss or EnvError(what))
         slots.proceed(slot)
@@ -84,10 +92,10 @@ def on_env_gone(slots: Slots, slot: Slot, failed: m.Failed) -> None:
     told = f"{'something' if failed.ending == 'before' else 'a call'} {what}"
     _note_offence(slot, failed.cause, told)
     own = failed.cause if failed.ending in ("final", "given up") else None
-    lose_home(slots, slot, told, offence, failed.ending == "before", own)
+    lose_instance(slots, slot, told, offence, failed.ending == "before", own)
 
 
-def lose_home(
+def lose_instance(
     slots: Slots,
     slot: Slot,
     cause: str,
@@ -97,10 +105,10 @@ def lose_home(
 ) -> None:
     """`offence` is what the slot's own request did, if that is why. The env `is_untouched` if
     nothing can have reached it since its last answer. `own` is the offence's cause, if known."""
-    slots.homes.evict(slot)
+    slots.instances.evict(slot)
     what, journal = outcomes.what_is_asked(slot), slot.journal
     if offence and not own:
-        suspected = slot.suspicion.cause if slot.suspicion else "shard"
+        suspected = slot.crashes.cause if slot.crashes else "shard"
         own = "crash" if suspected == "shard" else suspected
     if offence and what != "step":
         error = EnvError(f"the {what} of {slot} {offence}", cause=own, **outcomes.evidence(slot))
@@ -120,15 +128,15 @@ def lose_home(
 
 def _note_offence(slot: Slot, cause: Cause, offence: str) -> None:
     """If the slot is lost before its request has been tried again, this is why."""
-    if slot.suspicion and cause != "shard":
-        slot.suspicion = replace(slot.suspicion, cause=cause, offence=offence)
+    if slot.crashes and cause != "shard":
+        slot.crashes = replace(slot.crashes, cause=cause, offence=offence)
 
 
-def _lose_new_home(slots: Slots, slot: Slot, state: Replaying, offence: str | None) -> None:
+def _lose_new_instance(slots: Slots, slot: Slot, state: Replaying, offence: str | None) -> None:
     if offence:
         rebuild_failed(slots, slot, state, f"its replay {offence}")
         return
-    enter(slot, state.former or Nowhere.HOMELESS)
+    enter(slot, state.former or Nowhere.UNPLACED)
     if state.rebuild.reason.is_copy:
-        slots.find_home(slot, state.rebuild.reason)
+        slots.place(slot, state.rebuild.reason)
     slots.proceed(slot)

@@ -23,22 +23,22 @@ _CALLS = {
 
 def save(
     slots: Sequence[Slot],
-    holder: stored.Vector | stored.Env | stored.Episode,
+    owner: stored.Vector | stored.Env | stored.Episode,
     env: ServedEnv,
     code: Code,
 ) -> bytes:
     """No slot may have an unanswered request."""
     served = env.id, env.kwargs, env.spaces, bool(env.native_mode)
     saved = [*map(_store_slot, slots)]
-    checkpoint = stored.Checkpoint(*served, code.package, saved, holder, fingerprint=code.whole)
+    checkpoint = stored.Checkpoint(*served, code.package, saved, owner, fingerprint=code.whole)
     roots = (root for slot in slots for mark in slot.journal.marks for root in mark.roots)
     checkpoint.blobs = [blob.read() for blob in blobs.walk(roots)]
     return stored.encode(checkpoint)
 
 
 def check_fits(checkpoint: stored.Checkpoint, env: ServedEnv, kinds: tuple[type, ...]) -> None:
-    if not isinstance(checkpoint.holder, kinds):
-        raise ValueError(f"the checkpoint is of {_CALLS[type(checkpoint.holder)]}")
+    if not isinstance(checkpoint.owner, kinds):
+        raise ValueError(f"the checkpoint is of {_CALLS[type(checkpoint.owner)]}")
     theirs, ours = values.decode(checkpoint.kwargs), values.decode(env.kwargs)
     if checkpoint.env != env.id:
         difference = f"it is of {checkpoint.env!r}, and the shards serve {env.id!r}"
@@ -54,7 +54,7 @@ def check_fits(checkpoint: stored.Checkpoint, env: ServedEnv, kinds: tuple[type,
 
 
 def store_blobs(
-    store: blobs.Store, given: list[bytes], slots: Iterable[stored.Slot]
+    store: blobs.Store, given: list[bytes], slots: Iterable[stored.SavedSlot]
 ) -> dict[bytes, blobs.Blob]:
     """Returns the slots' roots, by their digests."""
     roots = [root for slot in slots for mark in slot.marks for root in mark.roots]
@@ -66,7 +66,7 @@ def store_blobs(
 
 def fill(
     journal: Journal,
-    saved: stored.Slot,
+    saved: stored.SavedSlot,
     since: int,
     mode: SnapshotMode,
     roots: dict[bytes, blobs.Blob],
@@ -95,19 +95,19 @@ def note_copy(slot: Slot, seen: tuple[bytes, bytes], parent: Slot | None = None)
     earlier.retire_all()
     prologue = _store_run(earlier.prologue or Run())
     note = notes.Continued(prologue, run, *seen, parent.index if parent else None)
-    assert slot.holder.tape
-    slot.holder.tape.note(slot.index, note)
+    assert slot.owner.capture
+    slot.owner.capture.note(slot.index, note)
 
 
 def last_seen(checkpoint: stored.Checkpoint, at: int) -> tuple[bytes, bytes]:
-    holder = checkpoint.holder
-    if isinstance(holder, stored.Env):
+    owner = checkpoint.owner
+    if isinstance(owner, stored.Env):
         return b"", b""
-    saved = holder.rows[at] if isinstance(holder, stored.Vector) else holder
+    saved = owner.rows[at] if isinstance(owner, stored.Vector) else owner
     return saved.observation, saved.info
 
 
-def _store_slot(slot: Slot) -> stored.Slot:
+def _store_slot(slot: Slot) -> stored.SavedSlot:
     journal = slot.journal
     if slot.loss:
         raise slot.loss
@@ -124,7 +124,7 @@ def _store_slot(slot: Slot) -> stored.Slot:
     prologue, *runs = map(_store_run, (journal.prologue or Run(), *journal.runs))
     prologue.omitted = int(journal.lacks_calls or journal.prologue is None)
     kept = journal.is_periodic, journal.lacks_episodes
-    return stored.Slot(slot.kwargs, slot.width, prologue, runs, marks, *kept)
+    return stored.SavedSlot(slot.kwargs, slot.width, prologue, runs, marks, *kept)
 
 
 def _store_run(run: Run) -> stored.Run:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from envshard.core.steps.blocks import Lane
+from envshard.core.steps.blocks import LinkState
 from envshard.errors import EnvShardError
 from envshard.formats import RELEASE
 from envshard.formats.descriptions import Code, ServedEnv, SnapshotMode
@@ -47,7 +47,7 @@ class Order(Enum):
     HANG_UP = auto()
 
 
-class Link(Lane):
+class Link(LinkState):
     def __init__(self, endpoint: Endpoint, client: str, now: float) -> None:
         super().__init__(now, endpoint.cpu)
         self.endpoint = endpoint
@@ -120,7 +120,7 @@ class Link(Lane):
         self.leaving.discard(number)
         if self.phase in (Phase.GREETING, Phase.UP):  # Otherwise the next hello omits the slot.
             if self._hands_over:
-                self.outbox.append(m.Ownership(number, disowns))
+                self.outbox.append(m.Handover(number, disowns))
             self.outbox.append((m.CloseAndConfirm if number in self.closing else m.Close)(number))
 
     def expect_closing(self, number: int) -> bool:

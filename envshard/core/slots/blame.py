@@ -24,7 +24,7 @@ _WAVES = 16
 
 
 @dataclass(frozen=True)
-class Suspicion:
+class CrashHistory:
     strikes: int = 0
     unexplained: int = 0
     wave: int | None = None  # How many such suspects may be in flight on a shard at once.
@@ -38,16 +38,16 @@ class Suspicion:
 
 
 def after_death(
-    in_flight: Mapping[int, Suspicion | None],
+    in_flight: Mapping[int, CrashHistory | None],
     running: list[int],
     culprit: int | None,
     overlaps: bool,
-) -> dict[int, Suspicion]:
-    """Returns the suspicions that this death changes, by slot number.
+) -> dict[int, CrashHistory]:
+    """Returns the histories that this death changes, by slot number.
 
     `running` are the slots that the shard had announced. `culprit` is None if it named no slot.
     """
-    before = {number: each or Suspicion() for number, each in in_flight.items()}
+    before = {number: each or CrashHistory() for number, each in in_flight.items()}
     if culprit is None:
         culprit = next((each for each in running if before[each].alone or not overlaps), None)
     if culprit is not None:
@@ -65,11 +65,11 @@ def after_death(
 
 
 def next_wave(
-    waiting: Iterable[tuple[T, Suspicion]], in_flight: Iterable[Suspicion]
+    waiting: Iterable[tuple[T, CrashHistory]], in_flight: Iterable[CrashHistory]
 ) -> Iterator[T]:
     """Yields the suspects that may be sent now, of those that wait for one shard."""
     counts = Counter(each.unexplained for each in in_flight)
-    for suspect, suspicion in waiting:
-        if counts[suspicion.unexplained] < (suspicion.wave or 1):
-            counts[suspicion.unexplained] += 1
+    for suspect, crashes in waiting:
+        if counts[crashes.unexplained] < (crashes.wave or 1):
+            counts[crashes.unexplained] += 1
             yield suspect

@@ -4,35 +4,35 @@ from collections.abc import Sequence
 
 from envshard.core.shards.link import Link
 from envshard.core.slots import outcomes
-from envshard.core.slots.state import Home, Kind
+from envshard.core.slots.state import Kind, RemoteInstance
 
 
-def can_move(home: Home, replayable: bool) -> bool:
-    journal = home.slot.journal
-    if home.link.snapshots != "never":  # The shard will hand over a fresh snapshot.
-        return not (home.slot.pinned or journal.unsaved)
-    return replayable and not (home.slot.pinned or journal.gap)
+def can_move(instance: RemoteInstance, replayable: bool) -> bool:
+    journal = instance.slot.journal
+    if instance.link.snapshots != "never":  # The shard will hand over a fresh snapshot.
+        return not (instance.slot.pinned or journal.unsaved)
+    return replayable and not (instance.slot.pinned or journal.gap)
 
 
-def refuges(home: Home, usable: Sequence[Link]) -> list[Link]:
+def refuges(instance: RemoteInstance, usable: Sequence[Link]) -> list[Link]:
     """Where a slot on a draining shard may go now."""
-    slot = home.slot
+    slot = instance.slot
     links = [link for link in usable if link.room >= slot.width]
     if not links or not slot.journal.has_begun or outcomes.what_is_asked(slot) == "reset":
         return links
-    if slot.holder.kind is Kind.EPISODE and slot.journal.runs and slot.journal.runs[-1].finished:
+    if slot.owner.kind is Kind.EPISODE and slot.journal.runs and slot.journal.runs[-1].finished:
         return []
     # An episode finishes under the code that it began with, if it can.
-    return [link for link in links if link.code == home.link.code]
+    return [link for link in links if link.code == instance.link.code]
 
 
-def lighter_shard(home: Home, usable: Sequence[Link]) -> Link | None:
+def lighter_shard(instance: RemoteInstance, usable: Sequence[Link]) -> Link | None:
     """Where a vector's slot should go to even the load, if anywhere."""
-    link, width = home.link, home.slot.width
+    link, width = instance.link, instance.slot.width
     fit = (each for each in usable if each.room >= width and each.code == link.code)
     lightest = min(fit, key=lambda each: len(each.residents), default=link)
     staying = len(link.residents) - len(link.leaving)
-    if home.number not in link.residents or len(lightest.residents) >= staying - 1:
+    if instance.number not in link.residents or len(lightest.residents) >= staying - 1:
         return None
     # Without snapshots, only a replay of the previous episode can show that the copy is exact.
-    return lightest if link.snapshots != "never" or len(home.slot.journal.runs) > 1 else None
+    return lightest if link.snapshots != "never" or len(instance.slot.journal.runs) > 1 else None

@@ -1,4 +1,4 @@
-"""Tells a holder how its requests ended. What follows an ending or a loss is decided here."""
+"""Tells an owner how its requests ended. What follows an ending or a loss is decided here."""
 
 from typing import Any
 
@@ -20,58 +20,58 @@ from envshard.protocol.frames import Frame
 
 
 def deliver(rows: Rows, reply: Frame, restarts: bool) -> None:
-    holder, awaits_restart = rows.holder, False
-    if holder.autoreset and not holder.resets_next:
+    owner, awaits_restart = rows.owner, False
+    if owner.autoreset and not owner.resets_next:
         restarted = {event.at for event in reply.events or () if event.final}
         for at, (_, terminated, truncated) in enumerate(SCORE.iter_unpack(reply.scores())):
             if (terminated or truncated) and at not in restarted:
                 slot = rows.slots[at]
-                awaits_restart = slot.index in holder.slots and _end_episode(slot)
+                awaits_restart = slot.index in owner.slots and _end_episode(slot)
     if restarts:
-        holder.inbox.put_restart(rows, reply)
+        owner.inbox.put_restart(rows, reply)
     elif awaits_restart:  # Only a request for one slot is ever sent without its `then_reset`.
-        holder.inbox.put_ending(rows, reply)
+        owner.inbox.put_ending(rows, reply)
     else:
-        holder.inbox.put(rows, reply)
+        owner.inbox.put(rows, reply)
 
 
 def answer(slot: Slot, outcome: m.SlotReply | Exception) -> None:
     """End the slot's request, if it has one, with anything but the result of a step or a reset."""
-    request, slot.request, slot.suspicion = slot.request, None, None
+    request, slot.request, slot.crashes = slot.request, None, None
     if request is None:
         return
-    if slot.holder.tape and isinstance(outcome, Exception) and type(request.item) is not m.Invoke:
+    if slot.owner.capture and isinstance(outcome, Exception) and type(request.item) is not m.Invoke:
         note_failure(slot, request, outcome)
     if request.answers is not None:
         request.answers[slot.index] = outcome
         return
     assert isinstance(outcome, Exception)
-    if slot.holder.autoreset and not isinstance(outcome, InvalidAction):
-        slot.holder.stopped.add(slot.index)
-    slot.holder.inbox.fail(slot.index, outcome)
+    if slot.owner.autoreset and not isinstance(outcome, InvalidAction):
+        slot.owner.stopped.add(slot.index)
+    slot.owner.inbox.fail(slot.index, outcome)
 
 
 def note_failure(slot: Slot, request: Request | None, error: Exception) -> None:
     item, cause = request and request.item, error.cause if isinstance(error, EpisodeLost) else None
     order = item.encoded() if isinstance(item, Advance) else getattr(item, "call", None)
-    note = notes.Failed(order, str(error), cause, not isinstance(error, InvalidAction))
-    assert slot.holder.tape
-    slot.holder.tape.note(slot.index, note)
+    note = notes.Failure(order, str(error), cause, not isinstance(error, InvalidAction))
+    assert slot.owner.capture
+    slot.owner.capture.note(slot.index, note)
 
 
 def report_loss(slot: Slot) -> None:
     """A loss is reported by the slot's next step or reset. A reset then runs on a fresh env."""
-    holder, request, loss = slot.holder, slot.request, slot.loss
+    owner, request, loss = slot.owner, slot.request, slot.loss
     if not (loss and request and isinstance(request.item, Advance)):
         return
     slot.loss = None
-    if not holder.truncates:
+    if not owner.truncates:
         answer(slot, loss)
         return
-    holder.inbox.note_loss(slot.index, loss)
+    owner.inbox.note_loss(slot.index, loss)
     if not request.item.is_reset:
         slot.request = None
-        holder.inbox.truncate(slot.index, restart_follows=_end_episode(slot))
+        owner.inbox.truncate(slot.index, restart_follows=_end_episode(slot))
 
 
 def error_for(slot: Slot, failed: m.Failed) -> Exception:
@@ -96,7 +96,7 @@ def evidence(slot: Slot) -> dict[str, Any]:
             fields, begun = {"seed": seed, "options": options, "actions": []}, begun + 1
         elif fields["actions"] is not None:
             fields["actions"] += columns.decoded(order)
-    env_id = slot.index if slot.holder.kind is Kind.VECTOR else None
+    env_id = slot.index if slot.owner.kind is Kind.VECTOR else None
     fields["episode_id"] = episode_id(slot.name, begun) if slot.name else None
     return {**fields, "env_id": env_id, "shard": slot.shard_name}
 
@@ -110,12 +110,12 @@ def what_is_asked(slot: Slot) -> str:
 
 def _end_episode(slot: Slot) -> bool:
     """For an episode that ended with no reset. Returns whether its result waits for one."""
-    holder = slot.holder
-    if holder.resets_at_once:
+    owner = slot.owner
+    if owner.resets_at_once:
         slot.request = Request(Advance(PLAIN_RESET), restarts=True)
         return True
-    if holder.resets_next:
-        holder.ended.write(slot.index, 1, 1)
-    elif holder.autoreset:
-        holder.stopped.add(slot.index)
+    if owner.resets_next:
+        owner.ended.write(slot.index, 1, 1)
+    elif owner.autoreset:
+        owner.stopped.add(slot.index)
     return False

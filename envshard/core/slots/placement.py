@@ -12,7 +12,7 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 
 from envshard.core.shards.link import Link
-from envshard.core.slots.state import Claim, Home, Kind, Slot
+from envshard.core.slots.state import Claim, Kind, RemoteInstance, Slot
 from envshard.protocol import messages as m
 
 _RENEW_SECONDS = 1.0
@@ -21,7 +21,7 @@ _URGENT_HEAD_START = 1e6
 
 class Placement:
     def __init__(self, rng: random.Random) -> None:
-        self.homes: dict[int, Home] = {}  # By their numbers.
+        self.instances: dict[int, RemoteInstance] = {}  # By their numbers.
         self.is_due = False  # Whether `serve` may have something to do.
         self._last_number = 0
         self._rng = rng
@@ -75,20 +75,20 @@ class Placement:
             return False
         for slot, link in zip(claim.slots, chosen, strict=True):
             self._last_number = number = self._last_number + 1
-            is_episode = slot.holder.kind is Kind.EPISODE
-            begun = slot.holder.log.journals[slot.index].begun  # Its rebuild has cut the log.
+            is_episode = slot.owner.kind is Kind.EPISODE
+            begun = slot.owner.log.journals[slot.index].begun  # Its rebuild has cut the log.
             request = m.Open(
                 number, slot.kwargs, is_episode, slot.width, slot.index, slot.name, begun
             )
             link.open(request, resident=not is_episode)
-            self.homes[number] = Home(link, number, slot, request)
-            claim.homes.append(self.homes[number])
-        claim.unconfirmed = len(claim.homes)
+            self.instances[number] = RemoteInstance(link, number, slot, request)
+            claim.instances.append(self.instances[number])
+        claim.unconfirmed = len(claim.instances)
         return True
 
-    def close(self, home: Home, disowns: bool = False) -> None:
-        if self.homes.pop(home.number, None):
-            home.link.close(home.number, disowns)
+    def close(self, instance: RemoteInstance, disowns: bool = False) -> None:
+        if self.instances.pop(instance.number, None):
+            instance.link.close(instance.number, disowns)
             self.is_due = True
 
     def _spread(self, claim: Claim, links: Sequence[Link]) -> list[Link] | None:
@@ -107,15 +107,15 @@ class Placement:
             taken, used, tie, link = heap[0]
             heapq.heapreplace(heap, (taken + slot.width, used, tie, link))
             chosen.append(link)
-        if len(chosen) > 1 and claim.slots[0].holder.kind is Kind.VECTOR:
+        if len(chosen) > 1 and claim.slots[0].owner.kind is Kind.VECTOR:
             # Adjacent rows on one shard are copied in one piece.
             chosen.sort(key=lambda link: link.name)
         return chosen
 
     def _give_back(self, claim: Claim) -> None:
-        for home in claim.homes:
-            self.close(home)
-        claim.homes = []
+        for instance in claim.instances:
+            self.close(instance)
+        claim.instances = []
 
     def _tell_wait(
         self, claim: Claim | None, links: Sequence[Link], now: float, wall_time: float

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from envshard.core.shards.link import Link
 from envshard.errors import CapacityError
-from envshard.protocol.messages import Holding
+from envshard.protocol.messages import Usage
 
 _NAMED = 4
 
@@ -13,11 +13,11 @@ _NAMED = 4
 def explain(wanted: int, links: Sequence[Link], waited: float) -> CapacityError:
     free = sum(link.capacity - link.used for link in links)
     parts = [f"{wanted} slots wanted, {free} free on {len(links)} shards after {waited:.0f} s"]
-    holdings = [each for link in links for each in link.load.holdings]
-    if holdings:
-        parts.append(f"held by {_holders(holdings)}")
+    usages = [each for link in links for each in link.load.usages]
+    if usages:
+        parts.append(f"held by {_holders(usages)}")
 
-    departed = [each for each in holdings if each.free_in is not None]
+    departed = [each for each in usages if each.free_in is not None]
     within_share = sum(link.share - link.held for link in links)
     if within_share < wanted <= free:
         share = min(link.share for link in links)
@@ -33,10 +33,10 @@ def explain(wanted: int, links: Sequence[Link], waited: float) -> CapacityError:
     return CapacityError("; ".join(parts))
 
 
-def _holders(holdings: list[Holding]) -> str:
+def _holders(usages: list[Usage]) -> str:
     counts: Counter[tuple[str, bool]] = Counter()
     free_in: dict[str, int] = {}
-    for each in holdings:
+    for each in usages:
         counts[each.name, each.free_in is not None] += each.slots
         free_in[each.name] = max(free_in.get(each.name, 0), each.free_in or 0)
     named = [

@@ -1,12 +1,12 @@
 """Takes each slot from a request to its next step, whatever state the slot is in.
 
-`replies.py` takes what shards say of slots, `losses.py` what happens when a home is gone, and
-`arrivals.py` a slot's way into a new home. Each ends by calling `proceed` here.
+`replies.py` takes what shards say of slots, `losses.py` what happens when an instance is gone, and
+`arrivals.py` a slot's way into a new instance. Each ends by calling `proceed` here.
 
 Invariants:
-- A request is answered once. It is sent only to a home that has replayed the whole journal.
+- A request is answered once. It is sent only to an instance that has replayed the whole journal.
 - The journal holds exactly the requests that were answered.
-- A live home is given up only after its successor has checked, or between episodes.
+- A live instance is given up only after its successor has checked, or between episodes.
 """
 
 import logging
@@ -17,10 +17,10 @@ from envshard.core.history.rebuild import Reason, Rebuild
 from envshard.core.info import Stats
 from envshard.core.shards.link import Link
 from envshard.core.slots import moves, outcomes
-from envshard.core.slots.blame import Suspicion
-from envshard.core.slots.instances import Homes, enter
+from envshard.core.slots.blame import CrashHistory
+from envshard.core.slots.instances import RemoteInstances, enter
 from envshard.core.slots.placement import Placement
-from envshard.core.slots.state import Claim, Home, Nowhere, Placing, Saving, Slot
+from envshard.core.slots.state import Claim, Nowhere, Placing, RemoteInstance, Saving, Slot
 from envshard.core.steps import notes
 from envshard.core.steps.blocks import Advance, Request
 from envshard.core.steps.flights import Flights
@@ -36,12 +36,12 @@ class Slots:
     def __init__(
         self, placement: Placement, flights: Flights, clock: Callable[[], float], timeout: float
     ) -> None:
-        self.stats, self.homes = Stats(), Homes(placement, flights)
+        self.stats, self.instances = Stats(), RemoteInstances(placement, flights)
         self.warnings: deque[str] = deque(maxlen=_MAX_WARNINGS)  # Not yet shown to the caller.
         self.replayable = True
         self.untold_losses: Counter[Cause] = Counter()  # No shard's metrics have them yet.
         self.usable: list[Link] = []
-        self.arrived: list[Slot] = []  # In their first homes, and not yet sent their requests.
+        self.arrived: list[Slot] = []  # In their first instances, and not yet sent their requests.
         self.placement = placement
         self._clock, self._timeout = clock, timeout
 
@@ -51,7 +51,7 @@ class Slots:
             enter(slot, Placing(claim, reason and Rebuild(reason, slot.journal.replay())))
         self.placement.add(claim)
 
-    def find_home(self, slot: Slot, reason: Reason | None = None) -> None:
+    def place(self, slot: Slot, reason: Reason | None = None) -> None:
         claim = Claim([slot], self._clock(), self._timeout, urgent=True)
         self.claim(claim, reason or recovery_of(slot))
 
@@ -64,25 +64,25 @@ class Slots:
         """Do the next thing that the slot's state allows. Safe to call at any time."""
         outcomes.report_loss(slot)
         state, request = slot.state, slot.request
-        if state is Nowhere.HOMELESS:
+        if state is Nowhere.UNPLACED:
             if request or slot.journal.runs:
-                self.find_home(slot)
-        elif isinstance(state, Home) and not state.flight:
+                self.place(slot)
+        elif isinstance(state, RemoteInstance) and not state.flight:
             state.link.leaving.discard(state.number)
-            self.homes.next_waves.pop(state, None)
+            self.instances.next_waves.pop(state, None)
             if state.link.draining and self._leave(state, is_saved):
                 return
             if request:
                 if state.link.draining and isinstance(request.item, Advance):
                     request.item.then_reset = False  # The next episode belongs on another shard.
-                self.homes.send(request, state)
+                self.instances.send(request, state)
 
-    def release_and_confirm(self, slots: Sequence[Slot]) -> list[Home]:
-        """Returns the homes that stay in their link's `closing` until their env is closed."""
-        idle = [s.state for s in slots if isinstance(s.state, Home) and not s.is_busy]
-        homes = [home for home in idle if home.link.expect_closing(home.number)]
+    def release_and_confirm(self, slots: Sequence[Slot]) -> list[RemoteInstance]:
+        """Returns the instances that stay in their link's `closing` until their env is closed."""
+        idle = [s.state for s in slots if isinstance(s.state, RemoteInstance) and not s.is_busy]
+        instances = [instance for instance in idle if instance.link.expect_closing(instance.number)]
         self.release(slots)
-        return homes
+        return instances
 
     def release(self, slots: Iterable[Slot]) -> None:
         broken: dict[Claim, list[Slot]] = {}
@@ -91,35 +91,35 @@ class Slots:
                 continue
             if isinstance(slot.state, Placing) and slot.state.claim not in broken:
                 broken[slot.state.claim] = self.placement.cancel(slot.state.claim)
-            self.homes.vacate(slot, Nowhere.CLOSED)
+            self.instances.vacate(slot, Nowhere.CLOSED)
             slot.request = slot.loss = None
-            if slot.holder.tape:
-                slot.holder.tape.note(slot.index, notes.Closed())
-            del slot.holder.slots[slot.index]
-            slot.holder.log.forget(slot.index)
+            if slot.owner.capture:
+                slot.owner.capture.note(slot.index, notes.Closed())
+            del slot.owner.slots[slot.index]
+            slot.owner.log.forget(slot.index)
         for claim, members in broken.items():
             if others := [slot for slot in members if slot.state is not Nowhere.CLOSED]:
                 self.claim(Claim(others, claim.since, claim.timeout, claim.urgent))
 
     def give_up(self, claim: Claim, error: Exception) -> None:
         for slot in self.placement.cancel(claim):
-            enter(slot, Nowhere.HOMELESS)
+            enter(slot, Nowhere.UNPLACED)
             outcomes.answer(slot, error)
 
     def lose(self, slot: Slot, why: str, cause: Cause | None = None) -> None:
         self.stats.lost += 1
-        suspicion = slot.suspicion or Suspicion()
-        if suspicion.offence not in why and not cause:
-            why = f"in its own call, {suspicion.offence}; then {why}"
-        cause = cause or suspicion.cause
+        crashes = slot.crashes or CrashHistory()
+        if crashes.offence not in why and not cause:
+            why = f"in its own call, {crashes.offence}; then {why}"
+        cause = cause or crashes.cause
         slot.loss = EpisodeLost(f"{slot} is lost: {why}", cause=cause, **outcomes.evidence(slot))
         log.warning("%s", slot.loss)
         self.untold_losses[cause] += 1
         self.placement.is_due = True
-        if slot.holder.tape:
+        if slot.owner.capture:
             outcomes.note_failure(slot, slot.request, slot.loss)
         slot.journal.forget_episodes()
-        slot.pinned, slot.suspicion = False, None
+        slot.pinned, slot.crashes = False, None
         if outcomes.what_is_asked(slot) == "call" and not self.replayable:
             outcomes.answer(slot, slot.loss)  # It may have run.
 
@@ -138,50 +138,52 @@ class Slots:
 
     def leave_draining(self, links: Iterable[Link]) -> None:
         for link in links:
-            homes = self.homes.on(link) if link.draining else []
-            for home in homes:
-                home.slot.holder.blocks = None
-            for home in homes:
+            instances = self.instances.on(link) if link.draining else []
+            for instance in instances:
+                instance.slot.owner.blocks = None
+            for instance in instances:
                 if not any(each.room > 0 for each in self.usable):
                     break
-                if home not in self.homes.next_waves:
-                    self.proceed(home.slot)
+                if instance not in self.instances.next_waves:
+                    self.proceed(instance.slot)
 
     def even_out(self, slot: Slot, is_saved: bool = False) -> None:
-        if isinstance(home := slot.state, Home) and self.replayable:
-            home.link.leaving.discard(home.number)
-            if (target := moves.lighter_shard(home, self.usable)) and moves.can_move(home, True):
-                home.link.leaving.add(home.number)
-                self._move(home, [target], is_saved)
+        if isinstance(instance := slot.state, RemoteInstance) and self.replayable:
+            instance.link.leaving.discard(instance.number)
+            if (target := moves.lighter_shard(instance, self.usable)) and moves.can_move(
+                instance, True
+            ):
+                instance.link.leaving.add(instance.number)
+                self._move(instance, [target], is_saved)
 
-    def _leave(self, home: Home, is_saved: bool) -> bool:
+    def _leave(self, instance: RemoteInstance, is_saved: bool) -> bool:
         """Start to take the slot off a draining shard, if that can be done now."""
-        slot = home.slot
-        if not (targets := moves.refuges(home, self.usable)):
+        slot = instance.slot
+        if not (targets := moves.refuges(instance, self.usable)):
             return False
-        if moves.can_move(home, self.replayable) or not slot.journal.has_begun:
-            self._move(home, targets, is_saved)
+        if moves.can_move(instance, self.replayable) or not slot.journal.has_begun:
+            self._move(instance, targets, is_saved)
         elif outcomes.what_is_asked(slot) == "reset":
             self.warn(
-                f"{slot} gets a fresh env, because {home.link.name} is draining and its own "
+                f"{slot} gets a fresh env, because {instance.link.name} is draining and its own "
                 "cannot be rebuilt; state that outlives a reset starts again"
             )
             slot.journal.forget_episodes()
             slot.pinned = False
-            self.homes.evict(slot)
-            self.find_home(slot)
+            self.instances.evict(slot)
+            self.place(slot)
         else:
             return False
         return True
 
-    def _move(self, home: Home, targets: list[Link], is_saved: bool) -> None:
-        slot = home.slot
-        if home.link.snapshots != "never" and slot.journal.has_begun and not is_saved:
-            enter(slot, Saving(home))
-            self.homes.send(Request(m.Save(0, 0, False)), home)
+    def _move(self, instance: RemoteInstance, targets: list[Link], is_saved: bool) -> None:
+        slot = instance.slot
+        if instance.link.snapshots != "never" and slot.journal.has_begun and not is_saved:
+            enter(slot, Saving(instance))
+            self.instances.send(Request(m.Save(0, 0, False)), instance)
             return
         claim = Claim([slot], self._clock(), self._timeout, optional=True)
-        enter(slot, Placing(claim, Rebuild(Reason.MOVE, slot.journal.replay()), home))
+        enter(slot, Placing(claim, Rebuild(Reason.MOVE, slot.journal.replay()), instance))
         self.placement.open(claim, targets)
 
 

@@ -2,11 +2,11 @@
 
 A slot's `state` says where it lives, and only `Slots` and its parts change it:
 
-    HOMELESS -> Placing -> Replaying -> Home -> CLOSED
+    UNPLACED -> Placing -> Replaying -> RemoteInstance -> CLOSED
 
-A new slot has nothing to replay, so it goes from `Placing` straight to its `Home`. A move goes from
-the `Home` to `Placing` again, by way of `Saving` if the shard takes snapshots, and keeps the former
-home until the new one has been checked.
+A new slot has nothing to replay, so it goes from `Placing` straight to its `RemoteInstance`. A move
+goes from there to `Placing` again, by way of `Saving` if the shard takes snapshots, and keeps the
+former instance until the new one has been checked.
 
 A caller's request has one owner at a time: the slot while it waits, and a `Block` while in flight.
 """
@@ -19,8 +19,8 @@ from envshard.core.history.blobs import Roots
 from envshard.core.history.journal import Journal
 from envshard.core.history.rebuild import Rebuild
 from envshard.core.shards.link import Link
-from envshard.core.slots.blame import Suspicion
-from envshard.core.steps.blocks import Block, Holder, Request
+from envshard.core.slots.blame import CrashHistory
+from envshard.core.steps.blocks import Block, Owner, Request
 from envshard.errors import EpisodeLost
 from envshard.protocol import messages as m
 
@@ -34,8 +34,8 @@ class Kind(Enum):
 
 
 @dataclass(slots=True, eq=False)
-class Home:
-    """A slot's instance on one worker. Its number is never reused, so late replies find nothing."""
+class RemoteInstance:
+    """A slot's env on one worker. Its number is never reused, so late replies find nothing."""
 
     link: Link
     number: int
@@ -53,14 +53,14 @@ class Home:
 
 @dataclass(slots=True, eq=False)
 class Claim:
-    """Asks for a home for each of its slots. Either all of them get a home, or none does."""
+    """Asks for an instance for each of its slots. Either all of them get one, or none does."""
 
     slots: list["Slot"]
     since: float
     timeout: float
     urgent: bool = False  # For an episode under way, which goes ahead of new ones.
     optional: bool = False  # For a move, which is given up instead of waiting.
-    homes: list[Home] = field(default_factory=list)
+    instances: list[RemoteInstance] = field(default_factory=list)
     unconfirmed: int = 0
     ticket: float | None = None
 
@@ -70,7 +70,7 @@ class Claim:
 
 
 class Nowhere(Enum):
-    HOMELESS = auto()
+    UNPLACED = auto()
     CLOSED = auto()
 
 
@@ -78,50 +78,50 @@ class Nowhere(Enum):
 class Placing:
     claim: Claim
     rebuild: Rebuild | None = None
-    former: Home | None = None
+    former: RemoteInstance | None = None
 
 
 @dataclass(slots=True)
 class Replaying:
-    home: Home
+    instance: RemoteInstance
     rebuild: Rebuild
-    former: Home | None
+    former: RemoteInstance | None
 
 
 @dataclass(slots=True)
 class Saving:
-    home: Home
+    instance: RemoteInstance
 
 
-State = Nowhere | Placing | Replaying | Home | Saving
+State = Nowhere | Placing | Replaying | RemoteInstance | Saving
 
 
 @dataclass(slots=True, eq=False)
 class Slot:
-    holder: Holder
+    owner: Owner
     index: int
     kwargs: bytes
     width: int = 1  # How many of a shard's slots it takes: one for each row that it serves.
     name: str = ""  # The id of its first episode. A share has none, since its rows have their own.
-    state: State = Nowhere.HOMELESS
+    state: State = Nowhere.UNPLACED
     request: Request | None = None  # The caller's, while it is not in flight.
     shard_name: str | None = None
     conversion: str | None = None  # What became of a value of its kwargs on the way, if anything.
     pinned: bool = False  # A rebuild failed its check, so the slot is not moved by choice again.
     loss: EpisodeLost | None = None  # Not yet reported.
-    suspicion: Suspicion | None = None  # Set if its request may be what ends workers.
+    crashes: CrashHistory | None = None  # Set if its request may be what ends workers.
 
     @property
     def is_busy(self) -> bool:
         """Whether its caller waits for an answer."""
-        return bool(self.request or (isinstance(self.state, Home) and self.state.flight))
+        return bool(self.request or (isinstance(self.state, RemoteInstance) and self.state.flight))
 
     @property
     def journal(self) -> Journal:
         """First moves the logged steps into the journals, which is too slow to do at every step."""
-        self.holder.log.cut()
-        journal: Journal = self.holder.log.journals[self.index]
+        self.owner.log.cut()
+        journal: Journal = self.owner.log.journals[self.index]
         return journal
 
     def __str__(self) -> str:
-        return f"{self.holder.kind.value} {self.index}"
+        return f"{self.owner.kind.value} {self.index}"

@@ -2,13 +2,13 @@ cimport cython
 from libc.stdint cimport int64_t
 
 from envshard.core.steps.rounds cimport Rounds
-from envshard.core.steps.capture cimport Tape
+from envshard.core.steps.capture cimport Capture
 from envshard.protocol.frames cimport Frame
 from envshard.formats.packing cimport Buffer, Places
 from envshard.protocol.request_frames cimport Actions, RequestFrame
 
 
-cdef class Lane:
+cdef class LinkState:
     cdef public list outbox
     cdef public bint owes_receipt, is_down, is_emptying, is_crowded
     cdef readonly int cpu
@@ -20,11 +20,11 @@ cdef class Inbox:
     cdef bint takes_in_place(self, Frame reply) except -1
 
 @cython.final
-cdef class Holder:
+cdef class Owner:
     cdef readonly object kind, autoreset
     cdef readonly Inbox inbox
     cdef readonly Rounds log
-    cdef public Tape tape
+    cdef public Capture capture
     cdef readonly bint truncates, resets_at_once, resets_next
     cdef readonly dict slots
     cdef readonly Buffer ended
@@ -35,13 +35,13 @@ cdef class Holder:
 
 cdef class Rows:
     cdef readonly list slots, indices
-    cdef readonly Holder holder
+    cdef readonly Owner owner
     cdef readonly int64_t count
     cdef readonly Places places
 
 @cython.final
 cdef class Block(Rows):
-    cdef readonly Lane lane
+    cdef readonly LinkState link
     cdef readonly list numbers, all_rows
     cdef readonly Buffer packed_indices
     cdef readonly Places all_places

@@ -1,6 +1,6 @@
 """A *block* is those rows of a request that go to one shard together.
 
-A holder that steps the same rows again has the same blocks, so a step looks at no single slot.
+An owner that steps the same rows again has the same blocks, so a step looks at no single slot.
 """
 
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from envshard.core.steps.capture import Tape
+from envshard.core.steps.capture import Capture
 from envshard.errors import ProtocolError
 from envshard.formats import columns
 from envshard.formats.columns import Column, pack_integers
@@ -50,8 +50,8 @@ class Request(msgspec.Struct, eq=False):
     restarts: bool = False  # It is the reset that completes a same-step result.
 
 
-class Lane:
-    """What the data plane knows of the way to one shard. `Link` adds the rest."""
+class LinkState:
+    """What the data plane knows of the link to one shard. `Link` adds the rest."""
 
     def __init__(self, now: float, cpu: int | None) -> None:
         self.cpu = _NO_CPU if cpu is None else cpu  # Where a local shard wakes.
@@ -78,7 +78,7 @@ class Inbox:
         raise NotImplementedError
 
 
-class Holder:
+class Owner:
     """Whoever steps slots together: a vector, a single env, or all the episodes of a pool."""
 
     def __init__(self, kind: Any, log: Any, inbox: Any, autoreset: Any, truncates: bool) -> None:
@@ -87,7 +87,7 @@ class Holder:
         self.resets_at_once = getattr(autoreset, "value", None) == "SameStep"
         self.resets_next = getattr(autoreset, "value", None) == "NextStep"
         self.slots: dict[int, Any] = {}
-        self.tape: Tape | None = None  # Set if the pool records.
+        self.capture: Capture | None = None  # Set if the pool records.
         # If it `resets_next`, a byte for each slot, which is 1 if its next step is that reset.
         self.ended = Buffer(inbox.count if self.resets_next else 0)
         self.stopped: set[int] = set()  # They take no step until they are reset.
@@ -102,20 +102,20 @@ class Holder:
 
 
 class Rows:
-    """Some slots of one holder, in order."""
+    """Some slots of one owner, in order."""
 
     def __init__(self, slots: list[Any]) -> None:
-        self.slots, self.holder, self.count = slots, slots[0].holder, len(slots)
+        self.slots, self.owner, self.count = slots, slots[0].owner, len(slots)
         self.indices: list[int] = [slot.index for slot in slots]
         # Only a vector keeps columns by index.
-        self.places = Places(self.indices if self.holder.autoreset else [0])
+        self.places = Places(self.indices if self.owner.autoreset else [0])
 
 
 class Block(Rows):
-    def __init__(self, slots: list[Any], lane: Any, numbers: list[int], rows: list[int]) -> None:
-        """`numbers` are the slots' on that lane, and `rows` theirs in the whole request."""
+    def __init__(self, slots: list[Any], link: Any, numbers: list[int], rows: list[int]) -> None:
+        """`numbers` are the slots' on that link, and `rows` theirs in the whole request."""
         super().__init__(slots)
-        self.lane, self.numbers = lane, numbers
+        self.link, self.numbers = link, numbers
         self.packed_indices = Buffer()
         self.packed_indices.append(pack_integers(self.indices))
         self.all_rows = [*range(self.count)]
@@ -150,7 +150,7 @@ class Block(Rows):
         if None in stale:
             raise ProtocolError("the shard answered for a slot that was not asked")
         # The rest of the reply may be for slots that were closed meanwhile, but for no others.
-        live = [row for row in stale if self.indices[row] in self.holder.slots]
+        live = [row for row in stale if self.indices[row] in self.owner.slots]
         if live or len(distinct) < len(rows):
             raise ProtocolError("the shard answered twice for a slot")
         return rows

@@ -10,7 +10,7 @@ from envshard.protocol.request_frames cimport RequestFrame
 cdef Layout EMPTY_DICT, NO_LAYOUT
 
 @cython.final
-cdef class Spool:
+cdef class ColumnBuffer:
     cdef readonly list parts, firsts
     cdef readonly int64_t size
     cdef int64_t _rows, _first
@@ -24,23 +24,23 @@ cdef class Spool:
     cpdef close(self, Layout next_layout)
 
 @cython.final
-cdef class Reel:
+cdef class CaptureBuffer:
     cdef readonly Rounds rounds
-    cdef readonly Spool observations, infos
+    cdef readonly ColumnBuffer observations, infos
     cdef readonly Buffer times
     cdef readonly dict finals, odd_scores
     cdef readonly list notes
 
 @cython.final
-cdef class Tape:
-    cdef public Reel reel
+cdef class Capture:
+    cdef public CaptureBuffer buffer
     cdef public bint is_native, keeps_large
     cdef object _lock
     cdef dict _in_use
 
-    @cython.locals(reel=Reel)
+    @cython.locals(buffer=CaptureBuffer)
     cdef append(self, RequestFrame request, Buffer indices, Places places, list rows, Frame reply)
-    @cython.locals(reel=Reel)
+    @cython.locals(buffer=CaptureBuffer)
     cpdef note(self, object index, object note)
     @cython.locals(first=int64_t, data=Buffer, count=int64_t, keep=bint, layout=Layout)
-    cdef _append(self, Reel reel, Frame reply)
+    cdef _append(self, CaptureBuffer buffer, Frame reply)

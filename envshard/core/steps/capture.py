@@ -1,4 +1,4 @@
-"""Copies a holder's results as they come, for a recording. Another thread takes them in batches."""
+"""Copies an owner's results as they come, for a recording. Another thread takes them in batches."""
 
 from time import time_ns
 from typing import Any
@@ -12,7 +12,7 @@ from envshard.protocol.frames import Frame
 from envshard.protocol.request_frames import RequestFrame
 
 
-class Spool:
+class ColumnBuffer:
     """One value for each row. A new part begins whenever their layout changes."""
 
     def __init__(self) -> None:
@@ -52,21 +52,21 @@ class Spool:
         self._layout = next_layout
 
 
-class Reel:
+class CaptureBuffer:
     """One batch. A row's *position* is how many came before it here."""
 
     def __init__(self) -> None:
-        self.rounds, self.observations, self.infos = Rounds(), Spool(), Spool()
+        self.rounds, self.observations, self.infos = Rounds(), ColumnBuffer(), ColumnBuffer()
         self.times = Buffer()  # For each reply, its first position and the time in nanoseconds.
         self.finals: dict[int, tuple[bytes, bytes]] = {}  # As an event has them, by position.
         self.odd_scores: dict[int, bytes] = {}
         self.notes: list[tuple[int, int, float, Any]] = []  # A position, a slot, a time and a note.
 
 
-class Tape:
-    def __init__(self, lock: Any, in_use: dict["Tape", None], is_native: bool) -> None:
-        """It adds itself to `in_use` with each note. The lock guards both that and `reel`."""
-        self.reel: Reel | None = Reel()  # None once the recording has stopped.
+class Capture:
+    def __init__(self, lock: Any, in_use: dict["Capture", None], is_native: bool) -> None:
+        """It adds itself to `in_use` with each note. The lock guards both that and `buffer`."""
+        self.buffer: CaptureBuffer | None = CaptureBuffer()  # None once the recording has stopped.
         self.is_native, self.keeps_large = is_native, True
         self._lock, self._in_use = lock, in_use
 
@@ -74,32 +74,32 @@ class Tape:
         self, request: RequestFrame, indices: Buffer, places: Places, rows: list[int], reply: Frame
     ) -> None:
         with self._lock:
-            if (reel := self.reel) is not None:
-                self._append(reel, reply)
-                reel.rounds.append(request, indices, places, rows, reply)
+            if (buffer := self.buffer) is not None:
+                self._append(buffer, reply)
+                buffer.rounds.append(request, indices, places, rows, reply)
 
     def note(self, index: int, note: Any) -> None:
         """For what else happens to a slot. `notes.py` has the kinds."""
         with self._lock:
-            if (reel := self.reel) is not None:
-                reel.notes.append((reel.rounds.position, index, time_ns() / 1e9, note))
+            if (buffer := self.buffer) is not None:
+                buffer.notes.append((buffer.rounds.position, index, time_ns() / 1e9, note))
                 self._in_use[self] = None
 
-    def _append(self, reel: Reel, reply: Frame) -> None:
-        first, data, count, keep = reel.rounds.position, reply.data, reply.count, self.keeps_large
-        reel.times.append_number(8, first)
-        reel.times.append_number(8, time_ns())
+    def _append(self, buffer: CaptureBuffer, reply: Frame) -> None:
+        first, data, count, keep = buffer.rounds.position, reply.data, reply.count, self.keeps_large
+        buffer.times.append_number(8, first)
+        buffer.times.append_number(8, time_ns())
         if reply.loose is None:
-            reel.observations.add_records(reply.layout, data, reply.records_at, count, keep)
+            buffer.observations.add_records(reply.layout, data, reply.records_at, count, keep)
         else:
-            reel.observations.add_loose(reply.loose)
+            buffer.observations.add_loose(reply.loose)
         if reply.loose_infos is None:
             layout = EMPTY_DICT if reply.info_layout is NO_LAYOUT else reply.info_layout
-            reel.infos.add_records(layout, data, reply.infos_at, count, keep)
+            buffer.infos.add_records(layout, data, reply.infos_at, count, keep)
         else:
-            reel.infos.add_loose(reply.loose_infos)
+            buffer.infos.add_loose(reply.loose_infos)
         for event in reply.events or ():
             if event.final:
-                reel.finals[first + event.at] = event.final
+                buffer.finals[first + event.at] = event.final
             if event.score:
-                reel.odd_scores[first + event.at] = event.score
+                buffer.odd_scores[first + event.at] = event.score

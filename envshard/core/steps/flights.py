@@ -7,7 +7,7 @@ While a request is in flight, its block alone holds it. Whatever is not a plain 
 from collections.abc import Iterator, Sequence
 from typing import Any, Protocol
 
-from envshard.core.steps.blocks import Advance, Block, Holder, Lane, Request, Rows
+from envshard.core.steps.blocks import Advance, Block, LinkState, Owner, Request, Rows
 from envshard.errors import ProtocolError, ResetNeeded
 from envshard.formats.columns import Column, unpack_integers
 from envshard.formats.entries import Reset
@@ -27,13 +27,13 @@ from envshard.protocol.request_frames import Actions, RequestFrame
 
 
 class Control(Protocol):
-    def route(self, holder: Holder, indices: list[int], actions: Actions) -> list[Block]:
+    def route(self, owner: Owner, indices: list[int], actions: Actions) -> list[Block]:
         """Returns the blocks of these slots, and itself asks those that cannot be in one now."""
 
-    def on_events(self, lane: Any, rows: Rows, reply: Frame, restarts: bool) -> None:
+    def on_events(self, link: Any, rows: Rows, reply: Frame, restarts: bool) -> None:
         """For results that have been logged, and must be looked at before they are handed over."""
 
-    def on_items(self, lane: Any, replies: Sequence[m.Reply]) -> None:
+    def on_items(self, link: Any, replies: Sequence[m.Reply]) -> None:
         """For a message that is no frame."""
 
 
@@ -41,30 +41,30 @@ class Flights:
     """The requests that have been sent and not answered, by their sequence numbers."""
 
     def __init__(self, control: Control) -> None:
-        self.stirred = False  # The control plane has run, and may have more to send.
+        self.needs_plan = False  # The control plane has run, and may have more to send.
         self._control = control
         self._blocks: dict[int, Block] = {}
         self._last_seq = 0
         self._single = Actions()
 
-    def step(self, holder: Holder, indices: list[int], actions: Column | None = None) -> None:
+    def step(self, owner: Owner, indices: list[int], actions: Column | None = None) -> None:
         """None of the slots may have a request, and the caller must not change `indices` later.
 
-        Without `actions`, they are those that the holder has loaded.
+        Without `actions`, they are those that the owner has loaded.
         """
-        if holder.stopped and not holder.stopped.isdisjoint(indices):
-            stopped = sorted(holder.stopped.intersection(indices))[:8]
+        if owner.stopped and not owner.stopped.isdisjoint(indices):
+            stopped = sorted(owner.stopped.intersection(indices))[:8]
             raise ResetNeeded(
-                f"{holder.kind.value}s {stopped} are not in an episode; reset them before step"
+                f"{owner.kind.value}s {stopped} are not in an episode; reset them before step"
             )
         if actions is not None:
-            holder.actions.load(actions)
-        self._advance(holder, indices, THEN_RESET if holder.resets_at_once else 0)
+            owner.actions.load(actions)
+        self._advance(owner, indices, THEN_RESET if owner.resets_at_once else 0)
 
-    def reset(self, holder: Holder, resets: dict[int, Reset]) -> None:
-        holder.stopped.difference_update(resets)
-        holder.actions.load(None, dict(enumerate(resets.values())))
-        self._advance(holder, [*resets], 0)
+    def reset(self, owner: Owner, resets: dict[int, Reset]) -> None:
+        owner.stopped.difference_update(resets)
+        owner.actions.load(None, dict(enumerate(resets.values())))
+        self._advance(owner, [*resets], 0)
 
     def send(self, block: Block, request: Request, announce: bool) -> None:
         """For a block of one slot."""
@@ -78,20 +78,20 @@ class Flights:
             self._blocks[self._last_seq] = block
             block.seq = item.seq = self._last_seq
             item.slot, item.announce = block.numbers[0], announce
-            block.lane.outbox.append(item)
+            block.link.outbox.append(item)
         block.request = request
 
-    def receive(self, lane: Lane, data: Buffer, at: int, stop: int) -> None:
+    def receive(self, link: LinkState, data: Buffer, at: int, stop: int) -> None:
         """Takes one message. Raises ProtocolError if the shard should not be used."""
         if not is_frame(data, at, stop):
-            self.stirred = True
-            self._control.on_items(lane, m.decode_replies(data.view(at, stop - at)))
+            self.needs_plan = True
+            self._control.on_items(link, m.decode_replies(data.view(at, stop - at)))
             return
-        reply = lane.reply
+        reply = link.reply
         reply.read_reply(data, at, stop)
         block = self._blocks.get(reply.seq)
-        if block is None or block.lane is not lane:
-            return  # A repeat, or from a former home.
+        if block is None or block.link is not link:
+            return  # A repeat, or from a former instance.
         if not block.frame.ops_at:
             raise ProtocolError("the shard answered a request that is no step with a result")
         rows: Rows = block
@@ -103,30 +103,30 @@ class Flights:
             rows, places = Rows([block.slots[row] for row in answered]), Places(answered)
         else:
             return
-        holder = block.holder
+        owner = block.owner
         _note(block, rows, places, answered, reply)
         if _is_plain(block, reply):
-            holder.inbox.put(rows, reply)
+            owner.inbox.put(rows, reply)
         else:
-            self.stirred = True
+            self.needs_plan = True
             self._control.on_events(
-                lane, rows, reply, bool(block.request and block.request.restarts)
+                link, rows, reply, bool(block.request and block.request.restarts)
             )
-        if holder.log.is_full():
-            holder.log.make_room()
+        if owner.log.is_full():
+            owner.log.make_room()
 
-    def is_steady(self, holder: Holder, indices: list[int]) -> bool:
-        """Whether a step of the holder's blocks would leave the control plane out."""
+    def is_steady(self, owner: Owner, indices: list[int]) -> bool:
+        """Whether a step of the owner's blocks would leave the control plane out."""
         is_free = not (
-            self.stirred or holder.stopped or holder.is_unsettled or holder.log.is_full()
+            self.needs_plan or owner.stopped or owner.is_unsettled or owner.log.is_full()
         )
-        fits = holder.actions.count == len(indices) and not holder.actions.is_too_large()
-        return is_free and fits and holder.indices is indices
+        fits = owner.actions.count == len(indices) and not owner.actions.is_too_large()
+        return is_free and fits and owner.indices is indices
 
     def take_plain(self, block: Block, data: Buffer, at: int, stop: int) -> bool:
         """As `receive`, if this is the block's whole reply and needs only copying. If not, it
         returns False, and has changed nothing."""
-        reply = block.lane.reply
+        reply = block.link.reply
         if not reply.knows_layouts(data, at, stop):
             return False
         try:
@@ -135,28 +135,28 @@ class Flights:
             return False
         if not (reply.seq == block.seq and _is_whole(block, reply) and _is_plain(block, reply)):
             return False
-        if not block.holder.inbox.takes_in_place(reply):
+        if not block.owner.inbox.takes_in_place(reply):
             return False
         self._land(block)
         _note(block, block, block.all_places, block.all_rows, reply)
-        block.holder.inbox.put(block, reply)
+        block.owner.inbox.put(block, reply)
         return True
 
-    def find(self, lane: Lane, seq: int) -> Block | None:
+    def find(self, link: LinkState, seq: int) -> Block | None:
         block = self._blocks.get(seq)
-        return block if block is not None and block.lane is lane else None
+        return block if block is not None and block.link is link else None
 
     def take(self, block: Block, row: int) -> Request:
         """Stop waiting for this row. Returns its part of the request."""
         self._cross_off(block, [row])
         return block.part(row)
 
-    def on(self, lane: Lane) -> list[Block]:
-        return [block for block in self._blocks.values() if block.lane is lane]
+    def on(self, link: LinkState) -> list[Block]:
+        return [block for block in self._blocks.values() if block.link is link]
 
-    def unanswered(self, lane: Lane) -> Iterator[Any]:
+    def unanswered(self, link: LinkState) -> Iterator[Any]:
         """What to send again on a new stream. The shard runs no sequence number twice."""
-        for block in self.on(lane):
+        for block in self.on(link):
             if block.owed is None:
                 yield block.frame.data if block.frame.ops_at else block.part(0).item
             for row in sorted(block.owed or ()):
@@ -166,14 +166,14 @@ class Flights:
                 stamp(frame.data, block.seq, block.flags)
                 yield frame.data
 
-    def _advance(self, holder: Holder, indices: list[int], flags: int) -> None:
-        blocks, actions = holder.blocks, holder.actions
-        is_same = holder.indices is indices or holder.indices == indices
+    def _advance(self, owner: Owner, indices: list[int], flags: int) -> None:
+        blocks, actions = owner.blocks, owner.actions
+        is_same = owner.indices is indices or owner.indices == indices
         if blocks is None or not is_same or actions.is_too_large():
-            self.stirred = True
-            blocks = self._control.route(holder, indices, actions)
-        holder.indices = indices
-        ended = holder.ended if holder.resets_next else None
+            self.needs_plan = True
+            blocks = self._control.route(owner, indices, actions)
+        owner.indices = indices
+        ended = owner.ended if owner.resets_next else None
         for block in blocks:
             block.frame.write(actions, ended, block.places)
             self._launch(block, flags)
@@ -184,7 +184,7 @@ class Flights:
         block.request, block.owed, block.is_running = None, None, False
         stamp(block.frame.data, block.seq, flags)
         self._blocks[block.seq] = block
-        block.lane.outbox.append(block.frame.data)
+        block.link.outbox.append(block.frame.data)
 
     def _land(self, block: Block) -> None:
         del self._blocks[block.seq]
@@ -198,8 +198,8 @@ class Flights:
             self._land(block)
 
 
-def take_messages(lane: Lane) -> list[Message]:
-    items, lane.outbox, lane.owes_receipt = lane.outbox, [], False
+def take_messages(link: LinkState) -> list[Message]:
+    items, link.outbox, link.owes_receipt = link.outbox, [], False
     return to_messages(items)
 
 
@@ -210,19 +210,19 @@ def _is_whole(block: Block, reply: Frame) -> bool:
 
 def _is_plain(block: Block, reply: Frame) -> bool:
     """Whether the control plane need not see the reply."""
-    holder, lane = block.holder, block.lane
-    if reply.events or block.flags & ANNOUNCE or lane.is_emptying:
+    owner, link = block.owner, block.link
+    if reply.events or block.flags & ANNOUNCE or link.is_emptying:
         return False
-    if (lane.is_crowded and reply.starts_size) or (block.request and block.request.restarts):
+    if (link.is_crowded and reply.starts_size) or (block.request and block.request.restarts):
         return False
-    minds_endings = holder.autoreset is not None and not holder.resets_next
+    minds_endings = owner.autoreset is not None and not owner.resets_next
     return not (minds_endings and has_ending(reply.data, reply.scores_at, reply.count))
 
 
 def _note(block: Block, rows: Rows, places: Places, answered: list[int], reply: Frame) -> None:
-    holder = block.holder
-    holder.log.append(block.frame, block.packed_indices, places, answered, reply)
-    if holder.tape is not None:
-        holder.tape.append(block.frame, block.packed_indices, places, answered, reply)
-    if holder.resets_next:
-        rows.places.scatter_endings(holder.ended, reply.data, reply.scores_at)
+    owner = block.owner
+    owner.log.append(block.frame, block.packed_indices, places, answered, reply)
+    if owner.capture is not None:
+        owner.capture.append(block.frame, block.packed_indices, places, answered, reply)
+    if owner.resets_next:
+        rows.places.scatter_endings(owner.ended, reply.data, reply.scores_at)

@@ -37,7 +37,7 @@ class Called(msgspec.Struct):
     error: str | None
 
 
-class Failed(msgspec.Struct):
+class Failure(msgspec.Struct):
     """A loss if it has a `cause`. Otherwise an error, which ends the episode if it `is_final`."""
 
     order: bytes | Reset | Call | None

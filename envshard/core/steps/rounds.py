@@ -12,7 +12,7 @@ _ROW_BYTES = 2 * _NUMBER_BYTES + _SCORE_BYTES + 1  # What is held of a row besid
 
 
 class Rounds:
-    """A holder's latest results and their actions, row after row as they came. `Log` empties it."""
+    """An owner's latest results and their actions, row after row as they came. `Log` empties it."""
 
     def __init__(self) -> None:
         self.position = 0  # How many rows there have ever been.

@@ -99,9 +99,9 @@ class RecordedEpisode:
             raise ValueError(f"the episode {self.id} ended with step {step}; open an earlier one")
         prologue = checkpoints.Run([*(start.prologue or ())], None, False, 0)
         run = checkpoints.Run(entries, checksum, False, 0)
-        slot = checkpoints.Slot(values.encode(self.kwargs), 1, prologue, [run], [])
+        slot = checkpoints.SavedSlot(values.encode(self.kwargs), 1, prologue, [run], [])
         seen = values.encode(last.observation), values.encode(last.info or {})
-        holder = checkpoints.Episode(values.encode(self.seed), *seen, self.may_lack(last))
+        owner = checkpoints.Episode(values.encode(self.seed), *seen, self.may_lack(last))
         code = Code.parse(self.version)
         return checkpoints.Checkpoint(
             env.id,
@@ -110,7 +110,7 @@ class RecordedEpisode:
             False,
             code.package,
             [slot],
-            holder,
+            owner,
             fingerprint=code.whole,
         )
 

@@ -37,7 +37,7 @@ def read(entry: stored.EpisodeEntry, tools: dict[str, list[str]]) -> Iterator[Tu
         yield Turn(
             call, _action(call, tools), call.name in tools, value, info={}, error=entry.error
         )
-    elif isinstance(entry, stored.Failed):
+    elif isinstance(entry, stored.FailedOrder):
         action = _action(entry.order, tools)
         yield Turn(entry.order, action, False, error=entry.error, has_failed=True)
     else:

@@ -1,4 +1,4 @@
-"""Sorts a reel's rows into stretches. A *stretch* is consecutive rows of one episode.
+"""Sorts a buffer's rows into stretches. A *stretch* is consecutive rows of one episode.
 
 All that concerns every row is done in NumPy, so that Python runs once for an episode, not a step.
 """
@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from envshard.core.history.log import as_array, read_starts
-from envshard.core.steps.capture import Reel, Spool
+from envshard.core.steps.capture import CaptureBuffer, ColumnBuffer
 from envshard.formats import columns, values
 from envshard.formats import recordings as stored
 from envshard.formats.entries import Reset
@@ -29,15 +29,15 @@ _ARRAY_TAG = struct.pack("B5s", 0xA5, b"array")
 
 
 class Batch:
-    def __init__(self, reel: Reel, keeps_large: bool) -> None:
-        self.reel, self._rounds, self._keeps_large = reel, reel.rounds, keeps_large
-        reel.rounds.close_records(NO_LAYOUT)
-        reel.observations.close(NO_LAYOUT)
-        reel.infos.close(NO_LAYOUT)
-        self._scores = as_array(reel.rounds.scores, SCORE)
-        self._checksums = as_array(reel.rounds.checksums, "<u8")
-        self.indices = as_array(reel.rounds.indices, "<i8")
-        self.is_reset = as_array(reel.rounds.ops, "?")
+    def __init__(self, buffer: CaptureBuffer, keeps_large: bool) -> None:
+        self.buffer, self._rounds, self._keeps_large = buffer, buffer.rounds, keeps_large
+        buffer.rounds.close_records(NO_LAYOUT)
+        buffer.observations.close(NO_LAYOUT)
+        buffer.infos.close(NO_LAYOUT)
+        self._scores = as_array(buffer.rounds.scores, SCORE)
+        self._checksums = as_array(buffer.rounds.checksums, "<u8")
+        self.indices = as_array(buffer.rounds.indices, "<i8")
+        self.is_reset = as_array(buffer.rounds.ops, "?")
         is_small = len(self.indices) and self.indices.max() < 2**16  # NumPy then sorts far faster.
         self.order = self.indices.astype(np.uint16 if is_small else np.int64).argsort(kind="stable")
 
@@ -46,7 +46,7 @@ class Batch:
         if not (count := len(order := self.order)):
             return iter(())
         rewards = self._scores["reward"].copy()
-        for position, odd in self.reel.odd_scores.items():
+        for position, odd in self.buffer.odd_scores.items():
             rewards[position] = _number_in(odd)
         truncations = np.where(self._scores["truncated"], stored.TRUNCATED, stored.RUNNING)
         endings = np.where(self._scores["terminated"], stored.TERMINATED, truncations)[order]
@@ -54,7 +54,7 @@ class Batch:
         is_first = np.append(is_reset, True)
         is_first[0] = True
         is_first[1:-1] |= (indices[1:] != indices[:-1]) | (endings[:-1] > 0)
-        if noted := [index * (count + 1) + position for position, index, *_ in self.reel.notes]:
+        if noted := [index * (count + 1) + position for position, index, *_ in self.buffer.notes]:
             is_first[(indices * (count + 1) + order).searchsorted(noted)] = True
         bounds = np.flatnonzero(is_first)
         starts, stops = bounds[:-1], bounds[1:]
@@ -67,35 +67,37 @@ class Batch:
         return zip(*(each[in_time].tolist() for each in every), strict=True)
 
     def times(self, positions: Any) -> Any:
-        firsts, nanoseconds = as_array(self.reel.times, "<i8").reshape(-1, 2).T
+        firsts, nanoseconds = as_array(self.buffer.times, "<i8").reshape(-1, 2).T
         return nanoseconds[firsts.searchsorted(positions, "right") - 1] / 1e9
 
     def start(self, position: int, reset: Reset, prologue: list[Any] | None) -> stored.Start:
         """Of the episode that began with this row."""
         state, checksum = self._starts[position]
         lead = Reset(seed=reset.seed, drawn=reset.drawn, start=state)
-        seen = (self.value(each, position) for each in (self.reel.observations, self.reel.infos))
+        seen = (
+            self.value(each, position) for each in (self.buffer.observations, self.buffer.infos)
+        )
         return stored.Start(prologue, [lead], checksum, *seen)
 
     def steps(self, start: int, stop: int) -> stored.Steps:
-        reel, (order, scores, checksums, places) = self.reel, self._in_order
+        buffer, (order, scores, checksums, places) = self.buffer, self._in_order
         positions = order[start:stop]
         # After a same-step reset, the row has the next episode's observation and info.
-        final = reel.finals.get(positions[-1])
+        final = buffer.finals.get(positions[-1])
         own = positions[:-1] if final else positions
-        observations, infos = self._take(reel.observations, own), self._take(reel.infos, own)
+        observations, infos = self._take(buffer.observations, own), self._take(buffer.infos, own)
         if final:
             observations.append(self._thinned([final[0]]))
             infos.append(self._thinned([final[1]]))
-        rows = enumerate(positions) if reel.odd_scores else ()
-        odd = {at: reel.odd_scores[each] for at, each in rows if each in reel.odd_scores}
+        rows = enumerate(positions) if buffer.odd_scores else ()
+        odd = {at: buffer.odd_scores[each] for at, each in rows if each in buffer.odd_scores}
         actions = columns.take(self._actions, places[start:stop])
         numbers = scores[start:stop].tobytes(), checksums[start:stop].tobytes()
         return stored.Steps(actions, *numbers, observations, infos, odd)
 
-    def value(self, spool: Spool, position: int) -> bytes:
+    def value(self, column: ColumnBuffer, position: int) -> bytes:
         """Empty if it was left out."""
-        (part,) = self._take(spool, [position])
+        (part,) = self._take(column, [position])
         if isinstance(part, int):
             return b""
         return values.EMPTY_DICT if _is_empty_dicts(part) else columns.encoded(part)[0]
@@ -122,13 +124,13 @@ class Batch:
             places.tolist(),
         )
 
-    def _take(self, spool: Spool, positions: list[int]) -> list[Part]:
-        found, firsts, start = [], spool.firsts, 0
+    def _take(self, column: ColumnBuffer, positions: list[int]) -> list[Part]:
+        found, firsts, start = [], column.firsts, 0
         while start < len(positions):
             at = bisect_right(firsts, positions[start]) - 1
             is_last = at + 1 == len(firsts)
             stop = len(positions) if is_last else bisect_left(positions, firsts[at + 1], start)
-            found.append(self._cut(spool.parts[at], positions[start:stop], firsts[at]))
+            found.append(self._cut(column.parts[at], positions[start:stop], firsts[at]))
             start = stop
         return found
 

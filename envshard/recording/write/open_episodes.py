@@ -10,7 +10,7 @@ from envshard.formats import recordings as stored
 _LARGEST_GROUP = 256  # Of those that are only recognised by their seed.
 
 
-class Take(msgspec.Struct, eq=False):
+class OpenEpisode(msgspec.Struct, eq=False):
     """One episode. Its first fields are the columns of `episodes`."""
 
     key: int
@@ -26,7 +26,7 @@ class Take(msgspec.Struct, eq=False):
     details: stored.Details | None = None
     entries: list[stored.EpisodeEntry] | None = None  # Not yet written.
     parts: int = 0
-    kin: "Family | None" = None
+    group: "Group | None" = None
     is_over: bool = False
     was_stopped: bool = False  # Abandoned by its trainer, which scores it as far as it went.
 
@@ -36,58 +36,66 @@ class Take(msgspec.Struct, eq=False):
             self.entries.append(entry)
 
 
-class Family(msgspec.Struct, eq=False):
-    members: list[Take]
+class Group(msgspec.Struct, eq=False):
+    members: list[OpenEpisode]
 
     def is_playing(self, now: float) -> bool:
         return any(not each.is_over or each.started + each.seconds > now for each in self.members)
 
 
-class Takes:
-    """All of a pool's, from all its holders."""
+class OpenEpisodes:
+    """All of a pool's, from all its owners."""
 
     def __init__(self, every: int) -> None:
-        self.changed: dict[int, Take] = {}  # Since the last write, by their keys.
+        self.changed: dict[int, OpenEpisode] = {}  # Since the last write, by their keys.
         self.shared: dict[int, bytes] = {}
         self._every, self._count = every, 0
-        self._families: dict[Hashable, Family] = {}
+        self._groups: dict[Hashable, Group] = {}
 
-    def begin(self, key: int, now: float, place: tuple[str, str]) -> Take:
+    def begin(self, key: int, now: float, place: tuple[str, str]) -> OpenEpisode:
         """For an episode that is in no group."""
         has_steps = int(self._count % self._every == 0)
         self._count += 1
-        take = self.changed[key] = Take(key, stored.RUNNING, now, 0, 0, 0.0, *place, 0, has_steps)
-        return take
+        episode = self.changed[key] = OpenEpisode(
+            key, stored.RUNNING, now, 0, 0, 0.0, *place, 0, has_steps
+        )
+        return episode
 
-    def begin_alike(self, key: int, now: float, place: tuple[str, str], mark: Hashable) -> Take:
+    def begin_alike(
+        self, key: int, now: float, place: tuple[str, str], mark: Hashable
+    ) -> OpenEpisode:
         """Episodes with one `mark` that overlap in time are a group."""
-        family = self._families.get(mark)
-        has_room = family and (type(mark) is int or len(family.members) < _LARGEST_GROUP)
-        if family and has_room and family.is_playing(now):
-            return self.begin_beside(key, now, place, family.members[0])
-        take = self.begin(key, now, place)
-        take.kin = self._families[mark] = Family([take])
-        return take
+        group = self._groups.get(mark)
+        has_room = group and (type(mark) is int or len(group.members) < _LARGEST_GROUP)
+        if group and has_room and group.is_playing(now):
+            return self.begin_beside(key, now, place, group.members[0])
+        episode = self.begin(key, now, place)
+        episode.group = self._groups[mark] = Group([episode])
+        return episode
 
-    def begin_beside(self, key: int, now: float, place: tuple[str, str], other: Take) -> Take:
+    def begin_beside(
+        self, key: int, now: float, place: tuple[str, str], other: OpenEpisode
+    ) -> OpenEpisode:
         if not other.family:
             other.family, self.changed[other.key] = other.key, other
-        take = Take(key, stored.RUNNING, now, 0, 0, 0.0, *place, other.family, other.has_steps)
-        if other.kin:
-            other.kin.members.append(take)
-        self.changed[key] = take
-        return take
+        episode = OpenEpisode(
+            key, stored.RUNNING, now, 0, 0, 0.0, *place, other.family, other.has_steps
+        )
+        if other.group:
+            other.group.members.append(episode)
+        self.changed[key] = episode
+        return episode
 
     def share(self, data: bytes) -> int:
         """A task's options may be large, and all of its episodes have the same."""
         self.shared[digest := stored.digest_of(data)] = data
         return digest
 
-    def hand_over(self) -> tuple[list[Take], dict[int, Any]]:
+    def hand_over(self) -> tuple[list[OpenEpisode], dict[int, Any]]:
         taken, shared, self.changed, self.shared = [*self.changed.values()], self.shared, {}, {}
-        self._families = {
-            mark: family
-            for mark, family in self._families.items()
-            if not all(each.is_over for each in family.members)
+        self._groups = {
+            mark: group
+            for mark, group in self._groups.items()
+            if not all(each.is_over for each in group.members)
         }
         return taken, shared

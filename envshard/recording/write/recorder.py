@@ -1,4 +1,4 @@
-"""A pool's recording thread. It writes the holders' reels, off the path of a step."""
+"""A pool's recording thread. It writes the owners' buffers, off the path of a step."""
 
 import logging
 import threading
@@ -7,12 +7,12 @@ from contextlib import suppress
 from pathlib import Path
 
 from envshard.core.pool import Core
-from envshard.core.steps.capture import Reel, Tape
+from envshard.core.steps.capture import Capture, CaptureBuffer
 from envshard.env_settings import count_bytes
 from envshard.formats import recordings as stored
 from envshard.recording.settings import Record
 from envshard.recording.write.batch import Batch
-from envshard.recording.write.open_episodes import Takes
+from envshard.recording.write.open_episodes import OpenEpisodes
 from envshard.recording.write.shares import Shares
 from envshard.recording.write.tracks import Tracks
 from envshard.recording.write.writer import Writer
@@ -33,11 +33,11 @@ class Recorder:
         self._record, self._folder, self._core = record, Path(record.folder), core
         self._client, self._started, self._written = client, time.time(), 0.0
         self._lock, self._closing = threading.RLock(), threading.Event()
-        self._tapes: dict[Tape, None] = {}  # Those that have slots, or something to be read.
-        self._readers: dict[Tape, Tracks | Shares] = {}
-        self._takes = Takes(record.every)
+        self._captures: dict[Capture, None] = {}  # Those that have slots, or something to be read.
+        self._readers: dict[Capture, Tracks | Shares] = {}
+        self._episodes = OpenEpisodes(record.every)
         self._writer: Writer | None = None  # The file is made with the first episode.
-        core.new_tape = lambda is_native: Tape(self._lock, self._tapes, is_native)
+        core.new_capture = lambda is_native: Capture(self._lock, self._captures, is_native)
         self._thread = threading.Thread(target=self._run, name="envshard-record", daemon=True)
         self._thread.start()
 
@@ -64,34 +64,36 @@ class Recorder:
 
     def _write_batch(self, is_last: bool) -> None:
         with self._lock:
-            reels = {tape: reel for tape in self._tapes if (reel := _swap(tape))}
-        size = sum(r.rounds.size + r.observations.size + r.infos.size for r in reels.values())
+            buffers = {capture: buffer for capture in self._captures if (buffer := _swap(capture))}
+        size = sum(r.rounds.size + r.observations.size + r.infos.size for r in buffers.values())
         if size > _MAX_BATCH_BYTES:
             raise _Full("results come faster than they can be written; raise `every`")
-        for tape, reel in reels.items():
-            self._reader_of(tape).read(Batch(reel, tape.keeps_large))
+        for capture, buffer in buffers.items():
+            self._reader_of(capture).read(Batch(buffer, capture.keeps_large))
         now = time.time()
-        for tape, reader in [*self._readers.items()]:
+        for capture, reader in [*self._readers.items()]:
             if is_last:
                 reader.close(now)
             with self._lock:
-                if not (reader.tracks or (tape.reel and tape.reel.notes)):
-                    del self._readers[tape], self._tapes[tape]
-        takes, shared = self._takes.hand_over()
-        if takes or (self._writer and (is_last or now > self._written + _IDLE_SECONDS)):
+                if not (reader.tracks or (capture.buffer and capture.buffer.notes)):
+                    del self._readers[capture], self._captures[capture]
+        episodes, shared = self._episodes.hand_over()
+        if episodes or (self._writer and (is_last or now > self._written + _IDLE_SECONDS)):
             self._check_room()
             self._writer = self._writer or self._new_writer()
-            self._writer.write(takes, shared, now, is_last)
+            self._writer.write(episodes, shared, now, is_last)
             self._written = now
 
-    def _reader_of(self, tape: Tape) -> Tracks | Shares:
-        if tape in self._readers:
-            return self._readers[tape]
-        if tape.is_native:
-            self._readers[tape] = Shares(self._takes, self._core.env.native_mode == "NextStep")
+    def _reader_of(self, capture: Capture) -> Tracks | Shares:
+        if capture in self._readers:
+            return self._readers[capture]
+        if capture.is_native:
+            self._readers[capture] = Shares(
+                self._episodes, self._core.env.native_mode == "NextStep"
+            )
         else:
-            self._readers[tape] = Tracks(self._takes, set(stored.tools_of(self._core.env)))
-        return self._readers[tape]
+            self._readers[capture] = Tracks(self._episodes, set(stored.tools_of(self._core.env)))
+        return self._readers[capture]
 
     def _new_writer(self) -> Writer:
         return Writer(
@@ -110,13 +112,13 @@ class Recorder:
         self._readers.clear()
         while not self._closing.is_set():
             with self._lock:
-                while self._tapes:
-                    self._tapes.popitem()[0].reel = None
+                while self._captures:
+                    self._captures.popitem()[0].buffer = None
             self._closing.wait(_BATCH_SECONDS)
 
 
-def _swap(tape: Tape) -> Reel | None:
-    if (reel := tape.reel) and (reel.notes or reel.rounds.position):
-        tape.reel = Reel()
-        return reel
+def _swap(capture: Capture) -> CaptureBuffer | None:
+    if (buffer := capture.buffer) and (buffer.notes or buffer.rounds.position):
+        capture.buffer = CaptureBuffer()
+        return buffer
     return None

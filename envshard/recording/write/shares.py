@@ -8,7 +8,7 @@ from envshard.core.steps import notes
 from envshard.formats import recordings as stored
 from envshard.formats import values
 from envshard.recording.write.batch import Batch
-from envshard.recording.write.open_episodes import Take, Takes
+from envshard.recording.write.open_episodes import OpenEpisode, OpenEpisodes
 
 
 class _Share:
@@ -21,12 +21,12 @@ class _Share:
 
 
 class Shares:
-    def __init__(self, takes: Takes, resets_next: bool) -> None:
+    def __init__(self, episodes: OpenEpisodes, resets_next: bool) -> None:
         self.tracks: dict[int, _Share] = {}
-        self._takes, self._resets_next = takes, resets_next
+        self._episodes, self._resets_next = episodes, resets_next
 
     def read(self, batch: Batch) -> None:
-        unread = batch.reel.notes[::-1]
+        unread = batch.buffer.notes[::-1]
         for position, index in enumerate(batch.indices.tolist()):
             while unread and unread[-1][0] <= position:
                 self._on_note(*unread.pop()[1:])
@@ -44,7 +44,7 @@ class Shares:
             self._end(share, share.lengths > 0, stored.ABANDONED, now)
             share.started[:], share.is_resetting[:], share.is_partial[:] = now, False, False
             return
-        _, rewards, ended, cut = values.decode(batch.value(batch.reel.observations, position))
+        _, rewards, ended, cut = values.decode(batch.value(batch.buffer.observations, position))
         share.lengths += ~share.is_resetting
         share.totals += np.where(share.is_resetting, 0, rewards)
         self._end(share, ended, stored.TERMINATED, now)
@@ -61,7 +61,7 @@ class Shares:
         elif type(note) is notes.Continued and note.run and note.observation:
             *_, ended, cut = values.decode(note.observation)
             share.is_partial, share.is_resetting = ~(ended | cut), (ended | cut) & self._resets_next
-        elif type(note) is notes.Failed and note.is_final:
+        elif type(note) is notes.Failure and note.is_final:
             ending = stored.LOST if note.cause else stored.ERROR
             self._end(share, share.lengths > 0, ending, now, note)
         elif type(note) is notes.Closed:
@@ -73,11 +73,16 @@ class Shares:
         each = zip(rows.tolist(), *(field[rows].tolist() for field in fields), strict=True)
         for row, begun, started, length, total, is_partial in each:
             key = stored.key_of(share.number + row, begun)
-            take = Take(key, ending, started, now - started, length, total, *share.place, 0, 0)
-            take.is_over, self._takes.changed[key] = True, take
+            episode = OpenEpisode(
+                key, ending, started, now - started, length, total, *share.place, 0, 0
+            )
+            episode.is_over, self._episodes.changed[key] = True, episode
             if why or is_partial:
-                take.details = stored.Details(first_step=None if is_partial else 0)
-                take.details.cause, take.details.error = why and why.cause, why and why.message
+                episode.details = stored.Details(first_step=None if is_partial else 0)
+                episode.details.cause, episode.details.error = (
+                    why and why.cause,
+                    why and why.message,
+                )
         share.begun[rows] += 1
         share.started[rows], share.lengths[rows], share.totals[rows] = now, 0, 0
         share.is_partial[rows] = False

@@ -11,10 +11,10 @@ from msgspec.structs import astuple
 
 from envshard.formats import recordings as stored
 from envshard.formats.recordings import Point
-from envshard.recording.write.open_episodes import Take
+from envshard.recording.write.open_episodes import OpenEpisode
 
 _BUSY_SECONDS = 30
-_COLUMNS = Take.__struct_fields__.index("details")
+_COLUMNS = OpenEpisode.__struct_fields__.index("details")
 _ADD_TO_CURVE = """
 INSERT INTO curves VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO UPDATE SET
     episodes = episodes + excluded.episodes, lost = lost + excluded.lost,
@@ -40,21 +40,23 @@ class Writer:
         self._file = sqlite3.connect(unfinished.rename(path), _BUSY_SECONDS)
         self._file.executescript("PRAGMA synchronous = NORMAL; PRAGMA cache_size = -16384")
 
-    def write(self, takes: list[Take], shared: dict[int, bytes], now: float, is_last: bool) -> None:
+    def write(
+        self, episodes: list[OpenEpisode], shared: dict[int, bytes], now: float, is_last: bool
+    ) -> None:
         rows = [
-            (*astuple(take)[:_COLUMNS], _json(take.details) if take.details else "")
-            for take in takes
+            (*astuple(episode)[:_COLUMNS], _json(episode.details) if episode.details else "")
+            for episode in episodes
         ]
         steps = []
-        for take in takes:
-            if take.entries:
-                steps.append((take.key, take.parts, stored.encode_entries(take.entries)))
-                take.entries, take.parts = None, take.parts + 1
+        for episode in episodes:
+            if episode.entries:
+                steps.append((episode.key, episode.parts, stored.encode_entries(episode.entries)))
+                episode.entries, episode.parts = None, episode.parts + 1
         with self._file as file:
             self._insert("INSERT OR REPLACE INTO episodes", rows)
             self._insert("INSERT INTO steps", steps)
             self._insert("INSERT OR IGNORE INTO shared", [*shared.items()])
-            file.executemany(_ADD_TO_CURVE, _points(takes))
+            file.executemany(_ADD_TO_CURVE, _points(episodes))
             file.execute("UPDATE recording SET written = ?, is_closed = ?", (now, is_last))
 
     def close(self) -> None:
@@ -76,28 +78,28 @@ def _json(details: stored.Details) -> str:
     return msgspec.json.encode(details).decode()
 
 
-def _count(take: Take, point: Point) -> None:
+def _count(episode: OpenEpisode, point: Point) -> None:
     """Only whole episodes count towards returns and lengths."""
     point.episodes += 1
-    is_whole = take.details is None or take.details.first_step == 0
-    if take.ending == stored.LOST:
+    is_whole = episode.details is None or episode.details.first_step == 0
+    if episode.ending == stored.LOST:
         point.lost += 1
-    elif take.ending == stored.ERROR:
+    elif episode.ending == stored.ERROR:
         point.errors += 1
-    elif take.ending == stored.ABANDONED and not take.was_stopped:
+    elif episode.ending == stored.ABANDONED and not episode.was_stopped:
         return
-    elif is_whole and math.isfinite(take.total_reward):
+    elif is_whole and math.isfinite(episode.total_reward):
         point.scored += 1
-        point.returns += take.total_reward
-        point.lengths += take.length
+        point.returns += episode.total_reward
+        point.lengths += episode.length
 
 
-def _points(takes: list[Take]) -> list[tuple[Any, ...]]:
+def _points(episodes: list[OpenEpisode]) -> list[tuple[Any, ...]]:
     """What these add to the curves, at each resolution."""
     sums: dict[tuple[int, str], Point] = defaultdict(Point)
-    for take in takes:
-        if take.is_over:
-            _count(take, sums[int(take.started / stored.WIDTHS[0]), take.code])
+    for episode in episodes:
+        if episode.is_over:
+            _count(episode, sums[int(episode.started / stored.WIDTHS[0]), episode.code])
     rows = []
     for level in range(len(stored.WIDTHS)):
         wider: dict[tuple[int, str], Point] = defaultdict(Point)

@@ -161,7 +161,7 @@ def _whole_cache() -> Iterator[None]:
             with suppress(BlockingIOError):
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 break
-            site.current.excuse()
+            site.current.extend_deadline()
             time.sleep(0.05)
         yield
 

@@ -22,7 +22,7 @@ def unpack(archive: Path, folder: Path, below: Sequence[Path], most_bytes: int) 
             size += member.size + 512
             if size > most_bytes:
                 raise OverflowError
-            site.current.excuse()
+            site.current.extend_deadline()
             _add(writer, member, members, below)
     writer.finish()
     return size

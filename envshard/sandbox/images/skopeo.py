@@ -83,7 +83,7 @@ class Source:
             _start([program, verb, *options, *arguments], variables) as run,
         ):
             while time.monotonic() < deadline:
-                site.current.excuse()
+                site.current.extend_deadline()
                 with suppress(subprocess.TimeoutExpired):
                     printed, complaint = run.communicate(timeout=0.1)
                     break

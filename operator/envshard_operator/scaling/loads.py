@@ -10,7 +10,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from envshard_operator.names import Object
 from envshard_operator.objects.pods import PORT
-from envshard_operator.scaling.sizing import Load
+from envshard_operator.scaling.sizing import PodLoad
 
 log = logging.getLogger(__name__)
 
@@ -30,11 +30,11 @@ class PodReader:
     def __init__(self, session: aiohttp.ClientSession) -> None:
         self._session = session
 
-    async def loads(self, pods: Sequence[Object]) -> list[Load | None]:
+    async def loads(self, pods: Sequence[Object]) -> list[PodLoad | None]:
         """None for a pod that did not answer."""
         return await asyncio.gather(*map(self._load, pods))
 
-    async def _load(self, pod: Object) -> Load | None:
+    async def _load(self, pod: Object) -> PodLoad | None:
         try:
             families = text_string_to_metric_families(await self._get(pod, "/metrics"))
             found = {sample.name: sample.value for each in families for sample in each.samples}
@@ -44,7 +44,7 @@ class PodReader:
         used, wanted, busy, resets = read = [found.get(f"envshard_{n}", 0.0) for n in _METRICS]
         if not all(math.isfinite(each) and each >= 0 for each in read):
             return None
-        return Load(int(used), int(wanted), busy, resets)
+        return PodLoad(int(used), int(wanted), busy, resets)
 
     async def _get(self, pod: Object, path: str) -> str:
         address = pod["status"]["podIP"]

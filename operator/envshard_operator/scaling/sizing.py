@@ -17,7 +17,7 @@ _TARGET_SLOTS = 0.8  # The rest is room for the episodes of a shard that dies.
 
 
 @dataclass(frozen=True)
-class Load:
+class PodLoad:
     """What one pod says of itself. A gateway has only `wanted`."""
 
     used: int = 0
@@ -33,7 +33,7 @@ class Size:
     message: str
 
 
-def need(spec: Object, shards: Sequence[Load], gateways: Sequence[Load]) -> Size:
+def need(spec: Object, shards: Sequence[PodLoad], gateways: Sequence[PodLoad]) -> Size:
     """What this load calls for, within no bounds."""
     used, busy = sum(each.used for each in shards), sum(each.busy for each in shards)
     wanted = max((each.wanted for each in (*shards, *gateways)), default=0)
@@ -73,7 +73,7 @@ class Sizer:
     def _period(self) -> int:
         return int(max(_SHORTEST_SECONDS, self.spec["autoscale"]["scaleDownSeconds"]))
 
-    def observe(self, shards: Sequence[Load], gateways: Sequence[Load], now: float) -> None:
+    def observe(self, shards: Sequence[PodLoad], gateways: Sequence[PodLoad], now: float) -> None:
         size, resets = need(self.spec, shards, gateways), sum(each.resets for each in shards)
         if resets > self._resets and not size.shards:
             size = Size(1, "SlotsInUse", "short episodes come and go")

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from envpod.worker.calls.stepper import Setup
 from envshard.formats import layouts
 from envshard.formats.columns import SCORE
-from envshard.formats.packing import Result
+from envshard.formats.packing import PackedResult
 from envshard.protocol import messages as m
 
 SHARED_BYTES = 2**23  # Only the pages that are written take memory.
@@ -35,7 +35,7 @@ class Task(Enum):
     CLOSE = auto()
 
 
-class Pulse(NamedTuple):
+class Heartbeat(NamedTuple):
     """From an instance in a call: its time starts again, under this activity's timeout."""
 
     activity: float
@@ -88,9 +88,9 @@ class Channel:
             os.sched_setaffinity(0, allowed)
 
 
-def flatten(reply: Result | m.SlotReply, shared: mmap | None) -> Any:
+def flatten(reply: PackedResult | m.SlotReply, shared: mmap | None) -> Any:
     """A large observation goes through shared memory, and its size stands in its place."""
-    if not isinstance(reply, Result):
+    if not isinstance(reply, PackedResult):
         return reply
     names = reply.layout.name, reply.info_layout.name
     sums = reply.checksum, reply.start_checksum
@@ -100,7 +100,7 @@ def flatten(reply: Result | m.SlotReply, shared: mmap | None) -> Any:
     return names, record, reply.info_record, reply.score, sums, reply.start, reply.event
 
 
-def unflatten(flat: Any, result: Result, shared: Any) -> Result | m.SlotReply:
+def unflatten(flat: Any, result: PackedResult, shared: Any) -> PackedResult | m.SlotReply:
     if isinstance(flat, m.SlotReply):
         return flat
     (name, info_name), record, result.info_record, score, sums, *rest = flat

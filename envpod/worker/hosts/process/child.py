@@ -19,12 +19,12 @@ from envpod.worker.calls.runner import Runner
 from envpod.worker.calls.served import Served
 from envpod.worker.envs.factories import Maker, NeedsLoop
 from envpod.worker.failures import ENV_ERRORS, Reported, start_failure
-from envpod.worker.hosts.process.channel import Begin, Channel, Ordered, Pulse, Task, flatten
+from envpod.worker.hosts.process.channel import Begin, Channel, Heartbeat, Ordered, Task, flatten
 from envpod.worker.patches import global_random, output, owned_resources
 from envpod.worker.patches.torch_random import IsolatedStreams
 from envshard import processes
 
-_PULSE_SECONDS = 0.01
+_HEARTBEAT_SECONDS = 0.01
 _REAPING_SECONDS = 1.0
 
 
@@ -47,8 +47,8 @@ def run(channel: Channel, begin: Begin, maker: Maker, served: Served) -> None:
         os._exit(1)
 
 
-class _Pulse:
-    """In place of an instance's pulse. It tells the worker, which times the call."""
+class _Heartbeat:
+    """In place of an instance's heartbeat. It tells the worker, which times the call."""
 
     def __init__(self, channel: Channel) -> None:
         self.told_at, self._activity, self._channel = 0.0, v.CALLING, channel
@@ -56,8 +56,8 @@ class _Pulse:
     def __setitem__(self, field: int, value: float) -> None:
         if field == v.ACTIVITY:
             self._activity = value
-        if field == v.ACTIVITY or value > self.told_at + _PULSE_SECONDS:
-            self._channel.send(Pulse(self._activity))
+        if field == v.ACTIVITY or value > self.told_at + _HEARTBEAT_SECONDS:
+            self._channel.send(Heartbeat(self._activity))
             self.told_at = monotonic()
 
 
@@ -66,7 +66,7 @@ class _Child:
         self._channel, self._served = channel, served
         instances = Instances(maker if begin.is_async else maker.blocking, served.settings, Host(1))
         self._instance = instances.take(begin.kwargs, reuse=False)
-        self._instance.pulse = self._pulse = _Pulse(channel)
+        self._instance.heartbeat = self._heartbeat = _Heartbeat(channel)
         self._instance.streams = global_random.current[0] = IsolatedStreams()
         self._counts = Counts(v.attach())
         self._runner: Runner
@@ -130,7 +130,7 @@ class _Child:
         setup, order, then_reset = message
         if setup:
             self._runner = Runner(self._instance, self._counts, setup, self._served)
-        self._pulse.told_at, self._is_in_call = monotonic(), True
+        self._heartbeat.told_at, self._is_in_call = monotonic(), True
         return order, then_reset
 
     def _reply(self, reply: Any) -> None:
@@ -141,8 +141,8 @@ class _Child:
         can_reuse = None if env is None else self._instance.can_reuse
         state = runner.reusable, runner.is_handed_over, can_reuse
         self._channel.send((flatten(reply, self._channel.shared), state, done))
-        if self._pulse.told_at > self._reaped_at + _REAPING_SECONDS:
-            self._reaped_at = self._pulse.told_at
+        if self._heartbeat.told_at > self._reaped_at + _REAPING_SECONDS:
+            self._reaped_at = self._heartbeat.told_at
             _reap_orphans()
 
     def _interrupt(self, *_: Any) -> None:

@@ -13,7 +13,7 @@ from envpod.worker.calls.answers import TURN_SECONDS
 from envpod.worker.calls.instance import Instance
 from envpod.worker.calls.jobs import Job
 from envpod.worker.hosts.overlapping import OverlappingHost
-from envpod.worker.hosts.process.channel import Pulse
+from envpod.worker.hosts.process.channel import Heartbeat
 from envpod.worker.hosts.process.process import QUICK_SECONDS, Process, Processes
 from envpod.worker.hosts.process.remote import END, Ended, IsolatedInstance
 from envpod.worker.hosts.timing import Call
@@ -136,7 +136,7 @@ class ProcessHost(OverlappingHost):
         except OSError as error:
             instance.ended = Ended(f"could not be given a process ({error})", "shard", "final")
             return
-        instance.pulse[v.ACTIVITY] = v.MAKING
+        instance.heartbeat[v.ACTIVITY] = v.MAKING
         self._instances[process.fileno] = instance
         self._poller.register(process.fileno, READ)
 
@@ -147,8 +147,8 @@ class ProcessHost(OverlappingHost):
             self._end(instance, None)
             return
         for message in messages:
-            if type(message) is Pulse:
-                instance.pulse[:2] = monotonic(), message.activity
+            if type(message) is Heartbeat:
+                instance.heartbeat[:2] = monotonic(), message.activity
             elif (call := self._calls.get(instance)) and not self._is_too_large(instance, call):
                 del self._calls[instance]
                 self._resume(call, call.work.send, message)

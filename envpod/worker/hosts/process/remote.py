@@ -17,7 +17,7 @@ from envpod.worker.calls.served import Served
 from envpod.worker.calls.stepper import Order, Setup
 from envpod.worker.hosts.process.channel import Task, unflatten
 from envpod.worker.hosts.process.process import Process
-from envshard.formats.packing import Result
+from envshard.formats.packing import PackedResult
 from envshard.protocol import messages as m
 
 _REUSABLE: Any = types.SimpleNamespace(can_reuse=True)
@@ -73,7 +73,7 @@ class RemoteRunner(Runner):
         self._setup = setup
         self._told: Instance | None = None  # The instance that has had the setup.
 
-    async def run_as_task(self, order: Order, then_reset: bool) -> Result | m.SlotReply:
+    async def run_as_task(self, order: Order, then_reset: bool) -> PackedResult | m.SlotReply:
         instance: Any = self.instance
         setup = None if self._told is instance else self._setup
         self._told = instance
