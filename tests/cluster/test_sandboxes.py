@@ -12,7 +12,7 @@ from tests.cluster import kube
 from tests.cluster.kube import eventually, shard_set
 from tests.sandbox.images import busybox_image, push, registry
 from tests.support.certificates import issue
-from tests.support.shards import free_port
+from tests.support.shards import free_port, until
 
 NAME, EPISODES, KILLS = "tasks", 64, 10
 HERE = "192.168.77.2"  # Where hack/cluster's pods reach this process.
@@ -86,7 +86,10 @@ def test_episodes_go_through_killed_pods_and_a_drain(namespace, image, tmp_path)
                     for at, each in enumerate(episodes)
                 ]
                 fault = asyncio.to_thread(kill if turn < KILLS else drain, victim)
+                deaths = pool.stats.recreated_workers
                 _, *results = await asyncio.gather(fault, *calls)
+                if turn < KILLS:  # Or the next victim could be this one again.
+                    await until(lambda seen=deaths: pool.stats.recreated_workers > seen)
             return results, pool.stats
 
     namespace.ready(NAME)

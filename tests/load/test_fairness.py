@@ -16,13 +16,16 @@ from websockets.sync.client import connect
 
 import envshard
 from envshard import aio
-from envshard.formats import values
+from envshard.formats import RELEASE, values
+from envshard.formats.entries import Reset
+from envshard.protocol import VERSION
 from tests.support.envs import Gate, Puppet
 from tests.support.shards import ENVIRON, free_port, until, wait_until
 
 pytestmark = pytest.mark.slow
 
 PUPPET = "tests.support.envs:Puppet"
+HELLO = "hello", VERSION, RELEASE
 
 
 def test_all_the_clients_that_came_during_one_env_call_are_taken_in_after_it(shards):
@@ -37,7 +40,7 @@ def test_all_the_clients_that_came_during_one_env_call_are_taken_in_after_it(sha
 
         def join():
             with connect(shard.url.replace("http", "ws") + "/v1/stream", proxy=None) as stream:
-                stream.send(msgspec.msgpack.encode([["hello", 1, f"{id(stream):016}", []]]))
+                stream.send(msgspec.msgpack.encode([[*HELLO, f"{id(stream):016}", []]]))
                 greeted.wait(60)
                 return msgspec.msgpack.decode(stream.recv(60))[0][0]
 
@@ -107,9 +110,9 @@ def test_a_generator_position_out_of_range_is_refused(shards):
     state = np.random.RandomState(0).get_state(legacy=False)
     state["state"]["pos"] = 2**31 - 2
     start = pack([[], values.encode((1, None, state)), None])
-    reset = ["reset", 1, 1, False, values.NONE, values.NONE, False, start]
+    reset = ["replay", 1, 1, False, [Reset(start=start)]]
     with connect(shard.url.replace("http", "ws") + "/v1/stream", proxy=None) as stream:
-        stream.send(pack([["hello", 1, "c" * 16, []], ["open", 1, b"\x80", False], reset]))
+        stream.send(pack([[*HELLO, "c" * 16, []], ["open", 1, b"\x80", False], reset]))
         items = (item for message in stream for item in msgspec.msgpack.decode(message))
         assert "out of range" in next(item for item in items if item[0] == "failed")[4]
     with pytest.raises(envshard.ProtocolError, match="out of range"):

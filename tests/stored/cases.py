@@ -3,6 +3,7 @@
 import hashlib
 import importlib
 import json
+import sys
 import zipfile
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -34,7 +35,10 @@ class Case:
             patch.setenv("ENVSHARD_SNAPSHOT_KEY", KEY)
             env = self.env
             if env == "a script's class":
-                env = importlib.import_module("kept_envs").Scripted
+                script = importlib.import_module("kept_envs")
+                # A snapshot that holds the class goes on only under the script that defines it.
+                patch.setattr(sys.modules["__main__"], "__file__", script.__file__, raising=False)
+                env = script.Scripted
             # The others' code changes with their libraries' versions.
             strict = {"on_new_code": "raise"} if self.env.startswith("kept_envs:") else {}
             with envshard.local(

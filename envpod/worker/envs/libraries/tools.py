@@ -3,6 +3,7 @@
 import inspect
 import logging
 import re
+from functools import cached_property
 from typing import Any
 
 from envpod.worker.envs.libraries import tool_schemas
@@ -39,9 +40,10 @@ class Tools(Spaceless):
     library = "tools"
     takes_drawn_seeds = False
 
-    def __init__(self, inner: Any) -> None:
-        super().__init__(inner)
-        self.names = [*_methods(inner)]
+    @cached_property
+    def names(self) -> list[str]:
+        """Not set by `__init__`, because a stored snapshot may lack it."""
+        return [*_methods(self.inner)]
 
     @property
     def is_async(self) -> bool:
