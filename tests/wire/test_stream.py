@@ -220,7 +220,8 @@ def test_a_client_that_does_not_read_holds_up_nobody_and_little_memory(shard, by
     peer, before = Peer(shard), shard.metric("resets_total")
     kwargs = pack({"id": "Frames", "size": 1_000_000})
     peer.send(peer.hello, *(["open", slot, kwargs, False] for slot in range(200)))
-    peer.socket.send(request(slots=range(200), ops=b"\1" * 200))
+    for slot in range(200):
+        peer.socket.send(request(seq=slot + 1, slots=[slot]))
     wait_until(lambda: shard.metric("resets_total") > before + 4)
     for _ in range(300):  # Each of these would give the other client a turn.
         bystander.reset()
