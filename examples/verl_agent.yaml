@@ -3,4 +3,4 @@
 - name: shard
   _target_: envshard.adapters.verl.ShardAgentLoop
   target: ${oc.env:ENVSHARD_TARGET,"k8s://default/doors"}
-  fault_reward: null  # For an episode that hangs or crashes by its own action.
+  fault_reward: lowest  # For an episode that hangs or crashes by its own action.

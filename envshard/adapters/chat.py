@@ -6,6 +6,7 @@ becomes actions. The LLM trainers' adapters share this module. It does no I/O.
 
 import json
 import re
+import secrets
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -25,7 +26,7 @@ from envshard.adapters.content import (
 from envshard.adapters.content import to_text as to_text
 from envshard.adapters.libraries.base import Info
 from envshard.adapters.libraries.base import Message as Message
-from envshard.adapters.rules import Rules
+from envshard.adapters.rules import Rules, lowest_return, note_return
 from envshard.errors import EpisodeError
 
 _DEFAULT_RULES = Rules()
@@ -47,14 +48,16 @@ class Chat:
         row: Mapping[str, Any],
         rules: Rules = _DEFAULT_RULES,
         columns: Mapping[str, Any] | None = None,
+        group: object = None,
     ) -> None:
         """`row` must be the same for each member of a group. An env that takes a whole row gets
-        the `columns`, if a trainer's row is not as its dataset has it."""
+        the `columns`, if a trainer's row is not as its dataset has it. `group` tells its
+        group from all others, if the trainer shows that."""
         self._env, self._prompt = env, [dict(each) for each in _as_list(row.get("prompt"))]
         self._library, self._rules = libraries.for_an_episode(env), rules
-        self.seed: int | None = None
-        if rules.seeds == "row" or not self._library.draws_its_own_start:
-            self.seed = rules.seed_for(env.id, row)
+        self.seed = rules.seed_for(row, group)
+        if self.seed is None and not self._library.draws_its_own_start:
+            self.seed = secrets.randbits(31)
         options = row.get("options")
         self.options = self._library.options(
             dict(columns or row) if options is None and env.takes_rows else options
@@ -143,9 +146,14 @@ class Chat:
 
     def score_fault(self, error: EpisodeError) -> None:
         """Makes `fault_reward` the whole episode's reward. Raises the error if it gets none."""
-        if self._rules.fault_reward is None or not self._rules.scores(error):
+        reward = self._rules.reward_for_a_fault([lowest_return(self._env.id), self.total_reward])
+        if reward is None or not self._rules.scores(error):
             raise error
-        self.total_reward = float(self._rules.fault_reward)
+        self.total_reward = reward
+
+    def finish(self) -> None:
+        """Call once the episode has its whole reward."""
+        note_return(self._env.id, self.total_reward)
 
     def add_reward(self, reward: Any) -> float:
         """Several agents' rewards are summed. With turns, only the first player's counts."""

@@ -4,8 +4,6 @@ import hashlib
 import json
 import math
 import os
-import secrets
-import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from numbers import Real
@@ -17,34 +15,31 @@ from envshard import EpisodeLost
 from envshard.adapters.content import as_json, to_text
 from envshard.errors import Cause, EpisodeError
 
-Seeds = Literal["row", "fresh"]
+Seeds = Literal["group", "row", "fresh"]
+FaultReward = float | Literal["lowest"] | None
 
-_ALIKE_ROLLOUTS = 130  # More than two large groups.
 _NO_SEEDS = """\
-nothing tells this row from the others, so every episode would start alike. Pass seeds="fresh", or \
+nothing tells this row from the others, so every episode would start alike. Drop seeds="row", or \
 give the trainer a dataset with a `seed` column:
     prompt = [{"role": "user", "content": ""}]
     Dataset.from_list([{"prompt": prompt, "seed": seed} for seed in range(1000)])\
 """
-_ALIKE = (
-    f"the first {_ALIKE_ROLLOUTS} rollouts had equal rows, and so one start; give the rows a "
-    '`seed` column, or pass seeds="fresh" for a start that each rollout draws itself'
-)
 
-_first_seeds: dict[str, tuple[int, int]] = {}  # By env: its first seed, and how often it has come.
+_lowest: dict[str, float] = {}  # By env: the lowest return that this process has seen.
 
 
 @dataclass(frozen=True)
 class Rules:
-    fault_reward: float | None = None
-    seeds: Seeds = "row"
+    fault_reward: FaultReward = "lowest"
+    seeds: Seeds = "group"
 
     def __post_init__(self) -> None:
         if self.seeds not in get_args(Seeds):
-            raise ValueError(f'seeds must be "row" or "fresh", not {self.seeds!r}')
+            raise ValueError(f'seeds must be "group", "row" or "fresh", not {self.seeds!r}')
         reward = self.fault_reward
-        if reward is not None and not (isinstance(reward, Real) and math.isfinite(reward)):
-            raise ValueError(f"fault_reward must be a number or None, not {reward!r}")
+        is_number = isinstance(reward, Real) and math.isfinite(reward)
+        if not (is_number or reward in (None, "lowest")):
+            raise ValueError(f'fault_reward must be a number, "lowest" or None, not {reward!r}')
 
     def scores(self, error: Exception) -> bool:
         """Whether the episode gets `fault_reward`: one of its own calls has ended its env."""
@@ -54,22 +49,36 @@ class Rules:
     def is_a_loss(self, error: Exception) -> bool:
         return isinstance(error, EpisodeLost) or self.scores(error)
 
-    def seed_for(self, env_id: str, row: Mapping[str, Any]) -> int:
+    def reward_for_a_fault(self, returns: Iterable[float]) -> float | None:
+        """`returns` are those that it must not beat."""
+        if isinstance(self.fault_reward, str):
+            return min([0.0, *returns])
+        return None if self.fault_reward is None else float(self.fault_reward)
+
+    def seed_for(self, row: Mapping[str, Any], group: object) -> int | None:
+        """`group` is None if the trainer does not say. With no seed, a rollout draws its own."""
         if self.seeds == "fresh":
-            return secrets.randbits(31)
+            return None
         if (seed := row.get("seed")) is not None:
             if isinstance(seed, bool) or not isinstance(seed, int | np.integer) or seed < 0:
                 raise ValueError(f"a row's seed must be an integer of 0 or more, not {seed!r}")
             return int(seed)
-        if row.keys() <= {"prompt"} and not to_text(row.get("prompt")):
+        if self.seeds == "group" and group is None:
+            return None
+        if self.seeds == "row" and row.keys() <= {"prompt"} and not to_text(row.get("prompt")):
             raise ValueError(_NO_SEEDS)
-        text = json.dumps(dict(row), sort_keys=True, default=as_json)
-        seed = int.from_bytes(hashlib.sha256(text.encode()).digest()[:4]) >> 1
-        first, count = _first_seeds.get(env_id, (seed, 0))
-        _first_seeds[env_id] = (first, count + 1) if seed == first else (-1, 0)
-        if _first_seeds[env_id][1] == _ALIKE_ROLLOUTS:
-            warnings.warn(_ALIKE, RuntimeWarning, stacklevel=2)
-        return seed
+        hashed = [dict(row), str(group)] if self.seeds == "group" else dict(row)
+        text = json.dumps(hashed, sort_keys=True, default=as_json)
+        return int.from_bytes(hashlib.sha256(text.encode()).digest()[:4]) >> 1
+
+
+def note_return(env_id: str, total: float) -> None:
+    if total < lowest_return(env_id):
+        _lowest[env_id] = total
+
+
+def lowest_return(env_id: str) -> float:
+    return _lowest.get(env_id, 0.0)
 
 
 def target_or_default(target: str | None) -> str:

@@ -19,7 +19,8 @@ from envshard.adapters.content import with_urls
 from envshard.adapters.rules import Rules, count_losses, target_or_default
 from envshard.errors import Cause, EpisodeError
 
-_SETTINGS = "target", "kwargs", "timeout", "fault_reward", "seeds"
+_RULES = "fault_reward", "seeds"
+_SETTINGS = "target", "kwargs", "timeout", *_RULES
 _ONE_TURN = (
     "max_turns is 1, so the model never sees what its tools return; raise generator.max_turns"
 )
@@ -43,7 +44,7 @@ class ShardTextEnv(BaseTextEnv):  # type: ignore[misc,unused-ignore]
         config = config if isinstance(config, Mapping) else getattr(config, "__dict__", {})
         self._config = settings | dict(config)
         self._target = target_or_default(self._config.get("target"))
-        self._rules = Rules(self._config.get("fault_reward"), self._config.get("seeds", "row"))
+        self._rules = Rules(**{name: self._config[name] for name in _RULES if name in self._config})
         self._extras = dict(extras or {})
         self.max_turns = self._extras.get("max_turns")
         self._env: envshard.RemoteEnv | None = None
@@ -123,6 +124,7 @@ class ShardTextEnv(BaseTextEnv):  # type: ignore[misc,unused-ignore]
             if self._env is not None and self._chat.is_scored_at_the_end:
                 self._chat.add_reward(self._env.call("get_reward"))
             self._read_metrics()
+            self._chat.finish()
         except EpisodeError as error:
             self._score_fault(error)
         self.close()

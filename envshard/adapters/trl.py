@@ -2,17 +2,27 @@
 
 import asyncio
 import copyreg
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar
+from weakref import WeakSet
 
 from envshard import EnvInfo, EnvShardError, InvalidAction, Pool, RemoteEnv, connect
 from envshard.adapters import trl_tools
 from envshard.adapters.chat import Chat
 from envshard.adapters.content import Content, are_blocks, is_picture, to_text, with_images
-from envshard.adapters.rules import Rules, Seeds, count_losses, target_or_default
+from envshard.adapters.rules import (
+    FaultReward,
+    Rules,
+    Seeds,
+    count_losses,
+    lowest_return,
+    note_return,
+    target_or_default,
+)
 from envshard.errors import Cause, EpisodeError
 
 _threads = ThreadPoolExecutor(4096, "envshard-trl")  # It starts them as they are needed.
@@ -23,6 +33,13 @@ class _Setup:
     pool: Pool
     kwargs: dict[str, Any] | None
     rules: Rules
+
+
+class _Batch:
+    """`GRPOTrainer` resets an instance for each rollout of a batch, and later the same again."""
+
+    def __init__(self, number: int = 0) -> None:
+        self.number, self.members = number, WeakSet["ShardEnvironment"]()
 
 
 class _Factory(type):
@@ -36,6 +53,7 @@ class ShardEnvironment(metaclass=_Factory):
     """
 
     _setup: ClassVar[_Setup]
+    _latest: ClassVar[list[_Batch]]  # It holds one, which subclasses share.
 
     def __init__(self) -> None:
         self.lost_cause: Cause | None = None
@@ -44,6 +62,9 @@ class ShardEnvironment(metaclass=_Factory):
         self._is_over = True
         self._failure: EnvShardError | None = None
         self._turn = asyncio.Lock()
+        self._maker = threading.get_ident()
+        self._batch: _Batch | None = None
+        self._scored: list[float | None] = []  # It holds what `get_reward` gave, until a step.
 
     @property
     def lost(self) -> bool:
@@ -56,7 +77,9 @@ class ShardEnvironment(metaclass=_Factory):
     def reset(self, **row: Any) -> Content | None:
         self._close()
         setup, self.lost_cause, self._failure = self._setup, None, None
-        self._chat = Chat(self._info, row, setup.rules)
+        self._scored, self._batch = [], self._join_batch()
+        group = self._batch.number if self._batch else None
+        self._chat = Chat(self._info, row, setup.rules, group=group)
         self._env = setup.pool.env(kwargs=setup.kwargs, reuse=True)
         try:
             observation, info = self._env.reset(seed=self._chat.seed, options=self._chat.options)
@@ -69,17 +92,12 @@ class ShardEnvironment(metaclass=_Factory):
 
     def get_reward(self) -> float | None:
         """None for a lost episode that gets no `fault_reward`. TRL then leaves it out."""
-        if self._env and self._chat.is_scored_at_the_end:
-            try:
-                reward: float | None = self._env.call("get_reward")
-                return reward
-            except EnvShardError as error:
-                self._fail(error)
+        reward = self._own_reward()
         if self._failure:  # Raised here, because TRL shows a tool's errors to the model.
             raise self._failure
-        if self.lost:
-            return None if self.lost_cause == "shard" else self._setup.rules.fault_reward
-        return None if self._info.library == "tools" else self.total_reward
+        if self.lost_cause in (None, "shard"):
+            return reward
+        return self._setup.rules.reward_for_a_fault(self._returns_not_to_beat())
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -92,6 +110,36 @@ class ShardEnvironment(metaclass=_Factory):
             raise AttributeError(f"the env's {name!r} cannot be read, since {why}")
         return self._env.get_wrapper_attr(name)
 
+    def _join_batch(self) -> _Batch | None:
+        """`AsyncGRPOTrainer` has no batches. Its resets, unlike the other's, run on threads."""
+        if threading.get_ident() != self._maker:
+            return None
+        if self in self._latest[0].members:
+            self._latest[0] = _Batch(self._latest[0].number + 1)
+        self._latest[0].members.add(self)
+        return self._latest[0]
+
+    def _own_reward(self) -> float | None:
+        if not self._scored:
+            reward = None if self._info.library == "tools" else self.total_reward
+            if self._env and self._chat.is_scored_at_the_end:
+                try:
+                    reward = self._env.call("get_reward")
+                except EnvShardError as error:
+                    self._fail(error)
+            self._scored = [None if self.lost or self._failure else reward]
+            note_return(self._info.id, self._scored[0] or 0.0)
+        return self._scored[0]
+
+    def _returns_not_to_beat(self) -> Iterator[float]:
+        """TRL asks for a reward only when its whole batch has been played."""
+        yield self.total_reward
+        if self._batch is None:
+            yield lowest_return(self._info.id)
+        else:
+            members = (each for each in [*self._batch.members] if each._batch is self._batch)
+            yield from (each._own_reward() or 0.0 for each in members)
+
     async def _use(self, action: Callable[[], Any]) -> Any:
         async with self._turn:  # TRL runs the tool calls of one message concurrently.
             return await asyncio.get_running_loop().run_in_executor(_threads, self._step, action)
@@ -99,6 +147,7 @@ class ShardEnvironment(metaclass=_Factory):
     def _step(self, action: Callable[[], Any]) -> Any:
         if self._env is None or self._is_over:
             return "" if self.lost or self._failure else "The episode is over."
+        self._scored = []
         try:
             observation, reward, terminated, truncated, info = self._env.step(action())
         except InvalidAction as error:
@@ -132,8 +181,8 @@ def environment_factory(
     *,
     kwargs: dict[str, Any] | None = None,
     target: str | None = None,
-    fault_reward: float | None = None,
-    seeds: Seeds = "row",
+    fault_reward: FaultReward = "lowest",
+    seeds: Seeds = "group",
 ) -> type[ShardEnvironment]:
     """A class with the tools of the pool's env, or with the one tool `act` if it has none.
 
@@ -163,7 +212,7 @@ def log_losses(
 def _make_class(setup: _Setup) -> type[ShardEnvironment]:
     info = setup.pool.env_info
     tools = [_tool(each["function"], info) for each in info.tools] or [_act(info)]
-    members = {tool.__name__: tool for tool in tools} | {"_setup": setup}
+    members = {tool.__name__: tool for tool in tools} | {"_setup": setup, "_latest": [_Batch()]}
     made: Any = _Factory("ShardEnvironment", (ShardEnvironment,), members)
     return made  # type: ignore[no-any-return]
 

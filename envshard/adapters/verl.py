@@ -11,7 +11,7 @@ from verl.experimental.agent_loop.agent_loop import AgentLoopBase, AgentLoopOutp
 from envshard import EpisodeLost, InvalidAction, aio
 from envshard.adapters import hydra
 from envshard.adapters.chat import Chat, Message
-from envshard.adapters.rules import Rules, Seeds, count_losses, target_or_default
+from envshard.adapters.rules import FaultReward, Rules, Seeds, count_losses, target_or_default
 from envshard.adapters.verl_tokens import Rollout
 from envshard.errors import Cause, EpisodeError
 
@@ -36,8 +36,8 @@ class ShardAgentLoop(AgentLoopBase):  # type: ignore[misc,unused-ignore]
         max_turns: int | None = None,
         attempts: int = 3,
         timeout: float = 60,
-        fault_reward: float | None = None,
-        seeds: Seeds = "row",
+        fault_reward: FaultReward = "lowest",
+        seeds: Seeds = "group",
         **kwargs: Any,
     ) -> None:
         super().__init__(*args, **kwargs)
@@ -52,7 +52,7 @@ class ShardAgentLoop(AgentLoopBase):  # type: ignore[misc,unused-ignore]
         pool, losses = await _pool_for(self._target, self._timeout), list[Cause | None]()
         row = _row_of(kwargs)
         while True:
-            chat = Chat(pool.env_info, row, self._rules, _own_columns(row))
+            chat = Chat(pool.env_info, row, self._rules, _own_columns(row), kwargs.get("uid"))
             rollout = Rollout(self, sampling_params)
             opening = pool.episode(seed=chat.seed, options=chat.options, kwargs=self._env_kwargs)
             try:
@@ -81,6 +81,7 @@ class ShardAgentLoop(AgentLoopBase):  # type: ignore[misc,unused-ignore]
         except EpisodeError as error:
             chat.score_fault(error)
             return error.cause
+        chat.finish()
         return None
 
 

@@ -75,6 +75,11 @@ def page(colour):
     return [{"type": "image", "image": picture}, {"type": "text", "text": f"A {colour} page."}]
 
 
+class Costly(Shell):
+    def get_reward(self):
+        return -float(self.commands)
+
+
 class Browser:
     def reset(self, **row):
         return page("red")

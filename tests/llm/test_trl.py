@@ -7,8 +7,7 @@ import re
 import subprocess
 import sys
 import typing
-from concurrent.futures import ProcessPoolExecutor
-from unittest.mock import patch
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 import pytest
 import tiny_model
@@ -23,7 +22,6 @@ from trl import GRPOConfig, GRPOTrainer
 import envshard
 from envpod.worker.envs.libraries import tool_schemas
 from envshard.adapters import trl_tools
-from envshard.adapters.rules import _first_seeds
 from envshard.adapters.trl import environment_factory, log_losses
 from envshard.formats import values
 from examples.doors import Doors
@@ -45,7 +43,7 @@ def model():
 def train(model, tmp_path):
     """Returns each rollout's reward and messages, over two steps."""
 
-    def run(factory, steps=2, rows=True, **columns):
+    def run(factory, steps=2, rows=True, seeded=True, **columns):
         seen = []
 
         def record(completions, environments, **_):
@@ -67,6 +65,7 @@ def train(model, tmp_path):
             bf16=False,
         )
         data = [{"prompt": PROMPT, "seed": seed, **columns} for seed in range(8)]
+        data = data if seeded else [{"prompt": PROMPT}] * 8
         network, tokenizer = copy.deepcopy(model)
         dataset = Dataset.from_list(data) if rows else None
         trainer = GRPOTrainer(
@@ -114,12 +113,43 @@ def test_lost_rollouts_are_left_out_and_no_message_mentions_them(train, tmp_path
     assert "" in said and said <= {"", "Gold.", "Nothing."}
 
 
-def test_with_no_dataset_it_says_how_to_add_seeds(train):
+@pytest.mark.parametrize("rows", [True, False])
+def test_one_repeated_prompt_gets_a_new_start_for_each_batch_and_a_group_shares_it(train, rows):
+    starts = []
+    with envshard.local("tests.llm.games:Counting", shards=1) as pool:
+
+        class Watched(environment_factory(pool)):
+            def reset(self, **row):
+                starts.append(super().reset(**row))
+                return starts[-1]
+
+        train(Watched, steps=3, rows=rows, seeded=False)
+    batches = [{*starts[at : at + ROLLOUTS]} for at in range(0, len(starts), ROLLOUTS)]
+    assert [*map(len, batches)] == [1] * 3 and len({*starts}) == 3
+
+
+def test_resets_on_other_threads_have_no_batch_and_draw_their_own_starts():
+    with envshard.local("tests.llm.games:Counting", shards=1) as pool, ThreadPoolExecutor(1) as one:
+        envs = [make() for make in [environment_factory(pool)] * 20]
+        assert len({one.submit(env.reset, prompt=PROMPT).result() for env in envs}) > 10
+
+
+def test_a_hang_never_outscores_a_wrong_answer_with_negative_rewards():
+    with envshard.local("tests.llm.games:Costly", shards=1, step_timeout=1) as pool:
+        envs = [make() for make in [environment_factory(pool)] * 3]
+        for env, commands in zip(envs, (["loop"], ["ls"], ["ls", "ls"]), strict=True):
+            env.reset(prompt=PROMPT)
+            for command in commands:
+                asyncio.run(env.bash(command=command))
+        assert [env.get_reward() for env in envs] == [-2, -1, -2]
+
+
+def test_with_seeds_by_row_and_no_dataset_it_says_how_to_add_seeds(train):
     with (
         envshard.local(HAZARDOUS, shards=1) as pool,
         pytest.raises(ValueError, match="`seed` column"),
     ):
-        train(environment_factory(pool), rows=False)
+        train(environment_factory(pool, seeds="row"), rows=False)
 
 
 def test_the_model_is_shown_the_same_tools_as_in_process():
@@ -198,20 +228,16 @@ def test_a_tools_schema_is_the_local_classes_whatever_its_hints(first, second, r
     assert get_json_schema(remote.__get__(Place())) == get_json_schema(method)
 
 
-def test_32_rows_of_a_dataset_are_32_problems_and_alike_rows_get_a_warning():
+def test_32_rows_of_a_dataset_are_32_problems_and_seeds_may_be_fresh_or_by_row():
     rows = Dataset.from_list([{"prompt": PROMPT, "topic": str(each)} for each in range(32)])
     with envshard.local("reasoning_gym:leg_counting", shards=1) as pool:
         one, other = (environment_factory(pool)() for _ in range(2))
         questions = [one.reset(**row) for row in rows]
         assert len({*questions}) == 32 and [other.reset(**row) for row in rows] == questions
     with envshard.local("tests.llm.games:Counting", shards=1) as pool:
-        fresh, alike = environment_factory(pool, seeds="fresh")(), environment_factory(pool)()
+        fresh, alike = (environment_factory(pool, seeds=each)() for each in ("fresh", "row"))
         assert len({fresh.reset(prompt=PROMPT) for _ in range(20)}) > 10
-        with (
-            pytest.warns(RuntimeWarning, match='seeds="fresh"'),
-            patch.dict(_first_seeds, clear=True),
-        ):
-            assert len({alike.reset(prompt=PROMPT) for _ in range(130)}) == 1
+        assert len({alike.reset(prompt=PROMPT) for _ in range(20)}) == 1
 
 
 def test_a_hang_gets_the_fault_reward_and_a_killed_shard_none(shards, monkeypatch):

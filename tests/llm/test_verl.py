@@ -70,11 +70,10 @@ def test_the_response_length_holds_and_only_what_is_kept_acts(tokenizer, shard, 
     assert (output.reward_score, output.response_mask[-1]) == (reward, 1)
 
 
-def test_a_group_shares_its_start_and_another_row_has_another(tokenizer, shard):
+def test_a_group_shares_its_start_and_another_group_of_that_row_has_another(tokenizer, shard):
     group = [ROW | {"priority": member, "uid": "a"} for member in range(4)]
-    *members, other, seeded = play(
-        tokenizer, shard.url, [*group, ROW | {"index": 4}, ROW | {"seed": 77}], max_turns=1
-    )
+    rows = [*group, ROW | {"uid": "b"}, ROW | {"seed": 77}]
+    *members, other, seeded = play(tokenizer, shard.url, rows, max_turns=1)
     assert len({tuple(each.prompt_ids) for each in members}) == 1
     assert other.prompt_ids != members[0].prompt_ids
     assert "from 77." in tokenizer.decode(seeded.prompt_ids) and seeded.reward_score == 1
@@ -126,7 +125,8 @@ def test_32_rows_of_its_dataset_are_32_questions(tokenizer, shards, tmp_path, co
     rows = from_its_dataset(
         [{"prompt": prompt, column: each} for each in cells], tokenizer, tmp_path
     )
-    group = [rows[0] | {"uid": "a", "priority": member} for member in range(3)]
+    rows = [row | {"uid": "a"} for row in rows]
+    group = [rows[0] | {"priority": member} for member in range(3)]
     outputs = play(tokenizer, shard.url, rows + group, lambda _: "4")
     questions = [tuple(each.prompt_ids) for each in outputs]
     assert len({*questions}) == 32 and questions[32:] == questions[:1] * 3
@@ -152,6 +152,13 @@ def test_a_hang_gets_the_fault_reward_and_a_killed_shard_is_played_again(tokeniz
         "envshard_lost_timeout",
         "envshard_lost_shard",
     ]
+
+
+def test_a_hang_gets_the_lowest_return_so_far(tokenizer, shards):
+    shard = shards.start("tests.llm.games:Costly", "--step-timeout", 1)
+    moves = iter([bash("ls"), bash("ls"), "Done.", bash("loop")])
+    outputs = [play(tokenizer, shard.url, [ROW], lambda _: next(moves))[0] for _ in range(2)]
+    assert [each.reward_score for each in outputs] == [-2, -2]
 
 
 def test_staleness_and_routing_are_those_of_the_last_turn(tokenizer, shard):
