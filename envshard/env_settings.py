@@ -145,6 +145,11 @@ class EnvSettings(msgspec.Struct, frozen=True, kw_only=True):
         return cls(**given)
 
     @property
+    def hands_over(self) -> bool:
+        """Whether an env that moves takes what it owns along, since it must never be copied."""
+        return self.snapshots != "never" and not self.replayable
+
+    @property
     def is_isolated(self) -> bool:
         return self.isolation == "process"
 

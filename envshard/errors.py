@@ -1,5 +1,6 @@
 """Everything that a pool raises, apart from ValueError and TypeError for a wrong argument."""
 
+import re
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple, get_args
 
@@ -7,6 +8,15 @@ import gymnasium
 
 Cause = Literal["timeout", "crash", "memory", "shard"]
 """Why an episode was lost. All but the last are its own doing."""
+
+
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029]")
+
+
+def as_text(message: str, one_line: bool = False) -> str:
+    """An env's message may quote a model. It must not drive a terminal, or forge a log's line."""
+    text = _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], message)
+    return text.replace("\n", "\\n") if one_line else text
 
 
 class EnvShardError(Exception):
@@ -28,6 +38,7 @@ class EpisodeError(EnvShardError):
         cause: Cause | None = None,
         episode_id: str | None = None,
     ) -> None:
+        message = as_text(message)
         super().__init__(f"{message} [episode {episode_id}]" if episode_id else message)
         self.episode_id = episode_id
         self.cause = cause
@@ -45,7 +56,7 @@ class EnvError(EpisodeError):
         super().__init__(message, **evidence)
         self.remote_traceback = remote_traceback
         if remote_traceback:
-            self.add_note(f"On the shard:\n{remote_traceback.rstrip()}")
+            self.add_note(f"On the shard:\n{as_text(remote_traceback.rstrip())}")
 
 
 class WrongSetting(EnvError):
@@ -82,7 +93,7 @@ class EpisodeLost(EpisodeError):
     cause: Cause
 
     def __init__(self, message: str, *, cause: Cause = "shard", **evidence: Any) -> None:
-        super().__init__(message, cause=cause, **evidence)
+        super().__init__(as_text(message, one_line=True), cause=cause, **evidence)
 
 
 class NotSaved(EpisodeLost):

@@ -19,6 +19,7 @@ from envpod.supervisor.handoff import websocket_protocol
 from envpod.supervisor.probes import probe_routes
 from envpod.supervisor.supervisor import Supervisor
 from envpod.tls import Certificate
+from envshard.protocol import HTTP_NAME
 from envshard.targets.source import http_url
 
 
@@ -46,7 +47,7 @@ async def run_shard(
     # and needs no TLS, so with a certificate it has a listener of its own.
     inner = socket.create_server(("127.0.0.1", 0)) if certificate else listener
     url, token = http_url(*inner.getsockname()[:2]), tokens[0] if tokens else None
-    episodes = Episodes(url, token, settings.idle, "HTTP clients")
+    episodes = Episodes(url, token, settings.idle, HTTP_NAME)
     others = Siblings([each for each in siblings if each != url], token)
     json_routes = _json_routes(episodes, others)
     async with AsyncExitStack() as stack:

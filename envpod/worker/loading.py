@@ -11,7 +11,14 @@ from envpod import logs
 from envpod.settings import Settings
 from envpod.worker.calls.served import Served
 from envpod.worker.envs.factories import Maker
-from envpod.worker.patches import global_random, output, owned_resources, rebinding
+from envpod.worker.patches import (
+    global_random,
+    imports,
+    output,
+    owned_resources,
+    rebinding,
+    torch_random,
+)
 from envpod.worker.patches.sandboxes import ShardSite
 from envpod.worker.snapshots import pickling
 from envpod.worker.snapshots.reducers import atari
@@ -30,8 +37,13 @@ def load(settings: Settings, given: Given | None = None) -> tuple[Maker, Served]
     output.install(settings.name)
     trainer_state.restore_variables()
     global_random.install()
+    imports.install()
+    imports.after_import("torch", torch_random.swaps.watch)
     if settings.snapshots != "never" or settings.is_isolated:
         owned_resources.install()
+    # The folders of an env that is handed over to another shard must outlive this worker.
+    if settings.folder and not settings.is_isolated and not settings.hands_over:
+        owned_resources.keep_scratch_folders_in(settings.folder)
     if settings.snapshots != "never":
         atari.remember_calls()
     if given:
@@ -51,7 +63,7 @@ def load(settings: Settings, given: Given | None = None) -> tuple[Maker, Served]
         shard_site.prove()
     maker = Maker(env, kwargs, settings.vectorized, shared)
     own_code.note_factory(maker.module, digest)
-    return maker, Served(settings, own_code)
+    return maker, Served(settings, own_code, maker.factory)
 
 
 def _as_it_travels(value: Any) -> Any:

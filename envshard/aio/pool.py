@@ -94,7 +94,7 @@ class Pool(Closes):
         reset, encoded = requests.reset(seed, options, drawn), core.encode_kwargs(kwargs)
         core.check_not_vectorized()
         if count > 1:
-            core.check_group_fits(count)
+            core.check_fits(count, "group")
         indices = [next(session.indices) for _ in range(count)]
         slots = core.open(session.owner, dict.fromkeys(indices, encoded), core.wait_timeout)
         episodes = [Episode(session, slot, seed, self) for slot in slots]

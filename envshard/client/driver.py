@@ -73,6 +73,8 @@ class Driver:
         self._reported_keys: set[str] = set()
         self._recorder = options.record and Recorder(options.record, core, options.client_name())
 
+        core.fleet.is_local = source.is_local
+
         def on_listed(endpoints: list[Endpoint]) -> None:
             core.fleet.may_grow = source.is_autoscaled
             self.post(partial(core.fleet.discovered, endpoints, source.gone))
@@ -183,6 +185,7 @@ class Driver:
         if self.closed or not self.is_ours:
             return
         self.closed = True
+        self.core.origins.close()
         for stream in self._streams.values():
             stream.send_control(websocket.CLOSE, websocket.NORMAL_CLOSURE)
         deadline = monotonic() + _GOODBYE_SECONDS

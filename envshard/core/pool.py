@@ -11,8 +11,9 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, Literal
 
+import msgspec
 from gymnasium.vector import AutoresetMode
 
 from envshard.core.history.blobs import Shelf, Store
@@ -26,6 +27,7 @@ from envshard.core.replies import Replies
 from envshard.core.shards.link import Link, Phase
 from envshard.core.shards.versions import Versions
 from envshard.core.slots import outcomes, routing, shortage
+from envshard.core.slots.origins import Origins
 from envshard.core.slots.placement import Placement
 from envshard.core.slots.slots import Slots
 from envshard.core.slots.state import Claim, Kind, Slot
@@ -76,6 +78,7 @@ class Core:
         self.needs_a_shard = False  # Something waits, and no shard is usable.
         self._clock, self._wall_clock = clock, wall_clock
         self._placement = Placement(rng or random.Random())
+        self.origins = Origins()
         self._versions = Versions(accepts_new_code)
         self.flights = Flights(self)
         self.slots = Slots(self._placement, self.flights, clock, wait_timeout)
@@ -115,6 +118,8 @@ class Core:
     ) -> list[Slot]:
         """Claim one slot for each index, all or none. They may be asked something at once."""
         leader = self._next_number if owner.kind is Kind.EPISODE and len(kwargs) > 1 else None
+        if owner.kind is not Kind.EPISODE:  # That takes longer than a cheap episode.
+            self.origins.read_generators()
         slots = [
             self._add(Slot(owner, index, each, width), Journal(_KEEP[owner.kind]), leader)
             for (index, each), width in zip(
@@ -131,7 +136,9 @@ class Core:
             raise EpisodeLost(f"{parent} cannot be forked: {why}", **outcomes.evidence(parent))
         if parent.loss:
             raise parent.loss
-        slot = self._add(Slot(parent.owner, index, parent.kwargs), Journal(Keep.NONE))
+        slot = self._add(
+            Slot(parent.owner, index, parent.kwargs, origin=parent.origin), Journal(Keep.NONE)
+        )
         self.copy(parent, slot, answers, seen)
         return slot
 
@@ -171,13 +178,19 @@ class Core:
         for at, each in enumerate(checkpoint.slots):
             journal = Journal(_KEEP[owner.kind])
             saving.fill(journal, each, owner.log.position, self.env.snapshots, roots)
-            slots.append(self._add(Slot(owner, first + at, each.kwargs, each.width), journal))
+            slots.append(
+                self._add(
+                    Slot(owner, first + at, each.kwargs, each.width, origin=each.origin), journal
+                )
+            )
             if owner.capture:
                 saving.note_copy(slots[-1], saving.last_seen(checkpoint, at))
         self.slots.claim(Claim(slots, self._clock(), timeout), Reason.RESTORE)
         return slots
 
     def ask(self, slot: Slot, item: Call | m.Describe, answers: Answers) -> None:
+        if isinstance(item, Call) and item.name in self._calls_of_an_episode:
+            item = msgspec.structs.replace(item, is_of_episode=True)
         asked = item if isinstance(item, m.Describe) else m.Invoke(0, 0, False, item)
         self.slots.ask(slot, Request(asked, answers))
 
@@ -232,17 +245,24 @@ class Core:
         links = self.fleet.links.values()
         return sum(link.listed and not (link.rejection or link.draining) for link in links)
 
-    def check_group_fits(self, count: int) -> None:
-        """Shards that are restarting count as being as large as the others."""
+    def check_fits(self, count: int, what: Literal["group", "vector"]) -> None:
+        """Shards that are restarting count as being as large as the others. A vector waits for
+        more of them, if more can come."""
+        is_local = self.fleet.is_local
         links = [link for link in self.fleet.links.values() if not link.rejection]
         assert self.fleet.welcome is not None
         usual = self.fleet.welcome.slots_per_client
         capacity = sum(link.share or usual for link in links)
-        if links and count > capacity and not self.fleet.may_grow:
+        if (
+            links
+            and count > capacity
+            and (is_local or (what == "group" and not self.fleet.may_grow))
+        ):
             is_capped = any(link.share < link.capacity for link in links)
+            advice = f"raise spec.shards or spec.slotsPer{'Client' if is_capped else 'Shard'}"
             raise CapacityError(
-                f"a group of {count} cannot fit the pool's {capacity} slots on {len(links)} "
-                f"shards; raise spec.shards or spec.slotsPer{'Client' if is_capped else 'Shard'}"
+                f"a {what} of {count} cannot fit the pool's {capacity} slots on {len(links)} "
+                f"shards; {shortage.LOCAL_ADVICE if is_local else advice}"
             )
 
     # What the data plane leaves to the control plane.
@@ -283,6 +303,7 @@ class Core:
 
     def _add(self, slot: Slot, journal: Journal, leader: int | None = None) -> Slot:
         number, self._next_number = self._next_number, self._next_number + slot.width
+        slot.origin = slot.origin or self.origins.of(number if leader is None else leader)
         slot.name = "" if slot.owner.kind is Kind.SHARE else f"{self.id}-{number}"
         if capture := slot.owner.capture:
             capture.keeps_large = capture.is_native or self._keeps_large_arrays
@@ -314,6 +335,13 @@ class Core:
         """A replay seldom gives back what a tool returned, or an env that needs snapshots."""
         env = self.env
         return not env.replayable or env.snapshots != "never" or bool(self.env_info().tools)
+
+    @cached_property
+    def _calls_of_an_episode(self) -> set[str]:
+        """They are a tool class's steps."""
+        info = self.env_info()
+        names = {"get_reward", *(tool["function"]["name"] for tool in info.tools)}
+        return names if info.library == "tools" else set()
 
     def _receive_other(self, link: Link, reply: m.Reply) -> None:
         if isinstance(reply, m.Load):
@@ -357,6 +385,6 @@ class Core:
     def _shortage(self, claim: Claim, now: float) -> EnvShardError:
         usable, waited = self.slots.usable, now - claim.since
         if usable:
-            return shortage.explain(claim.width, usable, waited)
+            return shortage.explain(claim.width, usable, waited, self.fleet.is_local)
         why = self.fleet.troubles()
         return Unavailable(f"no shard for {claim.slots[0]} after {waited:.0f} s: {why}")

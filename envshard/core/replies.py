@@ -1,6 +1,7 @@
 """Takes in what shards say of slots, other than plain results."""
 
 from msgspec.structs import replace
+from xxhash import xxh3_64_intdigest
 
 from envshard.core.history.blobs import Store
 from envshard.core.history.journal import Taken
@@ -126,4 +127,6 @@ def _entry_for(item: object, reply: m.Returned | m.Failed) -> Call | None:
         return failed_move(item.encoded(), item.then_reset)
     if not isinstance(item, m.Invoke) or item.call.read_only:
         return None
+    if isinstance(reply, m.Returned) and item.call.is_of_episode:
+        return replace(item.call, result=xxh3_64_intdigest(reply.value))
     return replace(item.call, raised=isinstance(reply, m.Failed) and reply.kind != "value")

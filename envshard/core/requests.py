@@ -31,7 +31,9 @@ def call(
     if not isinstance(name, str):
         raise TypeError(f"an attribute's name must be text, not {name!r}")
     arguments = values.encode_checked("a call", (args, kwargs))
-    reads = name in read_only or name == CONTAINS
+    # A goal env's are functions of their arguments. One that takes none works on the env itself.
+    is_other = name.startswith("compute_") and not (args or kwargs) and (*read_only,) == READ_ONLY
+    reads = (name in read_only and not is_other) or name == CONTAINS
     return Call(name=values.printable(name), arguments=arguments, read_only=reads)
 
 

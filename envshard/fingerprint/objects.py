@@ -4,6 +4,7 @@ It is the same in every run of a script, also after an edit elsewhere in that sc
 not, since it holds line numbers, ids and the order of sets.
 """
 
+import ctypes
 import dis
 import random
 import sys
@@ -104,7 +105,8 @@ class _Digest:
         if isinstance(value, _GENERATORS) or kind.__module__.startswith("multiprocessing"):
             return []  # Their state is the run's, and not the code's.
         if kind.__module__ == "torch.storage":  # Its pickle holds its address.
-            return [bytes(value.untyped().tolist())]
+            storage = value.untyped().cpu()
+            return [ctypes.string_at(storage.data_ptr(), storage.nbytes())]
         return _reduced(value)
 
     def _apart(self, value: Any) -> str:

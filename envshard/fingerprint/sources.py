@@ -1,5 +1,6 @@
 """Finds and hashes the files of an env's code."""
 
+import importlib.util
 import os
 import site
 import sys
@@ -59,6 +60,48 @@ def read(path: Path) -> bytes:
     return _frozen[path] if path in _frozen else path.read_bytes()
 
 
+def freeze(contents: dict[Path, bytes]) -> None:
+    """From now on, `read` gives these."""
+    _frozen.update(contents)
+
+
+def frozen_if_edited(path: Path) -> bytes | None:
+    if path not in _frozen:
+        return None
+    with suppress(OSError):
+        if path.read_bytes() == _frozen[path]:
+            return None
+    return _frozen[path]
+
+
+def read_own(modules: Iterable[str]) -> dict[Path, bytes]:
+    """The source of those modules that are not installed, and of the rest of their packages."""
+    files = not_installed(modules)
+    packages = {name.partition(".")[0] for name in files}
+    paths = [path for package in packages for path, _ in files_of(package)]
+    return read_all([*paths, *map(Path, files.values())])
+
+
+def read_all(paths: Iterable[Path]) -> dict[Path, bytes]:
+    contents = {}
+    for path in paths:
+        with suppress(OSError):
+            if path.suffix == ".py":
+                contents[path] = path.read_bytes()
+    return contents
+
+
+def files_to_import(package: str) -> list[Path]:
+    """Of a package that this process has not imported, unless it is installed."""
+    spec = importlib.util.find_spec(package) if package.isidentifier() else None
+    places = [*(spec.submodule_search_locations or [spec.origin or ""])] if spec else []
+    if not places or not os.path.exists(places[0]) or places[0].startswith(_installed_folders()):
+        return []
+    if os.path.isfile(places[0]):  # It is likely to import the modules beside it.
+        return [*Path(places[0]).parent.glob("*.py")]
+    return [path for folder in places for path in _sources(folder)]
+
+
 def _sources(folder: str) -> list[Path]:
     found: list[Path] = []
     for parent, folders, names in os.walk(folder):
@@ -69,12 +112,7 @@ def _sources(folder: str) -> list[Path]:
 
 def freeze_files() -> None:
     """Forks of this process run the code that it has loaded, whatever becomes of the files."""
-    files = not_installed([*sys.modules])
-    packages = {name.partition(".")[0] for name in files}
-    paths = [path for package in packages for path, _ in files_of(package)]
-    for path in (*paths, *map(Path, files.values())):
-        with suppress(OSError):
-            _frozen[path] = path.read_bytes()
+    freeze(read_own([*sys.modules]))
 
 
 def not_installed(modules: Iterable[str]) -> dict[str, str]:

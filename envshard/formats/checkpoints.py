@@ -11,7 +11,7 @@ import msgspec
 
 from envshard.errors import ProtocolError
 from envshard.formats import MALFORMED, RELEASE, Count, columns, values
-from envshard.formats.entries import Actions, Call, Reset
+from envshard.formats.entries import Actions, Call, Origin, Reset
 
 FORMAT = 1
 
@@ -42,6 +42,7 @@ class SavedSlot(msgspec.Struct):
     marks: Annotated[list[Mark], msgspec.Meta(max_length=2)]
     is_periodic: bool | None = None  # Whether its snapshots are. Release 0.3.0 does not say.
     lacks_episodes: bool = True  # Whether any came before `runs`.
+    origin: Origin | None = None
 
 
 class Row(msgspec.Struct):
@@ -62,6 +63,7 @@ class Vector(msgspec.Struct, tag="vector"):
     rows: list[Row]
     read_only: list[str] | None = None
     copy: bool = True
+    observation_mode: Literal["same", "different"] = "same"
 
 
 class Env(msgspec.Struct, tag="env"):

@@ -6,11 +6,15 @@ type `bytes` hold encoded values.
 
 import msgspec
 
-from envshard.formats import values
+from envshard.formats import Count, values
 from envshard.formats.columns import Column
 
 FAILED_MOVE = "envshard.failed_move"
 """The name of the call that stands in a journal for a step or a reset that raised."""
+
+
+Origin = tuple[Count, Count, Count]
+"""A slot's first seeds, for `random`, NumPy and torch. With them, its instances are made alike."""
 
 
 class Entry(msgspec.Struct, array_like=True, gc=False, tag=str.lower):
@@ -37,6 +41,8 @@ class Call(_Padded, kw_only=True):
     arguments: bytes
     read_only: bool = False
     raised: bool = False  # It may raise again in a replay.
+    is_of_episode: bool = False  # A tool's or `get_reward`. It is never run after its episode.
+    result: int | None = None  # The hash of what such a call returned, as it must in a replay.
 
 
 class Actions(Entry):

@@ -66,6 +66,7 @@ class LocalSource(Source):
     ) -> None:
         require_unix("a local shard")
         super().__init__(name, token)
+        self.is_local = True
         inherited = {k: v for k, v in os.environ.items() if not k.startswith("ENVSHARD_")}
         inherited[compiled.VARIABLE] = os.environ.get(compiled.VARIABLE, "")
         self._environ = {**_ONE_THREAD, **inherited, **variables, "ENVSHARD_TOKEN": token or ""}

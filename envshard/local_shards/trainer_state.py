@@ -14,12 +14,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from multiprocessing.context import set_spawning_popen
 from multiprocessing.reduction import ForkingPickler
+from pathlib import Path
 from typing import Any, ClassVar
 
 import cloudpickle
 import numpy as np
 
-from envshard.fingerprint import objects
+from envshard.fingerprint import objects, sources
 
 _OWN_PATH = "ENVSHARD_TRAINER_PYTHONPATH"
 _OUR_LOGGERS = "envshard", "envpod"
@@ -44,7 +45,7 @@ class Sent:
             finally:
                 set_spawning_popen(None)
         key = bytes(multiprocessing.current_process().authkey)
-        process = sys.argv, os.getcwd(), key, _log_levels()
+        process = sys.argv, os.getcwd(), key, _log_levels(), _own_sources(env)
         self.data = pickle.dumps(
             (process, registries, file.getvalue(), objects.of_given(env, kwargs))
         )
@@ -113,7 +114,8 @@ def restore_variables() -> None:
 
 def adopt(data: bytes) -> tuple[tuple[Any, dict[str, Any], str | None], list[Any]]:
     """In a worker. Returns the env, the kwargs and their digest, and the shared objects in them."""
-    (sys.argv, folder, key, levels), registries, sent, hashed = pickle.loads(data)
+    (sys.argv, folder, key, levels, files), registries, sent, hashed = pickle.loads(data)
+    sources.freeze(files)
     multiprocessing.current_process().authkey = key
     for name, level in levels.items():
         logging.getLogger(name).setLevel(level)
@@ -132,6 +134,14 @@ def adopt(data: bytes) -> tuple[tuple[Any, dict[str, Any], str | None], list[Any
                 with suppress(Exception):
                     registry[key] = pickle.loads(spec)
     return (env, kwargs, hashed), shared
+
+
+def _own_sources(env: Any) -> dict[Path, bytes]:
+    """As they are now, since a worker that restarts must not run a later edit."""
+    found = sources.read_own([*sys.modules])
+    package = env.partition(":")[0].partition(".")[0] if isinstance(env, str) and ":" in env else ""
+    is_unloaded = package and package not in sys.modules
+    return found | sources.read_all(sources.files_to_import(package) if is_unloaded else ())
 
 
 def _dump_registries() -> dict[str, dict[str, bytes]]:

@@ -14,7 +14,7 @@ from envshard.errors import Cause as Cause
 from envshard.errors import ProtocolError
 from envshard.formats import MALFORMED, MAX_MESSAGE_BYTES, RELEASE, Count
 from envshard.formats.descriptions import ServedEnv
-from envshard.formats.entries import Call, Reset
+from envshard.formats.entries import Call, Origin, Reset
 from envshard.protocol import VERSION
 
 MAX_NAME_LENGTH = 200
@@ -48,6 +48,7 @@ class Open(Item):
     index: Count | None = None  # What the caller knows the slot by, to label the env's output.
     name: Annotated[str, msgspec.Meta(pattern=r"^[\w-]{0,64}\Z")] = ""  # See `episode_id`.
     begun: Count = 0
+    origin: Origin | None = None
 
 
 class Lost(Item):

@@ -14,16 +14,18 @@ from envshard.formats import checkpoints, foreign, is_served, spaces, values
 from envshard.sync.owned import OwnedSlots
 
 _ONLY = [0]
+_OWN = frozenset({"observation_space", "action_space", "metadata", "spec"})
 
 
 class RemoteEnv(gymnasium.Env[Any, Any]):
     """A `gymnasium.Env` that runs on a shard. Made by `Pool.env`."""
 
     def __init__(self, owned: OwnedSlots, needs_reset: bool = True) -> None:
+        self._assigned: set[str] = set()
         self._owned, self._flights = owned, owned.session.core.flights
         self._steps: StepInbox = owned.owner.inbox
         self.observation_space, self.action_space = owned.observation_space, owned.action_space
-        self.metadata, self.render_mode = owned.details["metadata"], owned.details["render_mode"]
+        vars(self).update({name: owned.details[name] for name in ("metadata", "render_mode")})
         self.spec = foreign.build_spec(spec) if (spec := owned.details.get("spec")) else None
         self._needs_reset = needs_reset
         self._is_waiting = False
@@ -83,6 +85,22 @@ class RemoteEnv(gymnasium.Env[Any, Any]):
 
     def set_wrapper_attr(self, name: str, value: Any, *, force: bool = True) -> bool:
         return bool(self.call("set_wrapper_attr", name, value, force=force))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """This is its own `unwrapped`, so `env.unwrapped.gravity = 5` comes here."""
+        if name[0] != "_" and name not in _OWN and not callable(getattr(type(self), name, None)):
+            if not self.set_wrapper_attr(name, value, force=False):
+                raise AttributeError(f"the remote env has no {name!r}; add it by set_wrapper_attr")
+            if not hasattr(type(self), name):
+                self._assigned.add(name)
+                return
+        object.__setattr__(self, name, value)
+
+    def __getattr__(self, name: str) -> Any:
+        """Only for what has been assigned, since libraries probe an env for many names."""
+        if name[0] != "_" and name in self._assigned:
+            return self.call("get_wrapper_attr", name)
+        raise AttributeError(f"a RemoteEnv has no {name!r}; read the env's by get_wrapper_attr")
 
     def close(self) -> None:
         self._owned.close()

@@ -2,9 +2,11 @@
 
 import weakref
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 from gymnasium.spaces import Space
+from gymnasium.spaces.utils import is_space_dtype_shape_equiv
 
 from envshard.client.steps import check
 from envshard.core.slots.state import Slot
@@ -23,6 +25,7 @@ class OwnedSlots:
         owner: Owner,
         open_slots: Callable[[], list[Slot]],
         pool: Any,
+        observations_differ: bool = False,
     ) -> None:
         self.pool = pool  # A pool closes when it is dropped, which it must not while in use.
         self.session, self.owner = session, owner
@@ -36,19 +39,18 @@ class OwnedSlots:
                     core.ask(slot, m.Describe(0, 0, False), answers)
                 session.wait(lambda: len(answers) == len(owner.slots) or _any_failed(answers))
             described = [check(answers[index]) for index in sorted(answers)]
+            kinds = {each.spaces for each in described}
+            built = {each: [*map(spaces.build, values.decode(each))] for each in kinds}
             for index, each in enumerate(described):
-                if each.spaces != described[0].spaces:
-                    raise ValueError(f"env {index} has other spaces than env 0; check its kwargs")
+                if each.spaces != (first := described[0].spaces):
+                    _check_alike(index, built[each.spaces], built[first], observations_differ)
             session.driver.show_warnings()
         except BaseException:
             self.close(wait=False)
             raise
         self.details: dict[str, Any] = values.decode(described[0].details)
-        self.observation_space: Space[Any]
-        self.action_space: Space[Any]
-        self.observation_space, self.action_space = map(
-            spaces.build, values.decode(described[0].spaces)
-        )
+        self.observation_spaces: list[Space[Any]] = [built[each.spaces][0] for each in described]
+        self.observation_space, self.action_space = built[described[0].spaces]
 
     def check_open(self) -> None:
         if not self.owner.slots:
@@ -104,6 +106,15 @@ class OwnedSlots:
                 if instances and wait:
                     session.wait(lambda: not any(h.number in h.link.closing for h in instances))
         self.owner.slots.clear()
+
+
+def _check_alike(index: int, own: list[Any], first: list[Any], observations_differ: bool) -> None:
+    fits = False
+    with suppress(NotImplementedError, TypeError):  # For a space that Gymnasium cannot compare.
+        fits = own[1] == first[1] and is_space_dtype_shape_equiv(own[0], first[0])
+    if not (fits and observations_differ):
+        hint = ', or pass observation_mode="different"' if fits else ""
+        raise ValueError(f"env {index} has other spaces than env 0; check its kwargs{hint}")
 
 
 def _any_failed(answers: Answers) -> bool:

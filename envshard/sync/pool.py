@@ -50,6 +50,7 @@ class Pool:
         merge_infos: bool = True,
         read_only: Sequence[str] | None = None,
         copy: bool = True,
+        observation_mode: Literal["same", "different"] = "same",
     ) -> RemoteVectorEnv:
         """Exactly `n` fresh envs, spread evenly over the shards.
 
@@ -59,6 +60,12 @@ class Pool:
         n, mode = requests.check_count("n", n), AutoresetMode(autoreset_mode)
         if on_lost not in ("truncate", "raise"):
             raise ValueError(f"on_lost must be 'truncate' or 'raise', not {on_lost!r}")
+        if observation_mode not in ("same", "different"):
+            raise ValueError(
+                f"observation_mode must be 'same' or 'different', not {observation_mode!r}"
+            )
+        with self._session:
+            core.check_fits(n, "vector")
         widths = [1] * n
         if core.env.native_mode:
             shares.check_arguments(core.env.native_mode, mode, kwargs, merge_infos)
@@ -66,7 +73,9 @@ class Pool:
                 widths = shares.widths(n, core.count_lasting_shards() or 1)
         each = arguments.per_env("kwargs", kwargs, len(widths))
         names = requests.check_names(read_only)
-        settings = checkpoints.Vector(mode.value, on_lost, merge_infos, [], names, bool(copy))
+        settings = checkpoints.Vector(
+            mode.value, on_lost, merge_infos, [], names, bool(copy), observation_mode
+        )
         return self._vector(len(widths), settings, self._opener(each, widths))
 
     def env(self, *, kwargs: dict[str, Any] | None = None, reuse: bool = False) -> RemoteEnv:
@@ -138,7 +147,13 @@ class Pool:
         kind = Kind.SHARE if core.env.native_mode else Kind.VECTOR
         owner = core.owner(kind, Results(count), mode, settings.on_lost == "truncate")
         saved_rows.restore(owner, settings.rows)
-        owned = OwnedSlots(self._session, owner, partial(opener, owner), self)
+        owned = OwnedSlots(
+            self._session,
+            owner,
+            partial(opener, owner),
+            self,
+            settings.observation_mode == "different",
+        )
         return (shares.SharedVectorEnv if kind is Kind.SHARE else RemoteVectorEnv)(owned, settings)
 
     def _env(self, opener: Opener, needs_reset: bool = True, kind: Kind = Kind.VECTOR) -> RemoteEnv:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 from gymnasium.vector import VectorEnv
-from gymnasium.vector.utils import batch_space
+from gymnasium.vector.utils import batch_differing_spaces, batch_space
 from msgspec.structs import replace
 
 from envshard.client.steps import returned
@@ -35,6 +35,8 @@ class RemoteVectorEnv(VectorEnv[Any, Any, Any]):
         self.single_observation_space = owned.observation_space
         self.single_action_space = owned.action_space
         self.observation_space = batch_space(owned.observation_space, self.num_envs)
+        if settings.observation_mode == "different" and owned.owner.kind is Kind.VECTOR:
+            self.observation_space = batch_differing_spaces(owned.observation_spaces)
         self.action_space = batch_space(owned.action_space, self.num_envs)
         self._splitter = batches.Splitter(self.action_space)
         space, count = owned.observation_space, self.num_envs

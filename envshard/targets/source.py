@@ -39,7 +39,7 @@ class Source:
         self.trust: Trust | None = None  # If set, shards are reached only with TLS.
         self.trouble: str | None = None  # Why the list may be wrong or empty.
         self.gone: EnvShardError | None = None  # Why no shard will be listed any more.
-        self.is_autoscaled = False
+        self.is_autoscaled = self.is_local = False
         self.shards_needed: Callable[[], int] = lambda: 0  # For whatever is waiting now.
         self._name = name
         # The incarnation that last answered at each: "" before any has, and None for a balancer.

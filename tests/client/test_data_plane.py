@@ -17,7 +17,8 @@ from tests.support.envs import any_env
 from tests.support.shards import ENVIRON, ROOT
 
 TRACED = '''
-import sys, gymnasium, envshard
+import sys, time, gymnasium, envshard
+from envpod.worker.protocol.capacity import TELLING_SECONDS
 
 def trace(into):
     def on_event(frame, event, _):
@@ -39,6 +40,9 @@ class Traced(gymnasium.Env):
 with envshard.local(Traced, shards=1) as pool:
     envs, passed = pool.vector(1), []
     envs.reset()
+    steady_at = time.monotonic() + TELLING_SECONDS  # Until then, its new load may be untold.
+    while time.monotonic() < steady_at:
+        envs.step([0])
     for actions in [envs.action_space.sample() for _ in range(50)]:
         passed.append(set())
         trace(passed[-1])

@@ -6,6 +6,8 @@ from functools import partial
 from time import monotonic
 from typing import Any
 
+from xxhash import xxh3_64_intdigest
+
 from envpod import vitals as v
 from envpod.worker.calls.stepper import Stepper
 from envpod.worker.envs import adapting
@@ -91,11 +93,17 @@ async def _replay(runner: Stepper, env: Env, request: m.Replay) -> m.SlotReply:
         elif entry.raised:
             await _fail_again(runner, env, entry)
         else:
-            method, changed = _find(runner, env, entry)
-            runner.count_call(env, entry.name, await resolved(method()))
-            runner.count += changed
+            await _call_again(runner, env, entry)
         count += 1
     return m.Replayed(0, 0, count, runner.checksum)
+
+
+async def _call_again(runner: Stepper, env: Env, call: Call) -> None:
+    method, changed = _find(runner, env, call)
+    runner.count_call(env, call.name, value := await resolved(method()))
+    runner.count += changed
+    if call.result is not None and call.result != xxh3_64_intdigest(values.encode(value)):
+        raise ProtocolError(f"its call of {call.name} gave another result")
 
 
 async def _fail_again(runner: Stepper, env: Env, call: Call) -> None:

@@ -34,12 +34,15 @@ class Instance:
         "on_closed",
         "start",
         "streams",
+        "user",
     )
 
     def __init__(self, kwargs: bytes, width: int, construct: Callable[[bytes, int], Any]) -> None:
         self.kwargs, self._width, self._construct = kwargs, width, construct
         self.env: Env | None = None  # Made at the first call, wherever the host runs those.
+        self.user: str | None = None  # The one client for whose later episodes it may be kept.
         self.streams = Streams()
+        torch_random.swaps.watch()
         self.on_closed: Callable[[], None] = _nothing  # The host calls it, on the main thread.
         self.heartbeat: Any = [0.0, v.CALLING, 0.0]  # The first three vitals, for whoever times it.
 
@@ -55,6 +58,7 @@ class Instance:
     def twin(self) -> "Instance":
         """Another of the same kind, not yet made."""
         twin = type(self)(self.kwargs, self._width, self._construct)
+        twin.streams.begin(self.streams.origin, self.streams.row)
         for name in ("slot", "name", "begun"):
             setattr(twin.streams, name, getattr(self.streams, name))
         return twin
@@ -66,6 +70,7 @@ class Instance:
         with self._making():
             made = self._construct(self.kwargs, self._width)
             env = adapt(await made if isawaitable(made) else made)
+        self.streams.after_construction()
         self.env, self.start = env, StartingState(env, self.streams)
         return env
 
@@ -97,9 +102,8 @@ class Instance:
     def _making(self) -> Iterator[None]:
         self.heartbeat[v.BEAT], self.heartbeat[v.ACTIVITY] = monotonic(), v.MAKING
         self.streams.heartbeat = self.heartbeat
-        torch_random.watch.pause()
         try:
-            yield
+            with torch_random.swaps.overlooking():
+                yield
         finally:
-            torch_random.watch.resume()
             self.heartbeat[v.BEAT], self.heartbeat[v.ACTIVITY] = monotonic(), v.CALLING

@@ -1,4 +1,7 @@
-"""Hands out instances, and keeps those of finished episodes, since making one can take seconds."""
+"""Hands out instances, and keeps those of finished episodes, since making one can take seconds.
+
+An instance holds whatever its episodes have left in it, so it never passes to another client.
+"""
 
 from collections import deque
 from typing import Any
@@ -10,24 +13,34 @@ from envpod.worker.envs.adapting import Factory
 from envshard.errors import ProtocolError
 from envshard.formats import values
 
+Key = tuple[bytes, str | None]
+"""Kwargs, and a user."""
+
 
 class Instances:
     def __init__(self, factory: Factory, settings: Settings, host: Host) -> None:
         self.discard, self._new_instance = host.discard, host.new_instance
         self._factory, self._settings = factory, settings
-        self._spare: dict[bytes, deque[tuple[Instance, float]]] = {}  # With when each was kept.
+        self._spare: dict[Key, deque[tuple[Instance, float]]] = {}  # With when each was kept.
         self._spare_count = 0
 
-    def take(self, kwargs: bytes, reuse: bool, width: int = 1) -> Instance:
-        while reuse and kwargs in self._spare:
-            if (spare := self._pop(kwargs)).env is not None:
+    def take(self, kwargs: bytes, width: int = 1, user: str | None = None) -> Instance:
+        while (kwargs, user) in self._spare:
+            if (spare := self._pop((kwargs, user))).env is not None:
                 return spare
             self.discard(spare)  # Its process has died meanwhile.
-        return self._new_instance(kwargs, width, self._construct)
+        instance: Instance = self._new_instance(kwargs, width, self._construct)
+        instance.user = user
+        return instance
 
     def keep(self, instance: Instance, now: float) -> None:
-        self._spare.setdefault(instance.kwargs, deque()).append((instance, now))
+        self._spare.setdefault((instance.kwargs, instance.user), deque()).append((instance, now))
         self._spare_count += 1
+
+    def forget(self, user: str) -> None:
+        for key in [key for key in self._spare if key[1] == user]:
+            while key in self._spare:
+                self.discard(self._pop(key))
 
     def trim(self, spare: int) -> None:
         while self._spare_count > spare:
@@ -35,14 +48,14 @@ class Instances:
 
     def expire(self, now: float) -> None:
         """A spare instance may hold a browser or a sandbox, so it is kept no longer than `idle`."""
-        for kwargs, spare in [*self._spare.items()]:
+        for key, spare in [*self._spare.items()]:
             while spare and now >= spare[0][1] + self._settings.idle:
-                self.discard(self._pop(kwargs, oldest=True))
+                self.discard(self._pop(key, oldest=True))
 
-    def _pop(self, kwargs: bytes, oldest: bool = False) -> Instance:
-        instance, _ = self._spare[kwargs].popleft() if oldest else self._spare[kwargs].pop()
-        if not self._spare[kwargs]:
-            del self._spare[kwargs]
+    def _pop(self, key: Key, oldest: bool = False) -> Instance:
+        instance, _ = self._spare[key].popleft() if oldest else self._spare[key].pop()
+        if not self._spare[key]:
+            del self._spare[key]
         self._spare_count -= 1
         return instance
 

@@ -1,6 +1,8 @@
 """Describes a shard's env to clients, from the first instance that the shard makes."""
 
+import inspect
 import re
+import traceback
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, cast
@@ -10,6 +12,7 @@ from envpod.worker.calls.host import Host
 from envpod.worker.calls.instance import Instance
 from envpod.worker.envs import adapting
 from envpod.worker.envs.libraries.base import Env, Plain, Unservable, resolved
+from envpod.worker.envs.libraries.tools import Tools
 from envpod.worker.envs.native_vectors import Share
 from envpod.worker.snapshots import pickling
 from envpod.worker.snapshots.snapshots import Blobs, Progress, Snapshots, Unshareable
@@ -33,8 +36,10 @@ class Description:
 
 
 class Served:
-    def __init__(self, settings: Settings, own_code: OwnCode | None = None) -> None:
-        self.settings, self._own_code = settings, own_code
+    def __init__(
+        self, settings: Settings, own_code: OwnCode | None = None, factory: Any = None
+    ) -> None:
+        self.settings, self._own_code, self._factory = settings, own_code, factory
         self.description, self.has_learnt = Description(Code(settings.code)), False
         self.snapshots: Snapshots | None = None
 
@@ -51,10 +56,12 @@ class Served:
         try:
             env = await first.make()
         except TypeError as error:
-            if self._is_for_clients_to_give(error):
-                self.adopt(self._describe_code(None))
-                return  # The env needs a client's kwargs, so it cannot be described yet.
-            raise
+            if not self._is_for_clients_to_give(error):
+                raise
+            found = self._describe_code(None)
+            found.about = await _about_a_class(self._factory)
+            self.adopt(found)
+            return
         found = self._describe_code(env)
         about = {"library": env.library, **await env.about()} if isinstance(env, Plain) else {}
         about["decides_actions"] = spaces.has_own_text_rule(adapting.spaces_of(env)[1])
@@ -104,9 +111,23 @@ class Served:
         missing = re.search(
             r"missing \d+ required [-\w]+ arguments?: ((?:'\w+'[, and]*)+)", str(error)
         )
+        # The call that lacks them must be one that passes the kwargs on, and not the env's own.
+        *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+        is_in_constructor = frame.f_code.co_name == "__init__" and "__init__()" not in str(error)
+        if is_in_constructor or not frame.f_code.co_flags & inspect.CO_VARKEYWORDS:
+            return False
         allowed = self.settings.client_kwargs
         names = re.findall(r"'(\w+)'", missing[1]) if missing else []
         return bool(names) and all("*" in allowed or name in allowed for name in names)
+
+
+async def _about_a_class(factory: Any) -> bytes:
+    """A class that needs a client's kwargs has no spaces yet, but it shows its tools."""
+    with suppress(Exception):
+        env = adapting.adapt(object.__new__(factory))
+        if isinstance(env, Tools):
+            return values.encode_info({"library": env.library, **await env.about()})
+    return values.EMPTY_DICT
 
 
 async def _try_reset(env: Env) -> None:

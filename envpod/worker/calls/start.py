@@ -57,7 +57,7 @@ class StartingState:
                 generators.append(values.encode(generator.bit_generator.state))
             else:
                 generators.append(reader.read())
-        return _encode((generators, self._streams.untouched or self._streams.save(), emulator))
+        return _encode((generators, self._streams.save(), emulator))
 
     def restore(self, data: bytes) -> None:
         start = _decode(data)

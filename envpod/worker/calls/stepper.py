@@ -18,7 +18,7 @@ from envpod.worker.envs.libraries.tools import Tools
 from envpod.worker.failures import check_fits, describe_failure
 from envshard.errors import LoseEpisode
 from envshard.formats import TOOL_ERROR, columns, layouts, values
-from envshard.formats.entries import PLAIN_RESET, Reset
+from envshard.formats.entries import PLAIN_RESET, Origin, Reset
 from envshard.formats.layouts import EMPTY_DICT, NO_LAYOUT
 from envshard.formats.packing import PackedResult
 from envshard.formats.rewards import as_number, by_agent
@@ -42,6 +42,7 @@ class Setup(NamedTuple):
     reuse: bool
     name: str = ""  # With `begun`, it gives the id of the slot's episode.
     begun: int = 0
+    origin: Origin | None = None
 
 
 class Stepper:
@@ -50,6 +51,7 @@ class Stepper:
         self.reusable = setup.reuse
         streams, self._begun = instance.streams, setup.begun
         streams.slot, streams.name, streams.begun = setup.label, setup.name, setup.begun
+        streams.begin(setup.origin, 0 if setup.reuse else setup.label)
         self.length, self.total_reward, self.is_counted = 0, 0.0, False  # Of the episode.
         self.is_replaying = False
         self.result = PackedResult()  # Each step and reset writes it anew.

@@ -109,7 +109,7 @@ def encode_spaces(env: Env | None) -> bytes:
 
 def encode_details(env: Env) -> bytes:
     spec = foreign.spec_fields(env.spec) if isinstance(env.spec, EnvSpec) else None
-    details = {"metadata": dict(env.metadata), "render_mode": env.render_mode, "spec": spec}
+    details = {"metadata": dict(env.metadata or {}), "render_mode": env.render_mode, "spec": spec}
     wrappers = []
     while isinstance(env, gymnasium.Wrapper):
         wrappers.append(type(env).__name__)

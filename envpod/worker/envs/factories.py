@@ -59,7 +59,7 @@ class Maker:
         found, self.module = _resolve(env, vectorized)  # The module is where the env's code is.
         self.is_async = inspect.iscoroutinefunction(found) or is_async(found)  # As far as is known.
         self.calls_overlap = getattr(getattr(found, "func", found), "calls_overlap", False) is True
-        self._kwargs, signature = kwargs, None
+        self.factory, self._kwargs, signature = found, kwargs, None
         with suppress(ValueError, TypeError):  # Some built-in callables have none.
             signature = read_signature(found)
         self._make: Factory = native_vectors.Shares(found, signature) if vectorized else found

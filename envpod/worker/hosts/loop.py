@@ -15,7 +15,7 @@ from envpod.settings import Settings
 from envpod.worker.calls.instance import Instance
 from envpod.worker.hosts.overlapping import OverlappingHost
 from envpod.worker.hosts.timing import Call
-from envpod.worker.patches import global_random
+from envpod.worker.patches import global_random, torch_random
 
 _DONE = types.SimpleNamespace(cancel=lambda: False)  # Breaks the cycle of a call and its task.
 
@@ -117,11 +117,15 @@ class LoopHost(OverlappingHost):
             vitals[v.BEAT] = began = monotonic()
             vitals[v.CLIENT], vitals[v.SLOT] = client, slot
             vitals[v.ACTIVITY] = v.MAKING if instance.env is None else v.CALLING
+            if swaps_torch := torch_random.swaps.are_on:
+                instance.streams.torch.enter()
             try:
                 awaited = resume(value)
             except StopIteration as stop:
                 return stop.value
             finally:
+                if swaps_torch:
+                    instance.streams.torch.leave()
                 vitals[v.BEAT] = now = monotonic()
                 vitals[v.CLIENT] = v.UNKNOWN
                 self._seconds[instance] = self._seconds.get(instance, 0.0) + now - began

@@ -18,6 +18,6 @@ cdef class SerialHost(Host):
     @cython.locals(client=Client, job=Job, began=double, replies=list, done=list)
     cpdef take_turn(self, list jobs)
     cpdef bint tidy(self) except -1
-    @cython.locals(slot=ShardSlot, runner=Runner, at=Py_ssize_t, now=double, after=double, done=list)
+    @cython.locals(slot=ShardSlot, runner=Runner, at=Py_ssize_t, now=double, swaps_torch=bint, after=double, done=list)
     cdef list _run_calls(self, Job job, bint has_replies)
     cdef double _time(self) except? -1

@@ -19,7 +19,7 @@ from envpod.worker.calls.answers import TURN_SECONDS
 from envpod.worker.calls.host import Host, run_blocking, settle
 from envpod.worker.calls.instance import Instance
 from envpod.worker.calls.jobs import Job, ShardSlot
-from envpod.worker.patches import global_random
+from envpod.worker.patches import global_random, torch_random
 from envshard.net.calls import monotonic
 
 _SLOW_SECONDS = 0.005
@@ -81,7 +81,7 @@ class SerialHost(Host):
     def _run_calls(self, job: Job, has_replies: bool) -> list[ShardSlot]:
         """Returns the slots that it got to in this turn."""
         done: list[ShardSlot] = []
-        now = self._now
+        now, swaps_torch = self._now, torch_random.swaps.are_on
         for at in range(job.next, len(job.slots)):
             slot = job.slots[at]
             # Results that are ready must not wait for a call that was slow the last time.
@@ -95,8 +95,12 @@ class SerialHost(Host):
             if instance.env is None or job.announce:
                 self._prepare(job, slot)
             self._vitals[SLOT], _current[0] = slot.number, instance.streams
+            if swaps_torch:
+                instance.streams.torch.enter()
             reply = runner.run(job.orders[at], job.then_reset)
             slot.reply = reply if reply is runner.result else settle(reply)
+            if swaps_torch:
+                instance.streams.torch.leave()
             done.append(slot)
             self._vitals[BEAT] = after = monotonic() if self._clock is None else self._clock()
             slot.slow, now = after - now > _SLOW_SECONDS, after

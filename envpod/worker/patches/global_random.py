@@ -1,4 +1,4 @@
-"""Gives each slot its own `random` and `numpy.random`.
+"""Gives each slot its own `random` and `numpy.random`, and holds its state of torch's generator.
 
 Swapping the state of the two hidden generators costs many CartPole steps. So both are replaced,
 before the env is imported, by stand-ins that draw from the running slot's generators. An env that
@@ -16,7 +16,9 @@ from typing import Any
 import numpy as np
 
 from envpod.worker.patches import rebinding
+from envpod.worker.patches.torch_random import TorchStream
 from envshard.formats import episode_id, values
+from envshard.formats.entries import Origin
 
 
 class Streams:
@@ -27,59 +29,85 @@ class Streams:
         "_numpy",
         "_python",
         "_seed",
+        "_untouched",
         "begun",
         "heartbeat",
         "name",
+        "origin",
+        "row",
         "slot",
-        "untouched",
+        "torch",
+        "was_seeded",
     )
 
     def __init__(self) -> None:
         self.slot: int | None = None  # Whose they are, which also tells whose code is running.
         self.name, self.begun = "", 0  # Which give the id of that slot's episode.
         self.heartbeat: Any = None  # That of their instance.
-        self.seed(secrets.randbits(63))
+        self.torch = TorchStream()
+        self.begin(None)
 
     @property
     def episode(self) -> str:
         return self.name and episode_id(self.name, self.begun)
 
-    def seed(self, seed: int) -> None:
-        self._seed = seed
-        self.untouched: bytes | None = values.encode(seed)  # What `save` gives, until a draw.
+    def begin(self, origin: Origin | None, row: int = 0) -> None:
+        """For a slot that has yet to draw. Only a vector's slots have a `row`."""
+        self.origin, self.row, self.was_seeded = origin, row, False
+        self.torch.forget()
+        self.seed([*origin] if origin else secrets.randbits(63))
+
+    def after_construction(self) -> None:
+        """If the constructor has seeded them, all rows would now draw the same numbers."""
+        if self.row and self.was_seeded:
+            for generator in (self._python, self._numpy):
+                if generator:
+                    generator.seed((int(generator.random() * 2**32) + self.row) % 2**32)
+        if self.row:
+            self.torch.set_apart(self.row)
+
+    def seed(self, seed: int | list[int]) -> None:
+        """A list has one each for `random`, NumPy and torch."""
+        self._seed, self._untouched = seed, values.encode(seed)
         self._python: random.Random | None = None
         self._numpy: np.random.RandomState | None = None
+        self.torch.seed(self._seed_at(2))
 
     def python(self) -> random.Random:
         if self._python is None:
-            self._python, self.untouched = random.Random(self._seed), None
+            self._python = random.Random(self._seed_at(0))
         return self._python
 
     def numpy(self) -> np.random.RandomState:
         if self._numpy is None:
-            self._numpy, self.untouched = np.random.RandomState(self._seed % 2**32), None
+            self._numpy = np.random.RandomState(self._seed_at(1) % 2**32)
         return self._numpy
 
     def save(self) -> bytes:
-        if self.untouched:
-            return self.untouched
-        python = numpy = None
+        python, numpy, torch = None, None, self.torch.save()
         if self._python:
             version, words, gaussian = self._python.getstate()
             python = version, np.array(words, np.uint32), gaussian
         if self._numpy:
             numpy = self._numpy.get_state(legacy=False)
-        return values.encode((self._seed, python, numpy))
+        if python or numpy or torch:
+            return values.encode((self._seed, python, numpy, *torch))
+        return self._untouched
 
     def restore(self, data: bytes) -> None:
         saved = values.decode(data)
-        seed, python, numpy, *_ = (saved, None, None) if isinstance(saved, int) else saved
+        seed, python, numpy, *torch = saved if isinstance(saved, tuple) else (saved, None, None)
         self.seed(seed)
         if python:
             version, words, gaussian = python
             self.python().setstate((version, tuple(words.tolist()), gaussian))
         if numpy:
             self.numpy().set_state(values.checked_state(numpy))
+        if torch:
+            self.torch.restore(*torch)
+
+    def _seed_at(self, at: int) -> int:
+        return self._seed if isinstance(self._seed, int) else self._seed[at]
 
 
 current = [Streams()]
@@ -97,6 +125,8 @@ def install() -> None:
     _check_hidden_generators()
     python = _stand_in(random.Random, lambda: own.get(current[0]).python())
     numpy = _stand_in(np.random.RandomState, lambda: own.get(current[0]).numpy())
+    _note_seeding(type(python))
+    _note_seeding(type(numpy))
     for module, stand_in in ((random, python), (np.random, numpy), (np.random.mtrand, numpy)):
         for name in vars(type(stand_in)):
             if not name.startswith("_") and hasattr(module, name):
@@ -132,3 +162,14 @@ def _stand_in(kind: type, target: Callable[[], Any]) -> Any:
         if callable(getattr(kind, name)):
             setattr(type(stand_in), name, forward(name))
     return stand_in
+
+
+def _note_seeding(kind: Any) -> None:
+    forward = kind.seed
+
+    @wraps(forward)
+    def seed(*args: Any, **kwargs: Any) -> None:
+        running().was_seeded = True
+        forward(*args, **kwargs)
+
+    kind.seed = seed

@@ -83,6 +83,22 @@ def install() -> None:
         _after(os, name, lambda pid, *_: own().add_child(pid))
 
 
+def keep_scratch_folders_in(folder: str) -> None:
+    """A `TemporaryDirectory` is meant to go with its process, but a killed one cannot see to it."""
+    make, usual = tempfile.TemporaryDirectory.__init__, tempfile.gettempdir()
+
+    @wraps(make)
+    def make_there(
+        self: Any, suffix: Any = None, prefix: Any = None, dir: Any = None, *args: Any, **rest: Any
+    ) -> None:
+        is_text = not (isinstance(suffix, bytes) or isinstance(prefix, bytes))
+        if dir is None and is_text and rest.get("delete", True) and tempfile.gettempdir() == usual:
+            os.makedirs(dir := folder, 0o700, exist_ok=True)
+        make(self, suffix, prefix, dir, *args, **rest)
+
+    tempfile.TemporaryDirectory.__init__ = make_there  # type: ignore[method-assign]
+
+
 def _note_child(_: None, child: "subprocess.Popen[Any]", *__: Any) -> None:
     if not isinstance(child, JailProcess):
         of_running_instance().add_child(child.pid)

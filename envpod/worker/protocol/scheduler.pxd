@@ -15,7 +15,6 @@ cdef Layout NO_LAYOUT
 
 @cython.final
 cdef class Scheduler:
-    cdef public object after_each
     cdef object _on_items, _capacity
     cdef Host _host
     cdef Counts _counts

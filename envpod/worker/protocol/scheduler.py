@@ -27,7 +27,6 @@ class Scheduler:
         """`on_items` gets the requests of each message that is no frame."""
         self._host, self._capacity, self._counts, self._on_items = host, capacity, counts, on_items
         self._waiting: list[Client] = []
-        self.after_each: Callable[[], None] | None = None
 
     def receive(self, peer: Peer, data: Buffer, at: int, stop: int) -> None:
         """Takes one message. Raises ProtocolError if the connection should end."""
@@ -63,8 +62,6 @@ class Scheduler:
                 self._waiting.append(client)
         is_untidy = self._host.tidy()
         self._counts.flush()
-        if self.after_each is not None:
-            self.after_each()
         if self._capacity.has_changed:
             self._capacity.tell_changes()
         return is_untidy or self._next_turn() >= 0

@@ -6,7 +6,6 @@ Invariants:
 """
 
 import logging
-import sys
 from collections.abc import Callable
 from functools import partial
 from time import monotonic
@@ -22,19 +21,19 @@ from envpod.worker.calls.served import Served
 from envpod.worker.calls.stepper import Setup
 from envpod.worker.envs import adapting
 from envpod.worker.hosts.process.remote import RemoteRunner
+from envpod.worker.hosts.threads import ThreadHost
 from envpod.worker.patches import torch_random
 from envpod.worker.protocol.capacity import Capacity
 from envpod.worker.protocol.scheduler import Scheduler
 from envshard.errors import ProtocolError
 from envshard.formats import values
-from envshard.protocol import GATEWAY_NAME
+from envshard.protocol import GATEWAY_NAME, HTTP_NAME
 from envshard.protocol import messages as m
 from envshard.sandbox import site
 
 log = logging.getLogger("envpod")
 
 _LAST_CHANCES = 3
-_EARLY_TURNS = 1000  # After each of these, and later only now and then, torch is looked at.
 
 
 class Shard:
@@ -54,7 +53,7 @@ class Shard:
         self._clients: dict[str, Client] = {}
         self._counts = Counts(vitals)
         self._disowned: list[Any] = []  # Kept, so that their finalizers do not run.
-        first = self._instances.take(values.EMPTY_DICT, reuse=False)
+        first = self._instances.take(values.EMPTY_DICT)
         host.run(first, first.describe_to(served))
         host.discard(first)  # Some emulators allow only one instance, which must be a client's.
         host.close()
@@ -62,11 +61,7 @@ class Shard:
             host.concurrency = 1
         self.capacity = Capacity(settings, self._clients.values(), vitals, clock)
         self.scheduler = Scheduler(host, self.capacity, self._counts, self.receive)
-        self._watches_torch = not (settings.is_isolated or settings.vectorized)
         self._warned: dict[str, set[str]] = {}  # By a client's secret: what it was warned of.
-        self._early_turns = _EARLY_TURNS
-        if self._watches_torch and "torch" in sys.modules:
-            self.scheduler.after_each = self._after_an_early_turn
 
     def receive(self, peer: Peer, requests: list[m.Request]) -> None:
         """For a message that is no frame. Raises ProtocolError if the connection should end."""
@@ -106,7 +101,10 @@ class Shard:
                     self._forget(client, abandoned=True)
         self.capacity.expire()
         self._instances.expire(now)
-        self._warn_of_torch()
+        if not self._settings.is_isolated:
+            torch_random.swaps.look()
+        if torch_random.swaps.has_seen_use and isinstance(self.host, ThreadHost):
+            self._warn_once("torch", torch_random.THREADS_WARNING)
         if warning := site.current.take_warning():
             self._warn_once("sandbox", warning)
 
@@ -121,17 +119,6 @@ class Shard:
             self._forget(client, abandoned=True)
         self._instances.trim(0)
         self.host.close()
-
-    def _after_an_early_turn(self) -> None:
-        self._warn_of_torch()
-        if self.capacity.used:
-            self._early_turns -= 1
-        if not self._early_turns:
-            self.scheduler.after_each = None
-
-    def _warn_of_torch(self) -> None:
-        if self._watches_torch and torch_random.watch.has_seen_use():
-            self._warn_once("torch", torch_random.WARNING)
 
     def _warn_once(self, topic: str, warning: str) -> None:
         for client in self._clients.values():
@@ -183,9 +170,13 @@ class Shard:
             raise ProtocolError("hello may only begin a stream")
 
     def _open(self, client: Client, request: m.Open) -> None:
-        instance = self._instances.take(request.kwargs, request.reuse, request.width)
+        # Behind an HTTP front, each episode may be another user's.
+        reuse = request.reuse and not client.name.startswith((GATEWAY_NAME, HTTP_NAME))
+        instance = self._instances.take(
+            request.kwargs, request.width, client.secret if reuse else None
+        )
         label = request.slot if request.index is None else request.index
-        setup = Setup(label, request.reuse, request.name, request.begun)
+        setup = Setup(label, request.reuse, request.name, request.begun, request.origin)
         kind = RemoteRunner if self._settings.is_isolated else Runner
         runner = kind(instance, self._counts, setup, self._served)
         client.slots[request.slot] = ShardSlot(request.slot, request.width, runner)
@@ -199,7 +190,8 @@ class Shard:
                 self._disowned.append(runner.instance.env)
                 runner.instance.env = None
             is_whole = runner.instance.env is not None and not (abandoned or slot.in_call)
-            if is_whole and self._settings.reuse and runner.reusable and runner.instance.can_reuse:
+            is_wanted = self._settings.reuse and runner.reusable and runner.instance.user
+            if is_whole and is_wanted and runner.instance.can_reuse:
                 self._instances.keep(runner.instance, self._clock())
             else:
                 self._instances.discard(runner.instance)
@@ -208,6 +200,7 @@ class Shard:
     def _forget(self, client: Client, abandoned: bool) -> None:
         for number in list(client.slots):
             self._close(client, number, abandoned)
+        self._instances.forget(client.secret)
         del self._clients[client.secret]
         self._warned.pop(client.secret, None)
         self.scheduler.forget(client)

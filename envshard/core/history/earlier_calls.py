@@ -15,7 +15,7 @@ Earlier = list[Reset | Call]
 def extend(earlier: Earlier, reset: Reset | None, calls: Sequence[Call]) -> None:
     """Adds the calls of the episode that began with `reset`."""
     for call in calls:
-        if call.name == FAILED_MOVE:
+        if call.name == FAILED_MOVE or call.is_of_episode:
             continue
         # A method may need an env that has been reset, so the first reset before a call stays too.
         if reset and Reset not in map(type, earlier):

@@ -12,7 +12,7 @@ from envshard.core.slots.slots import Slots
 from envshard.core.slots.state import Claim, Nowhere, Placing, RemoteInstance, Replaying, Slot
 from envshard.core.steps import notes
 from envshard.core.steps.blocks import Request
-from envshard.errors import EpisodeLost
+from envshard.errors import EpisodeLost, as_text
 from envshard.protocol import messages as m
 
 log = logging.getLogger("envshard")
@@ -126,7 +126,7 @@ def rebuild_failed(slots: Slots, slot: Slot, state: Replaying, problem: str) -> 
         problem = f"{state.rebuild.snapshot_problem}; without that snapshot, {problem}"
     if reason is Reason.MOVE and slot.journal.runs:
         slot.pinned = True
-        log.warning("%s stays on %s: %s", slot, slot.shard_name, problem)
+        log.warning("%s stays on %s: %s", slot, slot.shard_name, as_text(problem, one_line=True))
     elif reason is Reason.RECOVERY:
         slots.lose(slot, f"{slot.shard_name} lost its env, and {problem}")
     elif reason.is_copy:

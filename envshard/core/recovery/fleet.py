@@ -35,6 +35,7 @@ class Fleet:
         self.welcome: m.Welcome | None = None  # The first welcome, which defines the pool's env.
         self.changed = False
         self.may_grow = False  # Whether the set is autoscaled, so that waiting brings more shards.
+        self.is_local = False  # Then no shard can ever be added.
         self._slots, self._clock, self._name = slots, clock, name
         self._gone: EnvShardError | None = None
 

@@ -123,7 +123,7 @@ def _store_slot(slot: Slot) -> stored.SavedSlot:
     ]
     prologue, *runs = map(_store_run, (journal.prologue or Run(), *journal.runs))
     prologue.omitted = int(journal.lacks_calls or journal.prologue is None)
-    kept = journal.is_periodic, journal.lacks_episodes
+    kept = journal.is_periodic, journal.lacks_episodes, slot.origin
     return stored.SavedSlot(slot.kwargs, slot.width, prologue, runs, marks, *kept)
 
 

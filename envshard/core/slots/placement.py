@@ -78,7 +78,14 @@ class Placement:
             is_episode = slot.owner.kind is Kind.EPISODE
             begun = slot.owner.log.journals[slot.index].begun  # Its rebuild has cut the log.
             request = m.Open(
-                number, slot.kwargs, is_episode, slot.width, slot.index, slot.name, begun
+                number,
+                slot.kwargs,
+                is_episode,
+                slot.width,
+                slot.index,
+                slot.name,
+                begun,
+                slot.origin,
             )
             link.open(request, resident=not is_episode)
             self.instances[number] = RemoteInstance(link, number, slot, request)

@@ -7,10 +7,11 @@ from envshard.core.shards.link import Link
 from envshard.errors import CapacityError
 from envshard.protocol.messages import Usage
 
+LOCAL_ADVICE = "give `local` more `shards` or `slots`"
 _NAMED = 4
 
 
-def explain(wanted: int, links: Sequence[Link], waited: float) -> CapacityError:
+def explain(wanted: int, links: Sequence[Link], waited: float, is_local: bool) -> CapacityError:
     free = sum(link.capacity - link.used for link in links)
     parts = [f"{wanted} slots wanted, {free} free on {len(links)} shards after {waited:.0f} s"]
     usages = [each for link in links for each in link.load.usages]
@@ -29,7 +30,7 @@ def explain(wanted: int, links: Sequence[Link], waited: float) -> CapacityError:
             "wait for that lease to end, with a longer timeout, or lower spec.leaseSeconds"
         )
     else:
-        parts.append("raise spec.shards or spec.slotsPerShard")
+        parts.append(LOCAL_ADVICE if is_local else "raise spec.shards or spec.slotsPerShard")
     return CapacityError("; ".join(parts))
 
 

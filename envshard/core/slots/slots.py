@@ -24,7 +24,7 @@ from envshard.core.slots.state import Claim, Nowhere, Placing, RemoteInstance, S
 from envshard.core.steps import notes
 from envshard.core.steps.blocks import Advance, Request
 from envshard.core.steps.flights import Flights
-from envshard.errors import Cause, EpisodeLost
+from envshard.errors import Cause, EpisodeLost, as_text
 from envshard.protocol import messages as m
 
 log = logging.getLogger("envshard")
@@ -130,7 +130,7 @@ class Slots:
                 self.untold_losses.clear()
 
     def warn(self, message: str | None) -> None:
-        if message:
+        if message := as_text(message or "", one_line=True):
             log.warning("%s", message)
             self.warnings.append(message)
 

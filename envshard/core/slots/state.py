@@ -22,6 +22,7 @@ from envshard.core.shards.link import Link
 from envshard.core.slots.blame import CrashHistory
 from envshard.core.steps.blocks import Block, Owner, Request
 from envshard.errors import EpisodeLost
+from envshard.formats.entries import Origin
 from envshard.protocol import messages as m
 
 _width = attrgetter("width")
@@ -103,6 +104,7 @@ class Slot:
     kwargs: bytes
     width: int = 1  # How many of a shard's slots it takes: one for each row that it serves.
     name: str = ""  # The id of its first episode. A share has none, since its rows have their own.
+    origin: Origin | None = None
     state: State = Nowhere.UNPLACED
     request: Request | None = None  # The caller's, while it is not in flight.
     shard_name: str | None = None

@@ -84,7 +84,7 @@ class Plain(Env):
     def __init__(self, inner: Any) -> None:
         self.inner = inner
         for name in ("render_mode", "metadata"):
-            if hasattr(inner, name):
+            if getattr(inner, name, None) is not None:
                 setattr(self, name, getattr(inner, name))
 
     @property
@@ -116,7 +116,11 @@ class Plain(Env):
         # An env that draws only from the global generators may take no seed.
         if accepts(self.inner.reset, "seed"):
             given["seed"] = seed
-        return self.inner.reset(**given)
+        result = self.inner.reset(**given)
+        # One in the style of Gym before 0.26 takes no seed, and gives only its observation.
+        is_pair = isinstance(result, tuple | list) and len(result) == 2
+        is_old = "seed" not in given and not (is_pair and isinstance(result[1], dict))
+        return (result, {}) if is_old and not inspect.isawaitable(result) else result
 
     def step(self, action: Any) -> Any:
         return self.inner.step(action)

@@ -20,8 +20,7 @@ from envpod.worker.calls.served import Served
 from envpod.worker.envs.factories import Maker, NeedsLoop
 from envpod.worker.failures import ENV_ERRORS, Reported, start_failure
 from envpod.worker.hosts.process.channel import Begin, Channel, Heartbeat, Ordered, Task, flatten
-from envpod.worker.patches import global_random, output, owned_resources
-from envpod.worker.patches.torch_random import IsolatedStreams
+from envpod.worker.patches import global_random, imports, output, owned_resources
 from envshard import processes
 
 _HEARTBEAT_SECONDS = 0.01
@@ -65,9 +64,10 @@ class _Child:
     def __init__(self, channel: Channel, begin: Begin, maker: Maker, served: Served) -> None:
         self._channel, self._served = channel, served
         instances = Instances(maker if begin.is_async else maker.blocking, served.settings, Host(1))
-        self._instance = instances.take(begin.kwargs, reuse=False)
+        self._instance = instances.take(begin.kwargs)
         self._instance.heartbeat = self._heartbeat = _Heartbeat(channel)
-        self._instance.streams = global_random.current[0] = IsolatedStreams()
+        global_random.current[0] = streams = self._instance.streams
+        imports.after_import("torch", streams.torch.enter)  # Nobody else draws here.
         self._counts = Counts(v.attach())
         self._runner: Runner
         self._cpu_seconds, self._reaped_at = process_time(), monotonic()

@@ -1,0 +1,42 @@
+"""Seeds for new slots. They follow from the trainer's generators, as a local env's draws would.
+
+Nothing is drawn from those, so the trainer's own numbers stay what they are with local envs.
+"""
+
+import random
+import sys
+from itertools import count
+from typing import Any
+
+import numpy as np
+from xxhash import xxh3_64_intdigest
+
+from envshard.formats import values
+from envshard.formats.entries import Origin
+
+_lanes: dict[int, "Origins"] = {}
+
+
+class Origins:
+    """One pool's. Pools that are open at once have other lanes, and so other seeds."""
+
+    def __init__(self) -> None:
+        self._lane = next(lane for lane in count() if _lanes.setdefault(lane, self) is self)
+        self.read_generators()
+
+    def read_generators(self) -> None:
+        torch: Any = getattr(sys.modules.get("torch"), "default_generator", None)
+        states = (
+            random.getstate(),
+            np.random.get_state(legacy=False),
+            bytes(torch.get_state().numpy()) if torch else random.getstate(),
+        )
+        seeds = (xxh3_64_intdigest(values.encode(each), self._lane) >> 16 for each in states)
+        self._seeds = [*seeds]
+
+    def of(self, number: int) -> Origin:
+        python, numpy, torch = self._seeds
+        return python + number, numpy + number, torch + number
+
+    def close(self) -> None:
+        del _lanes[self._lane]
