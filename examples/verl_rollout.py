@@ -59,7 +59,7 @@ def open_some_door(transcript: str) -> str:
 
 async def main() -> None:
     server = ScriptedServer(AutoTokenizer.from_pretrained(TOKENIZER), open_some_door)
-    row = {"raw_prompt": [{"role": "user", "content": "Find the prize."}], "index": 0}
+    row = {"raw_prompt": [{"role": "user", "content": "Find the prize."}], "uid": "a group"}
     outputs = await asyncio.gather(*(agent_loop(server).run({}, **row) for _ in range(8)))
     print(server.tokenizer.decode(outputs[0].prompt_ids + outputs[0].response_ids))
     print("rewards", [output.reward_score for output in outputs])

@@ -4,6 +4,7 @@ import hashlib
 import json
 import math
 import os
+import secrets
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from numbers import Real
@@ -64,7 +65,7 @@ class Rules:
                 raise ValueError(f"a row's seed must be an integer of 0 or more, not {seed!r}")
             return int(seed)
         if self.seeds == "group" and group is None:
-            return None
+            return secrets.randbits(31)
         if self.seeds == "row" and row.keys() <= {"prompt"} and not to_text(row.get("prompt")):
             raise ValueError(_NO_SEEDS)
         hashed = [dict(row), str(group)] if self.seeds == "group" else dict(row)

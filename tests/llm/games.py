@@ -75,6 +75,11 @@ def page(colour):
     return [{"type": "image", "image": picture}, {"type": "text", "text": f"A {colour} page."}]
 
 
+class Seeded(Shell):
+    def reset(self, seed, **row):
+        return str(seed)
+
+
 class Costly(Shell):
     def get_reward(self):
         return -float(self.commands)

@@ -22,6 +22,7 @@ from tests.support.shards import ROOT, free_port, wait_until
 PROMPT = [{"role": "user", "content": "Play."}]
 
 skyrl_gym.register("shard", "envshard.adapters.skyrl:ShardTextEnv")
+skyrl_gym.register("strict", "envshard.adapters.skyrl:ShardTextEnv", kwargs={"fault_reward": -1})
 
 
 def make(url, timeout=60, **extras):
@@ -64,6 +65,11 @@ def test_one_of_skyrls_own_envs_gives_the_same_through_a_shard(shards):
     for text in ("#### 3", "#### 4"):
         expected = direct.step(text)
         assert remote.step(text) == expected | {"reward": pytest.approx(expected["reward"])}
+
+
+def test_with_no_seed_column_each_rollout_gets_a_seed_of_its_own(shards):
+    shard = shards.start("tests.llm.games:Seeded")
+    assert len({str(make(shard.url).init(PROMPT)[0]) for _ in range(8)}) == 8
 
 
 def test_a_loss_or_a_failure_is_raised(shards):
@@ -140,10 +146,11 @@ def test_a_tool_class_is_scored_at_the_length_limit_and_when_it_hangs(shards, ge
         shard, rows, lambda t: turns.append(t) or bash("ls"), "generator.max_input_length=400"
     )
     assert output["stop_reasons"] == ["length"] and sum(output["rewards"][0]) == len(turns) > 1
-    moves = iter(["ls", "loop"])
-    output = generate(shard, rows, lambda _: bash(next(moves)))
-    assert sum(output["rewards"][0]) == -1
-    assert output["rollout_metrics"]["environment/envshard_lost_timeout"] == 1
+    moves = iter(["ls", "loop"] * 2)
+    for name, reward in (("doors", 0), ("strict", -1)):
+        output = generate(shard, rows, lambda _: bash(next(moves)), f"environment.env_class={name}")
+        assert sum(output["rewards"][0]) == reward
+        assert output["rollout_metrics"]["environment/envshard_lost_timeout"] == 1
     with pytest.raises(envshard.EpisodeLost):
         generate(shard, rows, lambda _: shard.kill_worker() or bash("ls"))
     with pytest.warns(RuntimeWarning, match="generator.max_turns"):
