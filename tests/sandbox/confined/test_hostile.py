@@ -56,7 +56,7 @@ def beside_a_sibling(shard, *commands, **options):
     ],
 )
 def test_a_command_that_passes_a_limit_is_ended_and_its_sandbox_goes_on(shard, command, limit):
-    ended, after = beside_a_sibling(shard, command, "rm -f big /tmp/* /dev/shm/*; echo on")
+    ended, after = beside_a_sibling(shard, command, "rm -f big /tmp/[0-9]* /dev/shm/*; echo on")
     assert ended.endswith(f"[ended: it passed the {limit} limit]") and after == "on\n"
 
 
