@@ -178,11 +178,8 @@ class Core:
         for at, each in enumerate(checkpoint.slots):
             journal = Journal(_KEEP[owner.kind])
             saving.fill(journal, each, owner.log.position, self.env.snapshots, roots)
-            slots.append(
-                self._add(
-                    Slot(owner, first + at, each.kwargs, each.width, origin=each.origin), journal
-                )
-            )
+            slot = Slot(owner, first + at, each.kwargs, each.width, origin=each.origin)
+            slots.append(self._add(slot, journal))
             if owner.capture:
                 saving.note_copy(slots[-1], saving.last_seen(checkpoint, at))
         self.slots.claim(Claim(slots, self._clock(), timeout), Reason.RESTORE)
@@ -249,15 +246,12 @@ class Core:
         """Shards that are restarting count as being as large as the others. A vector waits for
         more of them, if more can come."""
         is_local = self.fleet.is_local
+        may_wait = not is_local and (what == "vector" or self.fleet.may_grow)
         links = [link for link in self.fleet.links.values() if not link.rejection]
         assert self.fleet.welcome is not None
         usual = self.fleet.welcome.slots_per_client
         capacity = sum(link.share or usual for link in links)
-        if (
-            links
-            and count > capacity
-            and (is_local or (what == "group" and not self.fleet.may_grow))
-        ):
+        if links and count > capacity and not may_wait:
             is_capped = any(link.share < link.capacity for link in links)
             advice = f"raise spec.shards or spec.slotsPer{'Client' if is_capped else 'Shard'}"
             raise CapacityError(

@@ -59,12 +59,12 @@ class Streams:
 
     def after_construction(self) -> None:
         """If the constructor has seeded them, all rows would now draw the same numbers."""
-        if self.row and self.was_seeded:
-            for generator in (self._python, self._numpy):
-                if generator:
-                    generator.seed((int(generator.random() * 2**32) + self.row) % 2**32)
-        if self.row:
-            self.torch.set_apart(self.row)
+        if not self.row:
+            return
+        for generator in (self._python, self._numpy):
+            if generator and self.was_seeded:
+                generator.seed((int(generator.random() * 2**32) + self.row) % 2**32)
+        self.torch.set_apart(self.row)
 
     def seed(self, seed: int | list[int]) -> None:
         """A list has one each for `random`, NumPy and torch."""

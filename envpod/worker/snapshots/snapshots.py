@@ -87,7 +87,7 @@ class Snapshots:
     def __init__(self, settings: Settings, code: Code) -> None:
         self._key, self._env = settings.snapshot_key.encode(), settings.env
         self._kwargs, self._code = values.encode_sorted(settings.kwargs), code
-        self._hands_over, self._is_isolated = not settings.replayable, settings.is_isolated
+        self._hands_over, self._is_isolated = settings.hands_over, settings.is_isolated
 
     def take(
         self, env: Env, kwargs: bytes, state: Progress, held: Blobs, explain: bool = True
