@@ -49,7 +49,7 @@ def serve(
         **asdict(settings),
         trial_reset=trial_reset,
         name=os.environ.get("ENVSHARD_NAME") or socket.gethostname(),
-        snapshot_key=_snapshot_key(settings.snapshots),
+        snapshot_key=_snapshot_key(settings.snapshot_mode),
         code=os.environ.get("ENVSHARD_CODE") or None,
         factory_fd=_inherited("FACTORY_FD"),
         shared_fds=tuple(map(int, parse_names(os.environ.pop("ENVSHARD_SHARED_FDS", "")))),
@@ -116,11 +116,8 @@ def unpack(
 
 def _snapshot_key(mode: str) -> str:
     """Taken out of the variables, which the env and its children would inherit."""
-    key = os.environ.pop(snapshot_key.VARIABLE, "").strip()
-    if mode != "never" and not key:
-        raise ValueError(
-            f"--snapshots needs a secret in {snapshot_key.VARIABLE}, the same on all shards"
-        )
+    key = "" if mode == "never" else snapshot_key.local_key()
+    os.environ.pop(snapshot_key.VARIABLE, None)
     return key
 
 

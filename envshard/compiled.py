@@ -14,6 +14,7 @@ from importlib.util import spec_from_file_location
 from pathlib import Path
 
 MODULES = (
+    "envpod.worker.calls.budget",
     "envpod.worker.calls.counts",
     "envpod.worker.calls.host",
     "envpod.worker.calls.jobs",

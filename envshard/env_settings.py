@@ -80,9 +80,9 @@ class EnvSettings(msgspec.Struct, frozen=True, kw_only=True):
         _optional(
             "env.snapshots",
             "When envs are saved for recovery.",
-            choices={"never": "Never", "periodic": "Periodic", "step": "EveryStep"},
+            choices={"auto": "Auto", "never": "Never", "periodic": "Periodic", "step": "EveryStep"},
         ),
-    ] = "never"
+    ] = "auto"
     reuse: Annotated[
         bool, _optional("env.reuse", "Make a fresh instance for each episode.", opposite="no_reuse")
     ] = True
@@ -145,9 +145,14 @@ class EnvSettings(msgspec.Struct, frozen=True, kw_only=True):
         return cls(**given)
 
     @property
+    def snapshot_mode(self) -> str:
+        """Only its user can know whether an env with effects outside itself may be handed over."""
+        return "never" if self.snapshots == "auto" and not self.replayable else self.snapshots
+
+    @property
     def hands_over(self) -> bool:
         """Whether an env that moves takes what it owns along, since it must never be copied."""
-        return self.snapshots != "never" and not self.replayable
+        return self.snapshot_mode != "never" and not self.replayable
 
     @property
     def is_isolated(self) -> bool:

@@ -12,6 +12,10 @@ ENV_ERRORS = (BaseException,)
 _LARGEST_REPLY = MAX_MESSAGE_BYTES - 2**16
 
 
+class LacksState(Exception):
+    """A copy is known to lack some of its original's state, whatever its results may show."""
+
+
 class Reported(Exception):
     """An error from another process. Its argument is what `start_failure` gave there."""
 
@@ -20,6 +24,8 @@ def describe_failure(error: BaseException, in_call: bool) -> tuple[Any, str, str
     """The kind, the message and the traceback of a `Failed`."""
     if isinstance(error, InvalidAction):
         return "action", values.printable(str(error))[:4000], ""
+    if isinstance(error, LacksState):
+        return "state", str(error), ""
     if isinstance(error, ProtocolError):
         return "request", values.printable(str(error)), ""
     is_missing = in_call and isinstance(error, AttributeError)

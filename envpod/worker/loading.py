@@ -39,13 +39,13 @@ def load(settings: Settings, given: Given | None = None) -> tuple[Maker, Served]
     global_random.install()
     imports.install()
     imports.after_import("torch", torch_random.swaps.watch)
-    if settings.snapshots != "never" or settings.is_isolated:
+    if settings.snapshot_mode != "never" or settings.is_isolated:
         owned_resources.install()
     # The folders of an env that is handed over to another shard must outlive this worker.
     if settings.folder and not settings.is_isolated and not settings.hands_over:
         owned_resources.keep_scratch_folders_in(settings.folder)
-    if settings.snapshots != "never":
-        atari.remember_calls()
+    if settings.snapshot_mode != "never":
+        imports.after_import("ale_py", atari.remember_calls)
     if given:
         rebinding.update_imported_names()
     own_code = OwnCode(settings.code, settings.is_from_a_script, settings.template_fd is not None)
@@ -56,8 +56,7 @@ def load(settings: Settings, given: Given | None = None) -> tuple[Maker, Served]
     if given:
         shown = {name: _as_it_travels(value) for name, value in kwargs.items()}
         settings = msgspec.structs.replace(settings, kwargs=shown)
-        if settings.snapshots != "never":
-            pickling.note_sent_classes()
+        pickling.note_sent_classes()
     site.current = shard_site = ShardSite(settings, own_code)
     if settings.sandbox:
         shard_site.prove()

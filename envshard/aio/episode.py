@@ -19,9 +19,9 @@ from envshard.formats import checkpoints, spaces, values
 from envshard.formats.entries import Call, Reset
 from envshard.protocol import messages as m
 
-_COPY = 'use check=False, or snapshots="step" to copy one start if `envshard check` advises it'
+_COPY = "use check=False, or leave `snapshots` unset so that one start is copied"
 
-Asked = bytes | Call | m.Describe
+Asked = bytes | Call | m.Describe | m.Save
 """An encoded action, or a question."""
 
 
@@ -68,7 +68,7 @@ class Episode(Closes):
 
     async def save(self) -> bytes:
         """A checkpoint, from which `Pool.restore` makes any number of copies, in any process."""
-        await self._be_idle()
+        await self._be_saved()
         observation, info = map(values.encode_info, (self.observation, self.info))
         own = checkpoints.Episode(values.encode(self.seed), observation, info)
         data = self._session.core.save([self._slot], own)
@@ -81,7 +81,7 @@ class Episode(Closes):
             listener(UsageError("the episode is closed"))
 
     async def _fork(self) -> "Episode":
-        await self._be_idle()
+        await self._be_saved()
         session = self._session
         seen = self.observation, self.info
         slot = session.core.fork(self._slot, next(session.indices), session.inbox, seen)
@@ -113,6 +113,12 @@ class Episode(Closes):
             self._reply = self._session.loop.create_future()
             await self._reply
         self._check_alive()
+
+    async def _be_saved(self) -> None:
+        await self._be_idle()
+        if self._session.core.lacks_fresh_snapshot(self._slot):
+            self._ask(m.Save(0, 0, False))
+            await self._outcome()
 
     def _is_behind_a_cancelled_call(self) -> bool:
         self._session.check_open()
@@ -187,16 +193,16 @@ async def started(episodes: list[Episode]) -> None:
 
 
 async def begin_group(episodes: list[Episode], reset: Reset, check: bool) -> None:
-    """With a snapshot at every step, a group is one reset, copied. Otherwise each is reset."""
+    """A group is one reset, copied by its snapshot. Without one, each member is reset."""
     first, *others = episodes
     core, owner = first._session.core, first._slot.owner
-    may_copy = core.env.snapshots == "step" and core.slots.replayable
+    may_copy = core.env.snapshots in ("auto", "step") and core.slots.replayable
     leaders = [first] if may_copy else episodes
     core.flights.reset(owner, {episode._slot.index: reset for episode in leaders})
     await started([first])
     if not others:
         return
-    if may_copy and first._slot.journal.marks:
+    if may_copy and first._slot.journal.is_at_snapshot:
         seen = first.observation, first.info
         for other in others:
             core.copy(first._slot, other._slot, first._session.inbox, seen)

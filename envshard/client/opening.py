@@ -57,7 +57,7 @@ def local(
     wait_timeout: float = 1800,
     vectorized: bool = False,
     concurrency: int | None = None,
-    snapshots: Literal["never", "periodic", "step"] = "never",
+    snapshots: Literal["auto", "never", "periodic", "step"] = "auto",
     reuse: bool = True,
     on_new_code: Literal["warn", "raise"] = "warn",
     isolation: Literal["none", "process"] = "none",

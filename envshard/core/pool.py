@@ -151,6 +151,11 @@ class Core:
         slot.request = Request(m.Describe(0, 0, False), answers)
         arrivals.become_copy(self.slots, slot)
 
+    def lacks_fresh_snapshot(self, slot: Slot) -> bool:
+        """If so, `ask` for a `Save` before a fork or a checkpoint."""
+        journal, may_save = slot.journal, self.env.snapshots != "never" and self.slots.replayable
+        return may_save and journal.has_begun and not (slot.loss or journal.is_at_snapshot)
+
     def save(self, slots: Sequence[Slot], owner: Any) -> bytes:
         if not self.slots.replayable:
             self.slots.warn("the env is not replayable, so `restore` will refuse this checkpoint")
@@ -185,10 +190,10 @@ class Core:
         self.slots.claim(Claim(slots, self._clock(), timeout), Reason.RESTORE)
         return slots
 
-    def ask(self, slot: Slot, item: Call | m.Describe, answers: Answers) -> None:
+    def ask(self, slot: Slot, item: Call | m.Describe | m.Save, answers: Answers) -> None:
         if isinstance(item, Call) and item.name in self._calls_of_an_episode:
             item = msgspec.structs.replace(item, is_of_episode=True)
-        asked = item if isinstance(item, m.Describe) else m.Invoke(0, 0, False, item)
+        asked = m.Invoke(0, 0, False, item) if isinstance(item, Call) else item
         self.slots.ask(slot, Request(asked, answers))
 
     def encode_kwargs(self, kwargs: Any) -> bytes:
@@ -310,25 +315,28 @@ class Core:
         return slot
 
     def _warn_of_overflow(self, kind: Kind, index: int, journal: Journal) -> None:
-        if not self.slots.replayable or journal.unsaved:
+        if not self.slots.replayable or (journal.unsaved and journal.mode != "auto"):
             return
         if not journal.prologue:
             until = "from now on"
-        elif journal.needs_snapshot:
+        elif journal.needs_snapshot and not journal.unsaved:
             until = "until its next snapshot"
         else:
             until = "until a reset with a seed" if kind is Kind.SHARE else "until its next episode"
-        hint = "" if journal.needs_snapshot else ' (snapshots="periodic" would keep it short)'
         self.slots.warn(
             f"the journal of {kind.value} {index} passed 100,000 entries or 64 MiB and was "
-            f"dropped{hint}; it cannot be recovered {until}"
+            f"dropped{journal.why_no_snapshot}; it cannot be recovered {until}"
         )
 
     @cached_property
     def _keeps_large_arrays(self) -> bool:
         """A replay seldom gives back what a tool returned, or an env that needs snapshots."""
         env = self.env
-        return not env.replayable or env.snapshots != "never" or bool(self.env_info().tools)
+        return (
+            not env.replayable
+            or env.snapshots in ("periodic", "step")
+            or bool(self.env_info().tools)
+        )
 
     @cached_property
     def _calls_of_an_episode(self) -> set[str]:

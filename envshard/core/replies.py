@@ -11,10 +11,11 @@ from envshard.core.shards.versions import Versions
 from envshard.core.slots import outcomes
 from envshard.core.slots.instances import enter
 from envshard.core.slots.slots import Slots
-from envshard.core.slots.state import RemoteInstance, Replaying, Saving, Slot
+from envshard.core.slots.state import Kind, RemoteInstance, Replaying, Saving, Slot
 from envshard.core.steps import notes
 from envshard.core.steps.blocks import Advance, Request, Rows
 from envshard.errors import ProtocolError
+from envshard.formats import values
 from envshard.formats.entries import FAILED_MOVE, Call, failed_move
 from envshard.protocol import messages as m
 from envshard.protocol.frames import Frame, read_starts
@@ -30,8 +31,10 @@ class Replies:
         was_suspect, first.crashes = first.crashes, None  # A suspect is always asked alone.
         saved = []
         for event in reply.events or ():
+            position = owner.log.position - reply.count + event.at
+            if event.note:
+                owner.log.lasting[position] = event.note
             if event.snapshot and rows.indices[event.at] in owner.slots:
-                position = owner.log.position - reply.count + event.at
                 self._add_snapshot(rows.slots[event.at], event.snapshot, position)
                 saved.append(event.at)
         outcomes.deliver(rows, reply, restarts)
@@ -72,7 +75,9 @@ class Replies:
             arrivals.replay(slots, slot, state)
 
     def _answer_caller(self, slot: Slot, request: Request, reply: m.SlotReply) -> None:
-        if isinstance(reply, m.Returned | m.Failed) and (entry := _entry_for(request.item, reply)):
+        if isinstance(reply, m.Returned | m.Failed) and (
+            entry := _entry_for(slot, request.item, reply)
+        ):
             slot.journal.add_call(entry)
             if slot.owner.capture and entry.name != FAILED_MOVE:
                 told = getattr(reply, "value", b""), getattr(reply, "message", None)
@@ -80,6 +85,8 @@ class Replies:
             if reply.snapshot:
                 self._add_snapshot(slot, reply.snapshot)
             slot.owner.log.trim(slot.index)
+        elif isinstance(reply, m.Saved):
+            self._add_snapshot(slot, reply.snapshot)
         outcomes.answer(slot, outcomes.error_for(slot, reply) if type(reply) is m.Failed else reply)
         self._slots.proceed(slot)
 
@@ -93,33 +100,32 @@ class Replies:
 
     def _add_snapshot(self, slot: Slot, sent: m.Snapshot, position: int | None = None) -> None:
         """With a `position`, it came with that row of the log."""
-        self._versions.has_snapshots, snapshot = True, self._store_blobs(slot, sent)
-        slots, log = self._slots, slot.owner.log
-        is_periodic = (
-            isinstance(slot.state, RemoteInstance) and slot.state.link.snapshots == "periodic"
-        )
-        stands_alone = not (is_periodic and slots.replayable)
-        if position is not None and not snapshot.problem:
+        state, log = slot.state, slot.owner.log
+        instance = state.instance if isinstance(state, Saving) else state
+        assert isinstance(instance, RemoteInstance)
+        self._versions.has_snapshots, snapshot = True, self._store_blobs(instance, sent)
+        stands_alone = not (sent.is_periodic and self._slots.replayable)
+        if position is not None and (snapshot.mode == "auto" or not snapshot.problem):
             log.add_snapshot(slot.index, position, snapshot, stands_alone)
             return
-        if snapshot.problem and not slot.journal.unsaved:
-            slots.warn(
+        if snapshot.problem and snapshot.mode != "auto" and not slot.journal.unsaved:
+            self._slots.warn(
                 f"{slot} cannot be recovered until a snapshot of it succeeds: {snapshot.problem}"
             )
         slot.journal.add_snapshot(snapshot, log.position, stands_alone)
 
-    def _store_blobs(self, slot: Slot, sent: m.Snapshot) -> Taken:
+    def _store_blobs(self, instance: RemoteInstance, sent: m.Snapshot) -> Taken:
+        mode = instance.link.snapshots
         try:
             roots = self._store.add(sent.blobs, sent.roots)
         except ProtocolError as error:
-            return Taken(b"", sent.count, str(error), ())
-        instance = slot.state.instance if isinstance(slot.state, Saving) else slot.state
-        if isinstance(instance, RemoteInstance) and not sent.problem:
+            return Taken(b"", sent.count, str(error), (), mode)
+        if not sent.problem:
             instance.blobs = roots
-        return Taken(sent.data, sent.count, sent.problem, roots)
+        return Taken(sent.data, sent.count, sent.problem, roots, mode, sent.is_doubtful)
 
 
-def _entry_for(item: object, reply: m.Returned | m.Failed) -> Call | None:
+def _entry_for(slot: Slot, item: object, reply: m.Returned | m.Failed) -> Call | None:
     """What stands in the journal for a call, or for a move that raised."""
     if not reply.changed:
         return None
@@ -127,6 +133,14 @@ def _entry_for(item: object, reply: m.Returned | m.Failed) -> Call | None:
         return failed_move(item.encoded(), item.then_reset)
     if not isinstance(item, m.Invoke) or item.call.read_only:
         return None
-    if isinstance(reply, m.Returned) and item.call.is_of_episode:
+    is_a_step = item.call.is_of_episode or slot.owner.kind is Kind.EPISODE
+    if isinstance(reply, m.Returned) and (is_a_step or not _has_float(values.decode(reply.value))):
         return replace(item.call, result=xxh3_64_intdigest(reply.value))
     return replace(item.call, raised=isinstance(reply, m.Failed) and reply.kind != "value")
+
+
+def _has_float(value: object) -> bool:
+    """Many are times, as among a `Monitor`'s statistics, and those no replay gives again."""
+    if isinstance(value, dict | list | tuple):
+        return any(map(_has_float, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, float)

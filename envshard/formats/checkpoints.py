@@ -11,6 +11,7 @@ import msgspec
 
 from envshard.errors import ProtocolError
 from envshard.formats import MALFORMED, RELEASE, Count, columns, values
+from envshard.formats.descriptions import SnapshotMode
 from envshard.formats.entries import Actions, Call, Origin, Reset
 
 FORMAT = 1
@@ -40,9 +41,13 @@ class SavedSlot(msgspec.Struct):
     prologue: Run
     runs: list[Run]
     marks: Annotated[list[Mark], msgspec.Meta(max_length=2)]
-    is_periodic: bool | None = None  # Whether its snapshots are. Release 0.3.0 does not say.
+    is_periodic: bool | None = None  # Release 0.4.0 says this in place of `mode`.
     lacks_episodes: bool = True  # Whether any came before `runs`.
     origin: Origin | None = None
+    mode: SnapshotMode | None = None
+    is_doubtful: bool = False
+    unsaved: str | None = None  # Why its last snapshot failed.
+    lasting: list[Run] = []  # What gives a fresh env its lasting state, if it has no `runs`.
 
 
 class Row(msgspec.Struct):
@@ -134,13 +139,13 @@ def _check(checkpoint: Checkpoint) -> None:
     if isinstance(owner, Episode):
         encoded += owner.seed, owner.observation, owner.info
     for slot in checkpoint.slots:
-        counts = [_count(run) for run in (slot.prologue, *slot.runs)][1:]
-        for run in slot.runs:
+        counts = [_count(run) for run in (*slot.runs, slot.prologue, *slot.lasting)]
+        for run in (*slot.runs, *slot.lasting):
             if not (run.entries and isinstance(reset := run.entries[0], Reset)):
                 raise ProtocolError("an episode does not begin with a reset")
             encoded += reset.seed, reset.options
         for mark in slot.marks:
-            if mark.run >= len(counts) or not slot.runs[mark.run].omitted < mark.count:
+            if mark.run >= len(slot.runs) or not slot.runs[mark.run].omitted < mark.count:
                 raise ProtocolError("a snapshot belongs to no episode")
             if mark.count > counts[mark.run]:
                 raise ProtocolError("a snapshot lies past the end of its episode")

@@ -6,7 +6,7 @@ import msgspec
 
 from envshard.formats import Count, values
 
-SnapshotMode = Literal["never", "periodic", "step"]
+SnapshotMode = Literal["auto", "never", "periodic", "step"]
 
 
 class Code(NamedTuple):

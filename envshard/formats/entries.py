@@ -34,6 +34,7 @@ class Reset(_Padded, kw_only=True):
     options: bytes = values.NONE
     drawn: bool = False  # The seed is not the caller's own.
     start: bytes | None = None  # The env's starting state, which a replay restores first.
+    note: bytes | None = None  # Of what else the env had then and a new one lacks. Shards read it.
 
 
 class Call(_Padded, kw_only=True):
@@ -42,7 +43,7 @@ class Call(_Padded, kw_only=True):
     read_only: bool = False
     raised: bool = False  # It may raise again in a replay.
     is_of_episode: bool = False  # A tool's or `get_reward`. It is never run after its episode.
-    result: int | None = None  # The hash of what such a call returned, as it must in a replay.
+    result: int | None = None  # The hash of what it returned, as it must in a replay.
 
 
 class Actions(Entry):

@@ -50,6 +50,14 @@ def subspaces(space: Any) -> list[Space[Any]]:
     return []
 
 
+def is_numeric(space: Any) -> bool:
+    """Whether its values are made of numbers alone."""
+    if inner := subspaces(space):
+        return all(map(is_numeric, inner))
+    kinds = spaces.Box, spaces.Discrete, spaces.MultiBinary, spaces.MultiDiscrete
+    return isinstance(space, kinds)
+
+
 def is_opaque(space: Space[Any]) -> bool:
     """Whether any part of the space is opaque, so that it cannot be sampled."""
     return isinstance(space, Opaque) or any(map(is_opaque, subspaces(space)))

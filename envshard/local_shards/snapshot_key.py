@@ -1,5 +1,6 @@
-"""The key with which local shards sign snapshots. It is kept, since checkpoints outlive them."""
+"""The key of shards outside Kubernetes. It is kept, since checkpoints outlive them."""
 
+import logging
 import os
 import secrets
 import tempfile
@@ -7,6 +8,10 @@ from contextlib import suppress
 from pathlib import Path
 
 VARIABLE = "ENVSHARD_SNAPSHOT_KEY"
+
+log = logging.getLogger("envshard")
+
+_FOR_THIS_PROCESS = secrets.token_urlsafe(32)  # Other shards then rebuild its envs by replay.
 
 
 def local_key() -> str:
@@ -23,4 +28,5 @@ def local_key() -> str:
                 os.link(file.name, path)
         return path.read_text().strip()
     except OSError as error:
-        raise OSError(f"cannot keep a snapshot key in {path} ({error}); set {VARIABLE}") from None
+        log.warning("cannot keep a snapshot key in %s (%s); set %s", path, error, VARIABLE)
+        return _FOR_THIS_PROCESS

@@ -71,7 +71,7 @@ class LocalSource(Source):
         inherited[compiled.VARIABLE] = os.environ.get(compiled.VARIABLE, "")
         self._environ = {**_ONE_THREAD, **inherited, **variables, "ENVSHARD_TOKEN": token or ""}
         self._environ |= trainer_state.path_variables()
-        if variables.get("ENVSHARD_SNAPSHOTS", "never") != "never":
+        if variables.get("ENVSHARD_SNAPSHOTS") != "never":
             self._environ[snapshot_key.VARIABLE] = snapshot_key.local_key()
         self._host, self.ports = host, ports
         self._trial_lock = tempfile.TemporaryFile()  # noqa: SIM115 (it lasts until `close`)

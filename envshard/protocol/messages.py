@@ -171,6 +171,8 @@ class Snapshot(msgspec.Struct, array_like=True, gc=False):
     problem: str | None = None  # Why there is none.
     roots: list[bytes] = []  # The digests of the blobs from which it needs all that they lead to.
     blobs: list[bytes] = []  # Those that the last snapshot which this env gave or loaded lacked.
+    is_periodic: bool = False  # So the steps since the one before it may be run again, as a check.
+    is_doubtful: bool = False  # It may lack something, so a replay is to be tried first.
 
 
 class Event(msgspec.Struct, array_like=True, gc=False):
@@ -181,6 +183,7 @@ class Event(msgspec.Struct, array_like=True, gc=False):
     snapshot: Snapshot | None = None
     score: bytes | None = None  # A reward that is no number, and the flags if they are by agent.
     spaces: bytes | None = None  # If a reset has changed them.
+    note: bytes | None = None  # For the reset's `note`.
 
 
 class Returned(SlotReply):
@@ -206,7 +209,7 @@ this request; or by its own `LoseEpisode`."""
 class Failed(SlotReply):
     """The kind `timeout` stands for any request after which the slot has no env."""
 
-    kind: Literal["raised", "attribute", "value", "request", "timeout", "action"]
+    kind: Literal["raised", "attribute", "value", "request", "timeout", "action", "state"]
     message: str
     traceback: str = ""
     changed: bool = False  # Whether the env may have, so that the request belongs in its journal.

@@ -1,7 +1,7 @@
 """Slots that a vector or a single env owns, and what the two do alike."""
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -70,26 +70,33 @@ class OwnedSlots:
             self.check_open()
 
     def call(self, indices: Sequence[int], request: Callable[[int], Call]) -> list[Any]:
-        """Each has answers of its own, so an interrupted call's outcome reaches nobody."""
         self.check_open()
-        calls, answers = [request(index) for index in indices], Answers()
+        calls = {index: request(index) for index in indices}
         with self.session:
             self.settle(indices)
-            for index, call in zip(indices, calls, strict=True):
-                self.session.core.ask(self.owner.slots[index], call, answers)
-            before, self.owner.is_unsettled = self.owner.is_unsettled, True
-            self.session.wait(lambda: len(answers) == len(calls) or not self.owner.slots)
-            self.check_open()  # A signal handler may have closed it.
-            self.owner.is_unsettled = before
+            answers = self._ask(calls)
         self.session.driver.show_warnings()
         return [answers[index] for index in indices]
+
+    def _ask(self, asked: Mapping[int, Call | m.Save]) -> Answers:
+        """Each has answers of its own, so an interrupted call's outcome reaches nobody."""
+        answers = Answers()
+        for index, item in asked.items():
+            self.session.core.ask(self.owner.slots[index], item, answers)
+        before, self.owner.is_unsettled = self.owner.is_unsettled, True
+        self.session.wait(lambda: len(answers) == len(asked) or not self.owner.slots)
+        self.check_open()  # A signal handler may have closed it.
+        self.owner.is_unsettled = before
+        return answers
 
     def save(self, describe: Callable[[], Any]) -> bytes:
         """`describe` gives what the vector or the env itself holds, once nothing is in flight."""
         self.check_open()
         with self.session:
             self.settle([*self.owner.slots])
-            data = self.session.core.save([*self.owner.slots.values()], describe())
+            core, slots = self.session.core, [*self.owner.slots.values()]
+            self._ask({s.index: m.Save(0, 0, False) for s in slots if core.lacks_fresh_snapshot(s)})
+            data = core.save(slots, describe())
         self.session.driver.show_warnings()
         return data
 

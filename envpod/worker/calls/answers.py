@@ -15,7 +15,7 @@ from envpod.worker.envs.libraries.base import Env, resolved
 from envpod.worker.failures import ENV_ERRORS, check_fits
 from envshard.errors import ProtocolError
 from envshard.formats import CONTAINS, OBSERVATION, columns, is_served, values
-from envshard.formats.entries import FAILED_MOVE, Call, read_failed_move
+from envshard.formats.entries import FAILED_MOVE, Call, Reset, read_failed_move
 from envshard.protocol import messages as m
 
 TURN_SECONDS = 0.02
@@ -64,7 +64,7 @@ def _find(runner: Stepper, env: Env, call: Call) -> tuple[Callable[[], Any], boo
         return partial(values.decode, encoded), False
     if call.name in ("get_wrapper_attr", "set_wrapper_attr", "has_wrapper_attr"):
         found = getattr(env, call.name)
-        runner.reusable &= call.name in _READS  # The next episode must not inherit a setting.
+        runner.reusable &= call.name in _READS  # A setting may reach what cannot be put back.
         _check_is_served(args[0] if args else kwargs.get("name"))
     else:
         _check_is_served(call.name)
@@ -88,14 +88,20 @@ async def _replay(runner: Stepper, env: Env, request: m.Replay) -> m.SlotReply:
             break
         if isinstance(entry, m.LoadSnapshot):
             raise ProtocolError(_NO_SNAPSHOTS)
-        if not isinstance(entry, Call):
-            await resolved(runner.move(env, entry, False))
+        if isinstance(entry, Reset) and entry.note and runner.keeper:
+            await runner.keeper.reset_as_noted(entry, partial(_move, runner, env))
+        elif not isinstance(entry, Call):
+            await _move(runner, env, entry)
         elif entry.raised:
             await _fail_again(runner, env, entry)
         else:
             await _call_again(runner, env, entry)
         count += 1
     return m.Replayed(0, 0, count, runner.checksum)
+
+
+async def _move(runner: Stepper, env: Env, order: Any) -> None:
+    await resolved(runner.move(env, order, False))
 
 
 async def _call_again(runner: Stepper, env: Env, call: Call) -> None:

@@ -1,8 +1,8 @@
 """One env, with the global generators that are its own."""
 
 import logging
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Container, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from inspect import isawaitable
 from time import monotonic
 from typing import Any, TypeVar
@@ -12,12 +12,16 @@ from envpod.worker.calls.start import StartingState
 from envpod.worker.envs.adapting import adapt
 from envpod.worker.envs.libraries.base import Env
 from envpod.worker.failures import ENV_ERRORS
+from envpod.worker.lasting.first_state import FirstState
 from envpod.worker.patches import owned_resources, torch_random
 from envpod.worker.patches.global_random import Streams
+from envpod.worker.patches.log_files import Logs
 
 log = logging.getLogger("envpod")
 
 T = TypeVar("T")
+
+_SLOW_SECONDS = 0.01  # Each episode gets a new instance, unless one takes so long to make.
 
 
 def _nothing() -> None:
@@ -27,10 +31,13 @@ def _nothing() -> None:
 class Instance:
     __slots__ = (
         "_construct",
+        "_is_slow",
         "_width",
         "env",
+        "first",
         "heartbeat",
         "kwargs",
+        "logs",
         "on_closed",
         "start",
         "streams",
@@ -41,7 +48,8 @@ class Instance:
         self.kwargs, self._width, self._construct = kwargs, width, construct
         self.env: Env | None = None  # Made at the first call, wherever the host runs those.
         self.user: str | None = None  # The one client for whose later episodes it may be kept.
-        self.streams = Streams()
+        self.first: FirstState | None = None  # If it gives notes, or may be put back.
+        self.streams, self.logs, self._is_slow = Streams(), Logs(), False
         torch_random.swaps.watch()
         self.on_closed: Callable[[], None] = _nothing  # The host calls it, on the main thread.
         self.heartbeat: Any = [0.0, v.CALLING, 0.0]  # The first three vitals, for whoever times it.
@@ -53,7 +61,7 @@ class Instance:
     @property
     def can_reuse(self) -> bool:
         """A sandbox, and whatever runs in it, must end with its episode."""
-        return getattr(self.env, "can_reuse", True) and not self.sandboxes
+        return self._is_slow and getattr(self.env, "can_reuse", True) and not self.sandboxes
 
     def twin(self) -> "Instance":
         """Another of the same kind, not yet made."""
@@ -66,22 +74,39 @@ class Instance:
     async def describe_to(self, served: Any) -> None:
         await served.learn_from(self)
 
-    async def make(self) -> Env:
-        with self._making():
+    async def make(self, served: Any, is_copy: bool) -> Env:
+        """One that `is_copy` leaves its logs alone until they are released."""
+        began = monotonic()
+        with self._making(), self.logs.holding() if is_copy else nullcontext():
             made = self._construct(self.kwargs, self._width)
             env = adapt(await made if isawaitable(made) else made)
+        self._is_slow = monotonic() - began >= _SLOW_SECONDS
         self.streams.after_construction()
-        self.env, self.start = env, StartingState(env, self.streams)
+        served.modules.notice_imports()
+        self.env, self.start = env, StartingState(env, self.streams, served.modules)
+        if served.snapshots or self._is_slow:
+            self.first = FirstState.of(env, served.modules.shared)
         return env
 
-    async def replace(self, load: Callable[[], tuple[Env, T]]) -> T:
-        """Close the env that a reused instance has, and take the one that `load` gives."""
+    async def replace(self, served: Any, load: Callable[[], tuple[list[Any], T]]) -> T:
+        """Close the env that it has, and take the one that `load` gives, with any links."""
         await self.close()
-        self.env = None
+        self.env, self.first, self._is_slow = None, None, False
         with self._making():
-            env, rest = load()
-        self.env, self.start = env, StartingState(env, self.streams)
+            (env, *links), rest = load()
+        served.modules.notice_imports()
+        self.env, self.start = env, StartingState(env, self.streams, served.modules)
+        if links:
+            self.first = FirstState.from_links(links[0])
+        else:
+            self.first = FirstState.of(env, served.modules.shared)
+            self.first.is_of_new_env = False
         return rest
+
+    def put_back(self, seeded: Container[bytes]) -> None:
+        """For another episode."""
+        if self.first:
+            self.first.put_back(seeded)
 
     async def close(self) -> None:
         try:
@@ -90,11 +115,12 @@ class Instance:
                 await closing
         except ENV_ERRORS:
             log.exception("an env raised in close")
+        self.logs.release()  # One of them may be the whole process's.
         for sandbox in self.sandboxes:
             sandbox.close()
 
     def drop(self) -> None:
-        self.env = None
+        self.env = self.first = None
         with suppress(AttributeError):
             del self.start
 

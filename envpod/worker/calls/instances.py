@@ -1,6 +1,7 @@
 """Hands out instances, and keeps those of finished episodes, since making one can take seconds.
 
-An instance holds whatever its episodes have left in it, so it never passes to another client.
+Not all that its episodes have left in an instance can be put back, so it never passes to
+another client.
 """
 
 from collections import deque

@@ -14,6 +14,9 @@ from envpod.worker.envs import adapting
 from envpod.worker.envs.libraries.base import Env, Plain, Unservable, resolved
 from envpod.worker.envs.libraries.tools import Tools
 from envpod.worker.envs.native_vectors import Share
+from envpod.worker.lasting.first_state import FirstState
+from envpod.worker.lasting.module_state import ModuleState, worth_watching
+from envpod.worker.lasting.parts import Generator
 from envpod.worker.snapshots import pickling
 from envpod.worker.snapshots.snapshots import Blobs, Progress, Snapshots, Unshareable
 from envshard.fingerprint.own_code import OwnCode
@@ -28,6 +31,8 @@ class Description:
 
     code: Code
     own_modules: set[str] = field(default_factory=set)
+    watched: set[str] = field(default_factory=set)  # Those of them whose variables may be state.
+    seeded: set[bytes] = field(default_factory=set)  # The states in which its generators began.
     module: str | None = None  # That of the env's class.
     spaces: bytes = field(default_factory=lambda: adapting.encode_spaces(None))
     about: bytes = values.EMPTY_DICT
@@ -42,19 +47,21 @@ class Served:
         self.settings, self._own_code, self._factory = settings, own_code, factory
         self.description, self.has_learnt = Description(Code(settings.code)), False
         self.snapshots: Snapshots | None = None
+        self.modules = ModuleState(set())
 
     def adopt(self, description: Description) -> None:
         self.description, self.has_learnt = description, True
         if self._own_code and description.module:  # An isolated instance may have found it.
             self._own_code.add_package(description.module)
-        if self.settings.snapshots != "never":
-            pickling.note_own_modules(description.own_modules)
+        pickling.note_own_modules(description.own_modules)
+        self.modules = ModuleState(description.watched)
+        if self.settings.snapshot_mode != "never":
             self.snapshots = Snapshots(self.settings, description.code)
 
     async def learn_from(self, first: Instance) -> None:
         """Raises if the env cannot be made, or does not fit the settings."""
         try:
-            env = await first.make()
+            env = await first.make(self, is_copy=True)
         except TypeError as error:
             if not self._is_for_clients_to_give(error):
                 raise
@@ -74,13 +81,14 @@ class Served:
             )
         found.native_mode = env.mode.value if isinstance(env, Share) else None
         self.adopt(found)
-        if self.snapshots:
+        if self.snapshots and self.settings.snapshots != "auto":
             with suppress(Unshareable):  # Its episodes can still be played, and groups reset.
                 snapshot = self.snapshots.take(env, first.kwargs, Progress(b"", 0, 0), Blobs())
                 if self.settings.replayable:  # Any other env must never be copied.
                     self.snapshots.load(snapshot.data, first.kwargs, Blobs(snapshot.blobs))
         if self.settings.trial_reset and not about.get("takes_rows"):
             await _try_reset(env)
+            self.modules.look()
 
     def welcome(self, incarnation: str, slots: list[int], host: Host) -> m.Welcome:
         settings, found = self.settings, self.description
@@ -92,7 +100,7 @@ class Served:
             settings.replayable,
             found.native_mode,
             host.concurrency,
-            cast(SnapshotMode, settings.snapshots),
+            cast(SnapshotMode, settings.snapshot_mode),
             str(found.code),
             found.about,
         )
@@ -105,7 +113,10 @@ class Served:
         module = own.note_instance(
             env.inner if isinstance(env, Plain) else getattr(env, "vector", env)
         )
-        return Description(own.code(), own.modules(), module)
+        parts = FirstState.of(env).parts.values()
+        watched = worth_watching(own.modules(), (part.thing for part in parts))
+        seeded = {part.first for part in parts if type(part) is Generator}
+        return Description(own.code(), own.modules(), watched, seeded, module)
 
     def _is_for_clients_to_give(self, error: TypeError) -> bool:
         missing = re.search(

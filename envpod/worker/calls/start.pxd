@@ -6,7 +6,7 @@ cdef object _encode
 
 @cython.final
 cdef class StartingState:
-    cdef object _streams, _core
+    cdef object _streams, _core, _modules
     cdef list _owners, _generators, _readers
     cdef bint _is_atari
 

@@ -8,6 +8,7 @@ import numpy as np
 from gymnasium.spaces import Space
 
 from envpod.worker.envs.libraries.base import Env, Plain
+from envpod.worker.lasting.module_state import ModuleState
 from envpod.worker.patches.global_random import Streams
 from envshard.formats import spaces, values
 from envshard.formats.packing import GeneratorState
@@ -17,6 +18,7 @@ class _Start(msgspec.Struct, array_like=True):
     generators: list[bytes | tuple[bytes, bytes, int, int]]
     streams: bytes
     emulator: bytes | None
+    modules: dict[str, bytes] = {}
 
 
 _encode = msgspec.msgpack.Encoder().encode
@@ -24,8 +26,8 @@ _decode = msgspec.msgpack.Decoder(_Start).decode
 
 
 class StartingState:
-    def __init__(self, env: Env, streams: Streams) -> None:
-        self._streams = streams
+    def __init__(self, env: Env, streams: Streams, modules: ModuleState) -> None:
+        self._streams, self._modules = streams, modules if modules.generators else None
         self._core: Any = env.core if isinstance(env, Plain) else env.unwrapped
         found = {
             id(part): part
@@ -57,6 +59,8 @@ class StartingState:
                 generators.append(values.encode(generator.bit_generator.state))
             else:
                 generators.append(reader.read())
+        if self._modules is not None:
+            return _encode((generators, self._streams.save(), emulator, self._modules.save()))
         return _encode((generators, self._streams.save(), emulator))
 
     def restore(self, data: bytes) -> None:
@@ -65,6 +69,8 @@ class StartingState:
             # In place, since envs keep references to their generator.
             owner.np_random.bit_generator.state = _load(saved)
         self._streams.restore(start.streams)
+        if self._modules is not None:
+            self._modules.restore(start.modules)
         if start.emulator is not None:
             self._core.restore_state(type(self._core.clone_state())(start.emulator))
 

@@ -12,16 +12,16 @@ cdef object Reset, PLAIN_RESET
 cdef Layout EMPTY_DICT, NO_LAYOUT
 
 cdef class Stepper:
-    cdef public object instance
+    cdef public object instance, keeper
     cdef public uint64_t checksum
     cdef readonly Counts counts
     cdef readonly PackedResult result
     cdef public bint replayable, reusable, is_handed_over
-    cdef public bint is_counted, is_replaying
+    cdef public bint is_counted, is_replaying, wants_note
     cdef public Py_ssize_t count, length
     cdef public double total_reward
     cdef Py_ssize_t _begun
-    cdef bint _follows_spaces
+    cdef bint _follows_spaces, _is_noting
     cdef bytes _start, _encoded_spaces
     cdef object _observation_space, _action_space
     cdef Layout _layout, _info_layout

@@ -54,6 +54,8 @@ class Stepper:
         streams.begin(setup.origin, 0 if setup.reuse else setup.label)
         self.length, self.total_reward, self.is_counted = 0, 0.0, False  # Of the episode.
         self.is_replaying = False
+        self.keeper: Any = None  # If the shard takes snapshots.
+        self.wants_note = self._is_noting = False  # Of the lasting state, at the next reset.
         self.result = PackedResult()  # Each step and reset writes it anew.
         self.is_handed_over = False  # Another shard has its env now, with whatever that owns.
         self.checksum = self.count = 0  # Of the episode's results, and of its journal's entries.
@@ -129,6 +131,9 @@ class Stepper:
     def _call_reset(self, env: Any, reset: Reset) -> Any:
         start, seed, options = self.instance.start, None, None
         self.instance.streams.begun = self._begun if self.is_replaying else self._begun + 1
+        self._is_noting = self.wants_note and not self.is_replaying
+        if self._is_noting:
+            self.keeper.begin_note()
         if reset is not PLAIN_RESET:
             if reset.start:
                 start.restore(reset.start)
@@ -154,7 +159,8 @@ class Stepper:
         self._pack(returned[0], returned[1])
         self.result.start, self.result.start_checksum = self._start, self.checksum
         changed = self.changed_spaces(env) if self._follows_spaces else None
-        self.result.event = None if changed is None else m.Event(spaces=changed)
+        note = self.keeper.finish_note() if self._is_noting else None
+        self.result.event = m.Event(spaces=changed, note=note) if changed or note else None
 
     def _after_step(self, returned: Any) -> bool:
         """Returns whether the episode has ended."""

@@ -33,7 +33,7 @@ def start(maker: Maker, served: Served, vitals: v.Vitals, build: Build[T]) -> T:
     host = _host(maker, served, vitals, is_async=True)
     if unwanted is not None:
         instance = Instance(b"", 1, lambda *_: unwanted)
-        host.run(instance, instance.make())
+        host.run(instance, instance.make(served, is_copy=False))
         host.discard(instance)
         host.close()
     return build(maker, host=host)

@@ -199,7 +199,7 @@ def _abandon(slot: ShardSlot, message: str) -> None:
     """Answer for a call that is given up, along with its instance."""
     runner = slot.runner
     slot.reply, slot.in_call = runner.dropped(message, "timeout", "final"), False
-    runner.instance = runner.instance.twin()
+    runner.renew()
 
 
 def _send(answered: dict[Job, list[ShardSlot]]) -> None:

@@ -188,7 +188,7 @@ class Shard:
             slot.closed, runner = True, slot.runner
             if runner.is_handed_over:  # Closing it would end what its copy now owns.
                 self._disowned.append(runner.instance.env)
-                runner.instance.env = None
+                runner.instance.env = runner.instance.first = None
             is_whole = runner.instance.env is not None and not (abandoned or slot.in_call)
             is_wanted = self._settings.reuse and runner.reusable and runner.instance.user
             if is_whole and is_wanted and runner.instance.can_reuse:

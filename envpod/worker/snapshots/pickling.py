@@ -34,7 +34,11 @@ _LIBRARIES = {"envpod", "envshard", "gymnasium", "numpy", "pandas", "pydantic", 
 
 _sent_classes: dict[tuple[str, str], type] = {}
 _own_modules = {*SCRIPT}
+_module_generators: dict[str, Any] = {}
 _sandboxes: ContextVar[list[Sandbox]] = ContextVar("sandboxes")
+
+Links = Callable[[Container[int]], Any]
+"""Given the ids of the pickled objects, it gives a second value, which may refer to those."""
 
 
 @dataclass
@@ -42,7 +46,8 @@ class Pickled:
     data: bytes = b""
     holds_code: bool = False  # As it must for a lambda.
     holds_own_code: bool = False  # The env's, and not a library's.
-    has_own_hooks: bool = False  # Some object of the env says how it is pickled.
+    hooked: list[Any] = field(default_factory=list)  # The objects that say how they are pickled.
+    reorders: bool = False  # A set of the copy would have another order.
     sandboxes: list[Sandbox] = field(default_factory=list)  # It has only their places in this list.
 
 
@@ -61,10 +66,34 @@ def note_sent_classes() -> None:
 
 def note_own_modules(names: set[str]) -> None:
     _own_modules.update(names)
-    constants.note(
-        names & sys.modules.keys(),
-        (kind for kind in _sent_classes.values() if kind.__module__ in SCRIPT),
-    )
+    constants.note(namespaces(names))
+
+
+def note_module_generators(by_path: dict[str, Any]) -> None:
+    _module_generators.clear()
+    _module_generators.update(by_path)
+
+
+def is_own(kind: type) -> bool:
+    return kind.__module__ in _own_modules
+
+
+def namespaces(modules: set[str]) -> dict[str, Any]:
+    """By their names: the variables of these modules and of the script, and their classes."""
+    found = {name: vars(sys.modules[name]) for name in sorted(modules & sys.modules.keys())}
+    own = [
+        each
+        for module, space in found.items()
+        for each in space.values()
+        if issubclass(type(each), type) and vars(each).get("__module__") == module
+    ]
+    for kind in _sent_classes.values():
+        if kind.__module__ in SCRIPT:
+            own.append(kind)
+            for method in vars(kind).values():
+                if isinstance(method, FunctionType) and method.__module__ == kind.__module__:
+                    found[kind.__module__] = method.__globals__
+    return found | {f"{kind.__module__}:{kind.__qualname__}": kind for kind in own}
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -104,6 +133,9 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return _global_generator, (isinstance(obj, random.Random),)
         if kind is MethodType and _is_global_generator(obj.__self__):
             return getattr, (obj.__self__, obj.__name__)
+        for path, generator in _module_generators.items():
+            if obj is generator:
+                return _module_generator, (path,)
         if (name := constants.name_of(obj)) and (reduced := self._reduce_constant(obj, name)):
             return reduced
         if kind is io.TextIOWrapper:
@@ -112,7 +144,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return _temporary_directory, (vars(obj),)
         if getattr(kind, "__getstate__", None) is EzPickle.__getstate__:  # EzPickle loses state.
             return _reduce_atari(obj) if hasattr(obj, "ale") else _reduce_fields(obj)
-        self._made.has_own_hooks |= _has_own_hooks(kind)
+        if _has_own_hooks(kind):
+            self._made.hooked.append(obj)
         # Loading asks an empty object for `__setstate__`, and such a wrapper then recurses.
         if hasattr(kind, "__getattr__") and _is_pickled_by_default(kind):
             return _reduce_fields(obj)
@@ -161,27 +194,54 @@ class _UnhookedPickler(_Pickler):
         return (tuple, ()) if _has_own_hooks(kind) else super().reducer_override(obj)
 
 
-def dumps(value: Any, hands_over: bool = False) -> Pickled:
+class _ChangePickler(_Pickler):
+    def __init__(self, paths: dict[int, str]) -> None:
+        self._paths = paths
+        super().__init__(Pickled())
+
+    def persistent_id(self, obj: Any) -> str | None:
+        path = self._paths.get(id(obj))
+        if path is None and type(obj) is Sandbox:
+            raise pickle.PicklingError("a sandbox goes only with a snapshot")
+        return path
+
+
+def dumps(value: Any, hands_over: bool = False, links: Links | None = None) -> Pickled:
     """With `hands_over`, the copy is to take the place of the original."""
-    first = _Pickler(made := Pickled(), hands_over)
-    made.data = first.dumps(value)
-    if entangled := first.entangled_constants():
-        first = _Pickler(made, hands_over)
-        first.copied = entangled
-        made.data = first.dumps(value)
-    if sharing := arrays.Sharing(first.arrays, first.objects):
-        second = _Pickler(made, hands_over)
-        second.sharing, second.copied = sharing, entangled
-        made.data = second.dumps(value)
+    last = _Pickler(made := Pickled(), hands_over)
+    made.data = last.dumps(value)
+    if entangled := last.entangled_constants():
+        last = _Pickler(made, hands_over)
+        last.copied = entangled
+        made.data = last.dumps(value)
+    if sharing := arrays.Sharing(last.arrays, last.objects):
+        last = _Pickler(made, hands_over)
+        last.sharing, last.copied = sharing, entangled
+        made.data = last.dumps(value)
+    memo = last.memo.copy()
+    sets = (each for _, each in memo.values() if type(each) is set)
+    made.reorders = any([*{*[*each]}] != [*each] for each in sets)
+    if links:
+        made.data = last.dumps(links(memo))
     return made
 
 
-def loads(data: bytes, sandboxes: list[Sandbox]) -> Any:
+def loads(data: bytes, sandboxes: list[Sandbox]) -> list[Any]:
+    """The value, and then its links if it has any."""
     token = _sandboxes.set(sandboxes)
     try:
-        return unpickling.loads(data)
+        return unpickling.load_all(data)
     finally:
         _sandboxes.reset(token)
+
+
+def dumps_changes(value: Any, paths: dict[int, str]) -> bytes:
+    """The objects whose ids have `paths` are only named."""
+    return _ChangePickler(paths).dumps(value)
+
+
+def loads_changes(data: bytes, things: dict[str, Any]) -> Any:
+    return unpickling.load_all(data, things)[0]
 
 
 def dumps_unhooked(value: Any) -> bytes:
@@ -294,6 +354,10 @@ def _sandbox(at: int) -> Sandbox:
 
 def _global_generator(is_python: bool) -> Any:
     return vars(random)["_inst"] if is_python else vars(np.random.mtrand)["_rand"]
+
+
+def _module_generator(path: str) -> Any:
+    return _module_generators[path]
 
 
 def _fill(obj: Any, fields: dict[str, Any]) -> None:

@@ -8,7 +8,10 @@ import hmac
 import os
 import sys
 import zlib
-from collections.abc import Iterable
+from collections import deque
+from collections.abc import Callable, Iterable
+from time import thread_time
+from typing import Any
 
 import msgspec
 
@@ -28,6 +31,9 @@ _COMPRESSED_FROM = 2**16
 _SIGNATURE_BYTES = 32
 _PYTHON = "{}.{}".format(*sys.version_info)
 
+FindGap = Callable[[list[Any]], str | None]
+"""Given the objects that say how they are pickled, it names some state that they leave out."""
+
 
 class SnapshotError(Exception):
     """An env cannot be saved, or a snapshot cannot be loaded."""
@@ -35,14 +41,21 @@ class SnapshotError(Exception):
     setting = "snapshots"
 
 
+class Incomplete(SnapshotError):
+    """A snapshot was seen to lack some of the env's state."""
+
+    def __init__(self, gap: str) -> None:
+        super().__init__(f'{gap}; if a copy needs none of that, set snapshots="step" or "periodic"')
+
+
 class Unshareable(SnapshotError):
     """The instance owns something that a copy would share with it, or would lack."""
 
     @classmethod
-    def owning(cls, thing: str, is_replayable: bool) -> "Unshareable":
+    def owning(cls, thing: str, offers_replay: bool) -> "Unshareable":
         way_out = "say how to save it and make it again, in __getstate__ and __setstate__"
-        if is_replayable:
-            way_out += ', or use snapshots="never", with which a replay makes each copy its own'
+        if offers_replay:
+            way_out += ', or use snapshots="auto", with which a replay makes each copy its own'
         return cls(f"it owns {thing}, which is not in its pickle; {way_out}")
 
 
@@ -52,8 +65,9 @@ class Progress(msgspec.Struct, array_like=True):
     streams: bytes
     checksum: int
     count: int
-    is_reusable: bool = False
+    _unused: bool = False
     tally: tuple[int, float, bool] = 0, 0.0, False  # The episode's, for the metrics.
+    modules: dict[str, bytes] = {}  # The slot's states of the generators of the env's modules.
 
 
 class _Snapshot(msgspec.Struct, array_like=True):
@@ -85,26 +99,62 @@ class Blobs:
 
 class Snapshots:
     def __init__(self, settings: Settings, code: Code) -> None:
+        self._is_auto = settings.snapshots == "auto"
+        self._costs = deque([0.0, 0.0], 2)
+        self._culprits: dict[str, str] = {}  # By the error, since one takes long to find.
         self._key, self._env = settings.snapshot_key.encode(), settings.env
         self._kwargs, self._code = values.encode_sorted(settings.kwargs), code
         self._hands_over, self._is_isolated = settings.hands_over, settings.is_isolated
 
+    @property
+    def cost(self) -> float:
+        """The seconds of CPU that a snapshot takes. One slow one may be chance."""
+        return min(self._costs)
+
     def take(
-        self, env: Env, kwargs: bytes, state: Progress, held: Blobs, explain: bool = True
+        self,
+        env: Env,
+        kwargs: bytes,
+        state: Progress,
+        held: Blobs,
+        links: pickling.Links | None = None,
+        find_gap: FindGap | None = None,
     ) -> m.Snapshot:
-        """`kwargs` are the client's. With `explain`, an error names the attribute (slow)."""
+        """`kwargs` are the client's."""
+        began = thread_time()
         try:
-            made = pickling.dumps(env, self._hands_over)
+            made = self._pickle(env, links)
+            if find_gap and (name := find_gap(made.hooked)):
+                raise Incomplete(f"its pickle leaves out {name}, which may have changed")
+            return self._pack(env, kwargs, made, state, held)
+        finally:
+            self._costs.append(thread_time() - began)
+
+    def sign_note(self, body: bytes, kwargs: bytes) -> bytes:
+        return self._sign(body, kwargs, "note") + body
+
+    def read_note(self, data: bytes, kwargs: bytes) -> tuple[bytes, bool]:
+        """Its body, and whether that is signed with this shard's key."""
+        signature, body = data[:_SIGNATURE_BYTES], data[_SIGNATURE_BYTES:]
+        return body, hmac.compare_digest(signature, self._sign(body, kwargs, "note"))
+
+    def _pickle(self, env: Env, links: pickling.Links | None) -> pickling.Pickled:
+        try:
+            return pickling.dumps(env, self._hands_over, links)
         except Exception as error:
-            path = pickling.find_unpicklable(env) if explain else "the env"
+            path = self._culprit(str(error), lambda: pickling.find_unpicklable(env))
             raise SnapshotError(
                 f"{path} cannot be pickled ({error}); leave it out in __getstate__"
             ) from error
+
+    def _pack(
+        self, env: Env, kwargs: bytes, made: pickling.Pickled, state: Progress, held: Blobs
+    ) -> m.Snapshot:
         folders, pickled = self._check_resources(env, made), made.data
         if is_compressed := len(pickled) >= _COMPRESSED_FROM:
             pickled = zlib.compress(pickled, 1)
         if len(pickled) > MAX_BYTES:
-            path = pickling.find_largest(env, len(made.data)) if explain else "the env"
+            path = self._culprit("size", lambda: pickling.find_largest(env, len(made.data)))
             raise SnapshotError(
                 f"it takes {len(pickled) / 2**20:.0f} MiB, over the limit of 32, and most of that "
                 f"is {path}; leave it out in __getstate__"
@@ -115,15 +165,24 @@ class Snapshots:
         snapshot.sandboxes, fresh = _save_sandboxes(made.sandboxes, held)
         roots = [root for _, root in snapshot.sandboxes if root]
         body = msgspec.msgpack.encode(snapshot)
-        return m.Snapshot(self._sign(body, kwargs) + body, state.count, None, roots, fresh)
+        data = self._sign(body, kwargs) + body
+        return m.Snapshot(
+            data, state.count, None, roots, fresh, is_doubtful=self._is_auto and made.reorders
+        )
 
-    def load(self, data: bytes, kwargs: bytes, held: Blobs) -> tuple[Env, Progress]:
+    def _culprit(self, error: str, find: Callable[[], str]) -> str:
+        if (kind := error[:40]) not in self._culprits:
+            self._culprits[kind] = find()
+        return self._culprits[kind]
+
+    def load(self, data: bytes, kwargs: bytes, held: Blobs) -> tuple[list[Any], Progress]:
+        """The list has the env, and then perhaps the links to its first state."""
         signature, body = data[:_SIGNATURE_BYTES], data[_SIGNATURE_BYTES:]
         if not hmac.compare_digest(signature, self._sign(body, kwargs)):
             raise SnapshotError(
                 "the snapshot does not have this shard's signature: it was altered, is of another "
-                "env or kwargs, or was signed with another key (ENVSHARD_SNAPSHOT_KEY; a set "
-                "that is made anew gets a new one, unless it has a snapshotKeySecret)"
+                "env or kwargs, or was signed with another key (ENVSHARD_SNAPSHOT_KEY, or a "
+                "set's snapshotKeySecret)"
             )
         snapshot = msgspec.msgpack.decode(body, type=_Snapshot)
         self._check_code(snapshot)
@@ -137,13 +196,14 @@ class Snapshots:
     def _check_resources(self, env: Env, made: pickling.Pickled) -> list[str]:
         """Returns the folders that go with the env. An env that says how it pickles is trusted."""
         own = owned_resources.of_running_instance()
-        if (children := own.children()) and not made.has_own_hooks:
-            raise Unshareable.owning(f"the running process {children[0]}", not self._hands_over)
-        if (folders := own.folders(made.data)) and made.has_own_hooks:
+        offers_replay = not (self._hands_over or self._is_auto)
+        if (children := own.children()) and not made.hooked:
+            raise Unshareable.owning(f"the running process {children[0]}", offers_replay)
+        if (folders := own.folders(made.data)) and made.hooked:
             folders = own.folders(pickling.dumps_unhooked(env))
         # An isolated instance's folders go with its process.
         if folders and (self._is_isolated or not self._hands_over):
-            raise Unshareable.owning(f"the temporary folder {folders[0]}", not self._hands_over)
+            raise Unshareable.owning(f"the temporary folder {folders[0]}", offers_replay)
         return folders
 
     def _check_code(self, snapshot: _Snapshot) -> None:
@@ -159,8 +219,8 @@ class Snapshots:
             f"{new}; define those at the top of a module"
         )
 
-    def _sign(self, body: bytes, kwargs: bytes) -> bytes:
-        subject = msgspec.msgpack.encode(["envshard snapshot 1", self._env, self._kwargs, kwargs])
+    def _sign(self, body: bytes, kwargs: bytes, what: str = "snapshot") -> bytes:
+        subject = msgspec.msgpack.encode([f"envshard {what} 1", self._env, self._kwargs, kwargs])
         return hmac.digest(self._key, subject + body, "sha256")
 
 

@@ -17,6 +17,11 @@ _MOVED = {
 
 
 class _Unpickler(pickle.Unpickler):
+    things: dict[str, Any]
+
+    def persistent_load(self, path: str) -> Any:
+        return self.things[path]
+
     def find_class(self, module: str, name: str) -> Any:
         for former, present in _MOVED.items():
             if f"{module}.".startswith(f"{former}."):
@@ -24,5 +29,10 @@ class _Unpickler(pickle.Unpickler):
         return super().find_class(module, name)
 
 
-def loads(data: bytes) -> Any:
-    return _Unpickler(io.BytesIO(data)).load()
+def load_all(data: bytes, things: dict[str, Any] | None = None) -> list[Any]:
+    """Each value that was dumped. `things` are the objects that it only names."""
+    unpickler, found = _Unpickler(file := io.BytesIO(data)), []
+    unpickler.things = things or {}
+    while file.tell() < len(data):
+        found.append(unpickler.load())
+    return found

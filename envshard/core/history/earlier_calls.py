@@ -15,7 +15,7 @@ Earlier = list[Reset | Call]
 def extend(earlier: Earlier, reset: Reset | None, calls: Sequence[Call]) -> None:
     """Adds the calls of the episode that began with `reset`."""
     for call in calls:
-        if call.name == FAILED_MOVE or call.is_of_episode:
+        if not lasts(call):
             continue
         # A method may need an env that has been reset, so the first reset before a call stays too.
         if reset and Reset not in map(type, earlier):
@@ -28,6 +28,10 @@ def extend(earlier: Earlier, reset: Reset | None, calls: Sequence[Call]) -> None
                 del earlier[at]
             at -= 1
         earlier.append(call)
+
+
+def lasts(call: Call) -> bool:
+    return call.name != FAILED_MOVE and not call.is_of_episode
 
 
 def are_too_many(earlier: Earlier) -> bool:
@@ -49,7 +53,7 @@ def last_of_each(earlier: Earlier) -> Earlier:
 
 def size_of(entry: Reset | Call) -> int:
     if isinstance(entry, Reset):
-        return len(entry.options) + len(entry.start or b"")
+        return len(entry.options) + len(entry.start or b"") + len(entry.note or b"")
     return len(entry.arguments)
 
 

@@ -1,14 +1,14 @@
 """A slot's history: enough to rebuild its env from a fresh one, and to check the result.
 
-A journal holds the slot's last episodes, or else a snapshot and all that came after it. Steps are
-not added one by one. They collect in the `Log` of the slot's owner, which moves them here as
-columns before anything reads a journal.
+A journal holds the slot's last episodes, back to a reset with a note of the env's lasting state,
+and its last snapshots with all that came after them. Steps are not added one by one. They collect
+in the `Log` of the slot's owner, which moves them here as columns before anything reads a journal.
 """
 
 import copy
 import sys
-from collections.abc import Iterator
 from enum import Enum, auto
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import msgspec
@@ -16,21 +16,13 @@ from msgspec.structs import replace
 
 from envshard.core.history import blobs, earlier_calls
 from envshard.formats import columns, values
+from envshard.formats.descriptions import SnapshotMode
 from envshard.formats.entries import FAILED_MOVE, PLAIN_RESET, Call, Reset
 from envshard.protocol import messages as m
 
 MAX_ENTRIES = 100_000
 MAX_BYTES = 64 * 2**20
 MAX_RUNS = 4  # Of a journal that keeps only the last episodes.
-
-_PIECE_BYTES = 2**23
-
-
-class SnapshotPiece(NamedTuple):
-    """One `LoadSnapshot`, whose blobs are not read until it is sent."""
-
-    snapshot: bytes
-    blobs: list[blobs.Blob]
 
 
 class Taken(NamedTuple):
@@ -40,6 +32,8 @@ class Taken(NamedTuple):
     count: int  # type: ignore[assignment]
     problem: str | None
     roots: blobs.Roots
+    mode: SnapshotMode
+    is_doubtful: bool = False
 
 
 Entry = Reset | Call | columns.Column
@@ -67,6 +61,22 @@ class Run(msgspec.Struct, gc=False):
     has_calls: bool = False
     is_prologue: bool = False
     omitted: int = 0  # How many entries after the reset are left out, as a snapshot covers them.
+    # If it stands for several short episodes: how many of its steps came before each later reset.
+    restarts: list[int] | None = None
+
+    @property
+    def is_noted(self) -> bool:
+        return self.entries[0].note is not None
+
+    def spelt_out(self) -> "Run":
+        """With each of its `restarts` as an entry."""
+        if not self.restarts:
+            return self
+        first, steps = self.entries
+        entries = [first]
+        for start, stop in pairwise([0, *self.restarts, columns.length(steps)]):
+            entries += columns.take(steps, slice(start, stop)), PLAIN_RESET
+        return replace(self, entries=entries[:-1], restarts=None)
 
     def add(self, entry: Entry) -> None:
         self.entries.append(entry)
@@ -106,10 +116,12 @@ class Journal:
         "_keep",
         "begun",
         "dropped",
-        "is_periodic",
+        "is_doubtful",
         "lacks_calls",
         "lacks_episodes",
+        "lasting",
         "marks",
+        "mode",
         "needs_snapshot",
         "prologue",
         "runs",
@@ -125,19 +137,34 @@ class Journal:
         self.dropped = False
         self.unsaved: str | None = None  # Why its last snapshot failed.
         self.needs_snapshot = False  # It has had one, and so has not kept all that a replay needs.
-        self.is_periodic = False  # Its snapshots are, so its steps may be run again.
+        self.mode: SnapshotMode = "never"  # That of the shard which last tried a snapshot.
+        self.is_doubtful = False  # Its snapshots may lack state, so a replay comes first.
+        self.lasting: list[Run] = []  # What gives a fresh env the lasting state, after a loss.
         self.lacks_episodes = self.lacks_calls = False  # Earlier ones, which it no longer holds.
 
     @property
     def gap(self) -> str | None:
         """Why the env cannot be rebuilt from this journal, or None if it can."""
-        if self.unsaved:
+        if self.mode != "auto" and self.unsaved:
             return f"its last snapshot failed: {self.unsaved}"
-        if self.needs_snapshot and not self.marks:
+        if self.mode != "auto" and self.needs_snapshot and not self.marks:
             return "its journal had been dropped, and no snapshot has come since"
-        if self.dropped or (self.prologue is None and not self.marks):
-            return 'its journal had been dropped (snapshots="periodic" would keep it short)'
+        if self.dropped or not (self.marks or self.can_replay):
+            return f"its journal had been dropped{self.why_no_snapshot}"
         return None
+
+    @property
+    def why_no_snapshot(self) -> str:
+        """To follow what went wrong without one."""
+        if self.mode == "never":
+            return ' (it is served with snapshots="never")'
+        return f", and it has no snapshot: {self.unsaved}" if self.unsaved else ""
+
+    @property
+    def can_replay(self) -> bool:
+        """Whether it reaches back to a reset, with the calls before that."""
+        needed = self.runs[self._first_for_replay() :]
+        return self.prologue is not None and not any(run.omitted for run in needed)
 
     @property
     def has_begun(self) -> bool:
@@ -145,7 +172,7 @@ class Journal:
 
     @property
     def keeps_few_episodes(self) -> bool:
-        return self._keep is not Keep.SINCE_SEEDED and not self.marks
+        return self._keep is not Keep.SINCE_SEEDED and self.mode == "never"
 
     @property
     def is_at_snapshot(self) -> bool:
@@ -155,16 +182,16 @@ class Journal:
 
     def begin(self, reset: Reset, start: bytes, checksum: int, until: int, since: int) -> None:
         """In the log, the last episode ends before `until`; this one starts at `since`."""
-        if self._keep is Keep.SINCE_SEEDED and not self.marks:
-            if reset.seed != values.NONE:
-                self.retire_all()
-            elif self.dropped:
-                return
+        if self._keep is Keep.SINCE_SEEDED and self.dropped and reset.seed == values.NONE:
+            return
+        if reset.note:
+            self.mode = "auto" if self.mode == "never" else self.mode
+            self.marks = () if self.unsaved else self.marks  # They are older than the note.
         runs, self.dropped = self.runs, False
         if runs:
             runs[-1].until = until
         entry = replace(reset, start=start)
-        runs.append(Run([entry], checksum, 1, len(reset.options) + len(start), since))
+        runs.append(Run([entry], checksum, 1, size_of(entry), since))
         if len(runs) > 1:
             self._drop_needless()
 
@@ -181,8 +208,9 @@ class Journal:
     def add_snapshot(self, snapshot: Taken, since: int, stands_alone: bool) -> None:
         """Keeps the previous snapshot too, unless this one `stands_alone`. A snapshot is checked
         by replaying the steps after it, and the newest may have none yet."""
-        if snapshot.problem:
-            self.marks, self.unsaved = (), snapshot.problem
+        self.mode = snapshot.mode
+        if snapshot.problem:  # With "auto", a replay may go on from an earlier one.
+            self.marks, self.unsaved = self.marks if self.mode == "auto" else (), snapshot.problem
             return
         if self.dropped:  # The snapshot replaces the dropped steps, so recovery works again.
             count = snapshot.count
@@ -191,12 +219,17 @@ class Journal:
             mark = Mark(snapshot.data, self.runs[-1], snapshot.count, snapshot.roots)
             self.marks = (mark,) if stands_alone else (*self.marks[-1:], mark)
             self.dropped, self.unsaved = False, None
-            self.needs_snapshot, self.is_periodic = True, not stands_alone
+            self.needs_snapshot = True
+            self.is_doubtful |= snapshot.is_doubtful
             self._drop_needless()
 
     def trim(self) -> bool:
         """Call after adding steps or a call. Returns whether the journal had to be dropped."""
         self._drop_needless()
+        if not self._is_over_limit():
+            return False
+        if self.marks and not self.unsaved:
+            self._retire_first(self.position_of(self.marks[0]))
         if self.marks and self._is_over_limit():
             self._omit_before(self.marks[0])
         if self.marks[1:] and self._is_over_limit():
@@ -206,7 +239,7 @@ class Journal:
         while (
             self._keep is Keep.LAST and self.runs[1:] and not self.marks and self._is_over_limit()
         ):
-            self._retire(self.runs.pop(0))
+            self._retire_first(1)
         if not self._is_over_limit():
             return False
         self.retire_all()
@@ -216,8 +249,11 @@ class Journal:
         return True
 
     def forget_episodes(self) -> None:
-        """Keep only the prologue, which is replayed on a fresh env after a loss."""
+        """Keep only what a fresh env gets after a loss: the prologue, and the lasting state."""
+        noted = [at for at, run in enumerate(self.runs) if run.is_noted]
+        lasting = _without_episode(self.runs[noted[-1] :]) if noted else None
         self.retire_all()
+        self.lasting = lasting or self.lasting
         self.unsaved, self.needs_snapshot, self.lacks_episodes = None, False, False
 
     def forget_snapshots(self) -> None:
@@ -238,27 +274,12 @@ class Journal:
         twin.marks = tuple(replace(mark, run=runs[id(mark.run)]) for mark in self.marks)
         return twin
 
-    def replay(self) -> Iterator[Run]:
-        """What every copy is made from: that of a recovery, a move, a fork or a checkpoint."""
-        if not self.marks:
-            yield from self._from_the_start()
-            return
-        mark = self.marks[0 if self.is_at_snapshot else -1]
-        *first, last = blobs.in_pieces(mark.roots, _PIECE_BYTES)
-        loads = [
-            *(SnapshotPiece(b"", piece) for piece in first),
-            SnapshotPiece(mark.snapshot, last),
-        ]
-        entries = [*loads, *mark.run.after(mark.count)]
-        yield Run(entries, mark.run.checksum, len(loads) + mark.run.count - mark.count)
-        yield from self.runs[self.position_of(mark) + 1 :]
-
-    def replay_without_snapshot(self) -> Iterator[Run] | None:
-        """None unless the journal reaches back to a reset, and its env is deterministic."""
-        is_whole = self.prologue is not None and not self.lacks_calls
-        if self.is_periodic and is_whole and not any(run.omitted for run in self.runs):
-            return self._from_the_start()
-        return None
+    def for_replay(self, with_notes: bool) -> "Journal":
+        """A copy that holds only the episodes which a replay without a snapshot needs."""
+        twin = self.copy(0)
+        twin.marks = ()
+        twin._retire_first(self._first_for_replay() if with_notes else self._first_to_check())
+        return twin
 
     def position_of(self, mark: Mark) -> int:
         return next(at for at, run in enumerate(self.runs) if run is mark.run)
@@ -277,28 +298,40 @@ class Journal:
             "actions": None if self.runs[-1].omitted else actions,
         }
 
-    def _from_the_start(self) -> Iterator[Run]:
-        if self.prologue and self.prologue.entries:
-            yield replace(self.prologue, is_prologue=True)
-        yield from self.runs
-
     def _drop_needless(self) -> None:
-        while len(self.runs) > 1 and not self._needs_oldest():
-            self._retire(self.runs.pop(0))
+        first = self._first_for_replay()
+        if self.marks and self.mode != "auto" and not self.runs[first].is_noted:
+            first = len(self.runs)
+        self._retire_first(min(first, self.position_of(self.marks[0])) if self.marks else first)
 
-    def _needs_oldest(self) -> bool:
+    def _first_for_replay(self) -> int:
+        """The last episode with a note, of those that leave enough to check."""
+        first = self._first_to_check()
+        if self.mode == "never" or not self.runs:
+            return first
+        return next((at for at in range(first, -1, -1) if self.runs[at].is_noted), first)
+
+    def _first_to_check(self) -> int:
         """State that outlives a reset seldom shows in a short episode, so the last finished one is
-        kept and checked too, or else the last that had steps."""
-        runs = self.runs
-        if self.marks:
-            return runs[0] is self.marks[0].run
-        if self._keep is not Keep.LAST:
-            return self._keep is Keep.SINCE_SEEDED
-        if len(runs) == 2:
-            return True
-        if len(runs) > MAX_RUNS or runs[1].finished:
-            return False
-        return runs[0].finished or runs[1].count == 1
+        checked too, or else the last that had steps."""
+        runs, last = self.runs, max(0, len(self.runs) - 1)
+        if self._keep is Keep.NONE:
+            return last
+        if self._keep is Keep.SINCE_SEEDED:
+            seeded = (at for at in range(last, 0, -1) if runs[at].entries[0].seed != values.NONE)
+            return next(seeded, 0)
+        first = max(0, len(runs) - MAX_RUNS)
+        while first < last - 1:
+            older, newer = runs[first], runs[first + 1]
+            if not newer.finished and (older.finished or newer.count == 1):
+                break
+            first += 1
+        return first
+
+    def _retire_first(self, count: int) -> None:
+        for run in self.runs[:count]:
+            self._retire(run)
+        del self.runs[:count]
 
     def _omit_before(self, mark: Mark) -> None:
         run, kept = mark.run, mark.run.after(mark.count)
@@ -308,12 +341,16 @@ class Journal:
 
     def _retire(self, run: Run) -> None:
         prologue, self.lacks_episodes = self.prologue, True
+        if run.is_noted:
+            self.lasting = [Run(run.entries[:1], None, 1)]
         if prologue is None or not run.has_calls:
             return
         earlier = prologue.entries
-        earlier_calls.extend(earlier, run.entries[0], [e for e in run.entries if type(e) is Call])
+        calls = [replace(each, result=None) for each in run.entries if type(each) is Call]
+        earlier_calls.extend(earlier, replace(run.entries[0], note=None), calls)
         is_long = earlier_calls.are_too_many(earlier) or len(earlier) > MAX_ENTRIES // 4
-        if is_long and self.needs_snapshot:  # Only a fresh env needs them then.
+        is_too_long = len(earlier) > MAX_ENTRIES // 4 or prologue.size > MAX_BYTES // 4
+        if (is_long and self.needs_snapshot) or (is_too_long and self.lasting):
             earlier, self.lacks_calls = earlier_calls.last_of_each(earlier), True
         self.prologue = Run(earlier, None, len(earlier), sum(map(size_of, earlier)))
 
@@ -322,6 +359,15 @@ class Journal:
         for run in (self.prologue, *self.runs) if self.prologue else self.runs:
             count, size = count + run.count - run.omitted, size + run.size
         return count > MAX_ENTRIES or size > MAX_BYTES
+
+
+def _without_episode(runs: list[Run]) -> list[Run]:
+    """Unchecked, and with only the reset and the lasting calls of the last."""
+    *earlier, last = runs
+    calls = [each for each in last.entries if type(each) is Call and earlier_calls.lasts(each)]
+    entries = [last.entries[0], *(replace(call, result=None) for call in calls)]
+    whole = [replace(run.spelt_out(), checksum=None) for run in earlier if not run.omitted]
+    return [*whole, Run(entries, None, len(entries))]
 
 
 def size_of(entry: Entry | m.LoadSnapshot) -> int:

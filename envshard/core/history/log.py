@@ -11,6 +11,7 @@ from operator import itemgetter
 from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 
 from envshard.core.history import journal
 from envshard.core.history.journal import Journal
@@ -22,7 +23,7 @@ from envshard.formats.packing import SCORE, Buffer
 from envshard.protocol import frames
 
 _BYTES, _BYTES_FOR_A_SLOT, _MAX_BYTES = 2**18, 2**14, 2**25
-_ENDED, _BEGAN, _SAVED = range(3)  # In the order in which they happen to one row.
+_ENDED, _BEGAN, _SAVED, _RESTARTED = range(4)  # In the order in which they happen to one row.
 _STARTS_HEAD = struct.Struct("<QQ")
 
 Note = tuple[int, int, Any]
@@ -36,11 +37,14 @@ class Log(Rounds):
         super().__init__()
         self.journals: dict[int, Journal] = {}  # By the slot's index. They lack what is not cut.
         self._snapshots: dict[int, list[Note]] = {}
+        self.lasting: dict[int, bytes] = {}  # The notes that came with resets, by position.
         self._on_overflow = on_overflow
 
     def add_snapshot(self, index: int, position: int, snapshot: journal.Taken, alone: bool) -> None:
         """A journal keeps two snapshots at most, and one if it stands `alone`."""
-        earlier = [] if alone else self._snapshots.get(index, [])[-1:]
+        earlier = [each for each in self._snapshots.get(index, ()) if not each[2][0].problem]
+        if not snapshot.problem:  # If it has, those before it may still serve.
+            earlier = [] if alone else earlier[-1:]
         self._snapshots[index] = [*earlier, (position, _SAVED, (snapshot, alone))]
 
     def forget(self, index: int) -> None:
@@ -65,6 +69,7 @@ class Log(Rounds):
                 self._add_episodes(own, notes, is_reset, first)
         stepped = self._add_steps(indices, is_reset, first) if self.actions else []
         self.clear()
+        self.lasting.clear()
         for index in stepped:
             self.trim(index)
 
@@ -86,21 +91,34 @@ class Log(Rounds):
         notes.sort(key=_moment)
         kinds = [*map(_kind, notes)]
         own.begun += kinds.count(_BEGAN)
-        if len(notes) > journal.MAX_RUNS and own.keeps_few_episodes:
-            starts = [at for at, kind in enumerate(kinds) if kind == _BEGAN]
-            if len(starts) > journal.MAX_RUNS and _SAVED not in kinds:
-                own.retire_all()
-                own.lacks_episodes = True
-                del notes[: starts[-journal.MAX_RUNS]]
+        starts = [at for at, kind in enumerate(kinds) if kind == _BEGAN]
+        early = starts[: -journal.MAX_RUNS]
+        if early and own.keeps_few_episodes and not (_SAVED in kinds or self.lasting):
+            own.retire_all()
+            own.lacks_episodes = True
+            del notes[: starts[-journal.MAX_RUNS]]
+        elif early[1:] and _SAVED not in kinds:
+            self._join_short_episodes(notes, early, starts[-journal.MAX_RUNS])
         for position, kind, details in notes:
             if kind == _ENDED:
                 own.finish()
             elif kind == _SAVED:
                 own.add_snapshot(details[0], position + 1, details[1])
+            elif kind == _RESTARTED:
+                own.runs[-1].restarts = details
             else:  # Unless the row was a reset, it was the last episode's last step too.
                 until = position if is_reset[position - first] else position + 1
                 reset = self.resets.get(position, PLAIN_RESET)
+                if note := self.lasting.get(position):
+                    reset = replace(reset, note=note)
                 own.begin(reset, details[1], details[2], until, position + 1)
+
+    def _join_short_episodes(self, notes: list[Note], early: list[int], stop: int) -> None:
+        """A run for each would cost more than their steps do. Only whole, plain ones are joined."""
+        later = [notes[at][0] for at in early[1:]]
+        is_plain = self.resets.keys().isdisjoint(later) and self.lasting.keys().isdisjoint(later)
+        if is_plain and notes[stop - 1][1] == _ENDED:
+            notes[early[0] + 1 : stop - 1] = [(0, _RESTARTED, later)]
 
     def _add_steps(self, indices: Any, is_reset: Any, first: int) -> list[int]:
         """Returns the indices of the slots that got some."""
@@ -120,11 +138,17 @@ class Log(Rounds):
         for index, (start, stop) in zip(indices[firsts].tolist(), spans, strict=True):
             if not (own := self.journals.get(index)):
                 continue
-            for run in own.runs:
+            for run in reversed(own.runs):
+                if run.until <= first:
+                    break
                 low, high = positions[start:stop].searchsorted((run.since, run.until)).tolist()
                 if low < high:
                     run.add(columns.take(actions, ordinals[start + low : start + high]))
                     run.checksum = checksums.item(rows[start + high - 1])
+                if run.restarts:  # Until now, they were positions.
+                    steps = positions[start + low : start + high]
+                    run.restarts = steps.searchsorted(run.restarts, "right").tolist()
+                    run.count += len(run.restarts)
             stepped.append(index)
         return stepped
 

@@ -1,23 +1,22 @@
 """Replays a journal on a new instance, in chunks, and checks each episode as it ends."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from enum import Enum
-from itertools import takewhile
 
-from envshard.core.history.journal import Run, SnapshotPiece, size_of
+from envshard.core.history.journal import Journal, Run, size_of
+from envshard.core.history.plans import Plan, SnapshotPiece, Way, plans_for
 from envshard.formats import columns
 from envshard.formats.entries import Call, Reset
 from envshard.protocol import messages as m
 
 _FIRST_CHUNK = 64
 _CHUNK_BYTES = 2**20
-_CHECK = "`envshard check` says which setting recovers this env"
-_WITHOUT_SNAPSHOTS = (
-    'state that outlives a reset, as an EpisodicLife wrapper has, needs snapshots="periodic", '
-    f'and a Sandbox snapshots="step"; {_CHECK}'
-)
-_WITH_SNAPSHOTS = f"the env is not deterministic, or its pickle leaves state out; {_CHECK}"
+_REMEDY = {
+    Way.SNAPSHOT: "the env is not deterministic, or its pickle leaves state out",
+    Way.NOTE: "the env is not deterministic, or has native state that outlives a reset",
+    Way.BARE: "the env is not deterministic, or has state that outlives a reset",
+}
 
 
 class Reason(Enum):
@@ -33,20 +32,38 @@ class Reason(Enum):
 
 
 class Rebuild:
-    def __init__(self, reason: Reason, runs: Iterable[Run], snapshot_problem: str = "") -> None:
-        """`snapshot_problem` is why the runs are replayed in place of a snapshot."""
-        self.reason, self.snapshot_problem = reason, snapshot_problem
-        self._runs = deque(runs)
+    def __init__(self, reason: Reason, journal: Journal, may_restart: bool = True) -> None:
+        """Unless it `may_restart`, no way is tried in which lasting state would start again."""
+        self.reason, self._may_restart = reason, may_restart
+        self.problems: list[str] = []  # Why each earlier way has failed.
+        self._plans, self._loads, self._lacks_state = plans_for(journal), True, False
+        self._begin(next(self._plans))
+
+    def try_another_way(self, problem: str) -> bool:
+        """Returns False if there is none."""
+        self.problems.append(problem)
+        self._loads &= not self.is_loading
+        for plan in self._plans:
+            is_barred = plan.way is Way.BARE and not self._may_be_bare(plan)
+            if not is_barred and (self._loads or plan.way is not Way.SNAPSHOT):
+                self._begin(plan)
+                return True
+        return False
+
+    def _may_be_bare(self, plan: Plan) -> bool:
+        if self.reason is Reason.FRESH:
+            return True
+        return not self._lacks_state and (self._may_restart or not plan.restarts)
+
+    def _begin(self, plan: Plan) -> None:
+        self.plan, self._runs = plan, deque(plan.runs)
         self.entries = sum(run.count for run in self._runs)
         self.failed_calls: set[str] = set()
         self._chunk = _FIRST_CHUNK
         self._next: list[m.ReplayEntry] = []  # Taken from the run, and not yet replayed.
-        self._remedy = _WITHOUT_SNAPSHOTS
-        entries = self._runs[0].entries if self._runs else []
-        loads = [*takewhile(lambda entry: isinstance(entry, SnapshotPiece), entries)]
+        entries = (entry for run in plan.runs for entry in run.entries)
+        loads = (entry for entry in entries if isinstance(entry, SnapshotPiece))
         self.blobs = tuple(blob for load in loads for blob in load.blobs)
-        if loads:
-            self._remedy = _WITH_SNAPSHOTS
         self._begin_run()
 
     @property
@@ -79,6 +96,9 @@ class Rebuild:
         if has_raised and isinstance(call := self._next[0], Call) and self._may_fail(call):
             self.failed_calls.add(call.name)
             reply = m.Replayed(reply.slot, reply.seq, 1, 0)
+        if isinstance(reply, m.Failed) and reply.kind == "state":
+            self._lacks_state = True
+            return f"in a replay, {reply.message}"
         if not isinstance(reply, m.Replayed):
             what = "its snapshot could not be loaded" if self.is_loading else "its replay failed"
             return f"{what}: {getattr(reply, 'message', reply)}"
@@ -90,7 +110,9 @@ class Rebuild:
             self._begin_run()
             if run.checksum is not None and run.checksum != reply.checksum:
                 which = "previous" if self._runs else "current"
-                return f"a replay of its {which} episode gave other results ({self._remedy})"
+                return (
+                    f"a replay of its {which} episode gave other results ({_REMEDY[self.plan.way]})"
+                )
         return None
 
     def _may_fail(self, entry: m.ReplayEntry) -> bool:

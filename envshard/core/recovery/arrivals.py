@@ -3,6 +3,7 @@
 import logging
 
 from envshard.core.history.journal import Run
+from envshard.core.history.plans import Way
 from envshard.core.history.rebuild import Reason, Rebuild
 from envshard.core.shards.link import Link
 from envshard.core.shards.versions import Versions
@@ -45,7 +46,7 @@ def on_opened(slots: Slots, versions: Versions, link: Link, reply: m.Opened) -> 
 def become_copy(slots: Slots, slot: Slot) -> None:
     """For a slot that has been asked nothing, and has just been given another's journal."""
     if isinstance(instance := slot.state, RemoteInstance):
-        replay(slots, slot, Replaying(instance, Rebuild(Reason.FORK, slot.journal.replay()), None))
+        replay(slots, slot, Replaying(instance, Rebuild(Reason.FORK, slot.journal), None))
     else:
         slots.instances.evict(slot)
         slots.place(slot, Reason.FORK)
@@ -73,20 +74,19 @@ def replay(slots: Slots, slot: Slot, state: Replaying) -> None:
         return
     if state.former:
         slots.instances.close(state.former, disowns=True)
-    if calls := sorted(rebuild.failed_calls):
+    if rebuild.plan.way is Way.BARE and (calls := sorted(rebuild.failed_calls)):
         slots.warn(
             f"{slot} was rebuilt without its calls of {calls} in earlier episodes, which now "
-            'raise; put them in `read_only` if they change nothing, or use snapshots="periodic"'
+            "raise; put them in `read_only` if they change nothing"
         )
-    if rebuild.reason is Reason.FRESH and slot.journal.lacks_calls:
+    is_fresh = rebuild.reason is Reason.FRESH
+    if is_fresh and rebuild.plan.way is Way.BARE and slot.journal.lacks_calls:
         slots.warn(f"the fresh env of {slot} has had only the last call of each of its methods")
-    if rebuild.snapshot_problem:
+    if rebuild.problems and rebuild.plan.way is not Way.SNAPSHOT and slot.journal.marks:
         slot.journal.forget_snapshots()
-        if slot.journal.lacks_episodes:
-            slots.warn(
-                f"{slot} was replayed, so any state that outlives a reset starts again: "
-                f"{rebuild.snapshot_problem}"
-            )
+    if rebuild.plan.restarts:
+        why = "; ".join(rebuild.problems) or "its journal was too long to keep"
+        slots.warn(f"{slot} was rebuilt, but any state that outlives a reset starts again: {why}")
     if rebuild.reason in (Reason.RECOVERY, Reason.MOVE):
         if rebuild.reason is Reason.RECOVERY:
             slots.stats.replayed += 1
@@ -108,22 +108,21 @@ def _settle(slot: Slot, instance: RemoteInstance) -> None:
 
 
 def replay_failed(slots: Slots, slot: Slot, state: Replaying, problem: str) -> None:
-    """A snapshot that cannot be loaded is done without, if the journal allows."""
-    rebuild = state.rebuild
-    runs = slot.journal.replay_without_snapshot() if rebuild.is_loading else None
-    if runs is None or rebuild.reason is Reason.MOVE:  # A slot that can stay loses nothing.
-        rebuild_failed(slots, slot, state, problem)
-    else:
-        state.rebuild = Rebuild(rebuild.reason, runs, problem)
-        replay(slots, slot, state)
+    """The next way, if there is one, is tried on a new instance."""
+    rebuild, former = state.rebuild, state.former
+    if not rebuild.try_another_way(problem):
+        rebuild_failed(slots, slot, state, "; then ".join(dict.fromkeys(rebuild.problems)))
+        return
+    slots.instances.close(state.instance, disowns=former is not None)
+    slots.place_again(slot, rebuild, former, state.instance.link)
 
 
 def rebuild_failed(slots: Slots, slot: Slot, state: Replaying, problem: str) -> None:
     slots.instances.close(state.instance, disowns=state.former is not None)
     enter(slot, state.former or Nowhere.UNPLACED)
     reason = state.rebuild.reason
-    if state.rebuild.snapshot_problem:
-        problem = f"{state.rebuild.snapshot_problem}; without that snapshot, {problem}"
+    if slot.journal.runs and (slot.journal.unsaved or slot.journal.mode == "never"):
+        problem += slot.journal.why_no_snapshot
     if reason is Reason.MOVE and slot.journal.runs:
         slot.pinned = True
         log.warning("%s stays on %s: %s", slot, slot.shard_name, as_text(problem, one_line=True))
@@ -136,6 +135,6 @@ def rebuild_failed(slots: Slots, slot: Slot, state: Replaying, problem: str) -> 
         outcomes.answer(slot, error)
     else:
         slots.warn(f"the fresh env of {slot} lacks its earlier set_attr and call: {problem}")
-        slot.journal.prologue, slot.journal.lacks_calls = Run(), False
+        slot.journal.prologue, slot.journal.lacks_calls, slot.journal.lasting = Run(), False, []
     slot.crashes = None
     slots.proceed(slot)

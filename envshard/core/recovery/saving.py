@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from envshard.core.history import blobs
 from envshard.core.history.journal import Journal, Mark, Run
+from envshard.core.history.plans import without_note
 from envshard.core.slots import outcomes
 from envshard.core.slots.state import Slot
 from envshard.core.steps import notes
@@ -74,7 +75,12 @@ def fill(
     """The journal takes no step from the log before `since`. `mode` is the pool's own."""
     journal.prologue = _load_run(replace(saved.prologue, omitted=0), since)
     journal.needs_snapshot, journal.lacks_calls = bool(saved.marks), saved.prologue.omitted > 0
-    journal.is_periodic = mode == "periodic" if saved.is_periodic is None else saved.is_periodic
+    was_periodic = mode != "step" if saved.is_periodic is None else saved.is_periodic
+    journal.mode = saved.mode or (
+        "never" if not saved.marks else "periodic" if was_periodic else "step"
+    )
+    journal.is_doubtful, journal.unsaved = saved.is_doubtful, saved.unsaved
+    journal.lasting = [_load_run(run, since) for run in saved.lasting]
     journal.lacks_episodes = saved.lacks_episodes
     journal.begun = int(bool(saved.runs))
     journal.runs = [_load_run(run, since) for run in saved.runs]
@@ -89,7 +95,7 @@ def fill(
 def note_copy(slot: Slot, seen: tuple[bytes, bytes], parent: Slot | None = None) -> None:
     """Tells the recording where a copy begins. `seen` is its latest observation and info."""
     journal = slot.journal
-    run = _store_run(journal.runs[-1]) if journal.runs else None
+    run = _store_run(without_note(journal.runs[-1])) if journal.runs else None
     earlier = journal.copy(0)
     earlier.runs, earlier.marks = earlier.runs[:-1], ()
     earlier.retire_all()
@@ -123,13 +129,17 @@ def _store_slot(slot: Slot) -> stored.SavedSlot:
     ]
     prologue, *runs = map(_store_run, (journal.prologue or Run(), *journal.runs))
     prologue.omitted = int(journal.lacks_calls or journal.prologue is None)
-    kept = journal.is_periodic, journal.lacks_episodes, slot.origin
-    return stored.SavedSlot(slot.kwargs, slot.width, prologue, runs, marks, *kept)
+    saved = stored.SavedSlot(slot.kwargs, slot.width, prologue, runs, marks, origin=slot.origin)
+    saved.lacks_episodes, saved.mode = journal.lacks_episodes, journal.mode
+    saved.is_doubtful, saved.unsaved = journal.is_doubtful, journal.unsaved
+    saved.lasting = [] if runs else [*map(_store_run, journal.lasting)]
+    return saved
 
 
 def _store_run(run: Run) -> stored.Run:
     entries = [
-        entry if isinstance(entry, Reset | Call) else Actions(entry) for entry in run.entries
+        entry if isinstance(entry, Reset | Call) else Actions(entry)
+        for entry in run.spelt_out().entries
     ]
     return stored.Run(entries, run.checksum, run.finished, run.omitted)
 

@@ -10,7 +10,7 @@ from envshard.core.slots.state import Kind, RemoteInstance
 def can_move(instance: RemoteInstance, replayable: bool) -> bool:
     journal = instance.slot.journal
     if instance.link.snapshots != "never":  # The shard will hand over a fresh snapshot.
-        return not (instance.slot.pinned or journal.unsaved)
+        return not (instance.slot.pinned or (journal.unsaved and journal.gap))
     return replayable and not (instance.slot.pinned or journal.gap)
 
 

@@ -48,12 +48,23 @@ class Slots:
     def claim(self, claim: Claim, reason: Reason | None = None) -> None:
         """With a reason, each slot is then rebuilt from its journal."""
         for slot in claim.slots:
-            enter(slot, Placing(claim, reason and Rebuild(reason, slot.journal.replay())))
+            enter(slot, Placing(claim, reason and Rebuild(reason, slot.journal)))
         self.placement.add(claim)
 
     def place(self, slot: Slot, reason: Reason | None = None) -> None:
         claim = Claim([slot], self._clock(), self._timeout, urgent=True)
         self.claim(claim, reason or recovery_of(slot))
+
+    def place_again(
+        self, slot: Slot, rebuild: Rebuild, former: RemoteInstance | None, link: Link
+    ) -> None:
+        """For another try of a rebuild that has failed on `link`."""
+        claim = Claim([slot], self._clock(), self._timeout, not former, optional=bool(former))
+        enter(slot, Placing(claim, rebuild, former))
+        if former:
+            self.placement.open(claim, [link])
+        else:
+            self.placement.add(claim)
 
     def ask(self, slot: Slot, request: Request) -> None:
         """For a request of this slot alone, which may have to wait."""
@@ -164,11 +175,12 @@ class Slots:
         if moves.can_move(instance, self.replayable) or not slot.journal.has_begun:
             self._move(instance, targets, is_saved)
         elif outcomes.what_is_asked(slot) == "reset":
+            slot.journal.forget_episodes()
             self.warn(
                 f"{slot} gets a fresh env, because {instance.link.name} is draining and its own "
-                "cannot be rebuilt; state that outlives a reset starts again"
+                "cannot be rebuilt; state that outlives a reset "
+                + ("is as it was last noted" if slot.journal.lasting else "starts again")
             )
-            slot.journal.forget_episodes()
             slot.pinned = False
             self.instances.evict(slot)
             self.place(slot)
@@ -183,7 +195,8 @@ class Slots:
             self.instances.send(Request(m.Save(0, 0, False)), instance)
             return
         claim = Claim([slot], self._clock(), self._timeout, optional=True)
-        enter(slot, Placing(claim, Rebuild(Reason.MOVE, slot.journal.replay()), instance))
+        rebuild = Rebuild(Reason.MOVE, slot.journal, may_restart=instance.link.draining)
+        enter(slot, Placing(claim, rebuild, instance))
         self.placement.open(claim, targets)
 
 

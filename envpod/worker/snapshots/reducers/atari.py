@@ -4,10 +4,8 @@ Neither can be read or set. So each emulator remembers a state from a few frames
 since, and a copy gets both by making those calls again.
 """
 
-import importlib
 import pickle
 import sys
-from contextlib import suppress
 from functools import cache
 from typing import Any
 
@@ -21,10 +19,8 @@ History = tuple[bytes, list[Call], list[Call]]
 
 
 def remember_calls() -> None:
-    """Call before the env is imported."""
-    with suppress(ImportError):
-        ale_py = importlib.import_module("ale_py")
-        vars(ale_py)["ALEInterface"] = _remembering()
+    """Call once `ale_py` is imported, and before it makes an emulator."""
+    vars(sys.modules["ale_py"])["ALEInterface"] = _remembering()
 
 
 def history_of(ale: Any) -> History | None:

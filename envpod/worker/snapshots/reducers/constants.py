@@ -4,11 +4,10 @@ A constant is a small object that the env's own modules or classes hold, directl
 dicts and objects.
 """
 
-import sys
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from enum import Enum
-from types import FunctionType, SimpleNamespace
+from types import SimpleNamespace
 from typing import Any
 
 from envpod.worker.snapshots import unpickling
@@ -23,23 +22,10 @@ _constants: dict[str, Any] = {}
 _names: dict[int, str] = {}  # By the constant's id.
 
 
-def note(modules: Iterable[str], classes: Iterable[type]) -> None:
-    """`classes` are those that lie in no module of this process."""
-    spaces = {name: vars(sys.modules[name]) for name in sorted(modules)}
-    own = [
-        each
-        for module, space in spaces.items()
-        for each in space.values()
-        if issubclass(type(each), type) and vars(each).get("__module__") == module
-    ]
-    for kind in classes:
-        own.append(kind)
-        for method in vars(kind).values():
-            if isinstance(method, FunctionType) and method.__module__ == kind.__module__:
-                spaces[kind.__module__] = method.__globals__
-    spaces |= {f"{kind.__module__}:{kind.__qualname__}": dict(vars(kind)) for kind in own}
-    for prefix, space in spaces.items():
-        for name, value in _search(prefix, space):
+def note(namespaces: dict[str, Any]) -> None:
+    """Each is a dict or a class."""
+    for prefix, space in namespaces.items():
+        for name, value in _search(prefix, space if type(space) is dict else dict(vars(space))):
             _constants[name] = value
             _names.setdefault(id(value), name)
 
@@ -54,7 +40,7 @@ def forget(value: Any) -> None:
 
 def restore(name: str, pickled: bytes) -> Any:
     """The pickle is for a shard on which that name holds something else."""
-    saved, here = unpickling.loads(pickled), _constants.get(name)
+    saved, here = unpickling.load_all(pickled)[0], _constants.get(name)
     return here if objects.of(saved) == objects.of(here) else saved
 
 

@@ -1,0 +1,140 @@
+"""Gives a slot's client what it needs for an exact copy: snapshots, and notes of lasting state."""
+
+import logging
+from collections.abc import Awaitable, Callable
+from functools import partial
+from time import monotonic, thread_time
+from typing import Any
+
+from msgspec.structs import replace
+
+from envpod import vitals as v
+from envpod.worker.calls.budget import Budget
+from envpod.worker.calls.counts import Counts
+from envpod.worker.calls.instance import Instance
+from envpod.worker.calls.served import Served
+from envpod.worker.envs import adapting
+from envpod.worker.failures import ENV_ERRORS
+from envpod.worker.lasting import gaps, notes
+from envpod.worker.snapshots.snapshots import Blobs, Incomplete, Progress, Snapshots
+from envshard.formats import foreign, spaces, values
+from envshard.formats.entries import Reset
+from envshard.protocol import messages as m
+
+log = logging.getLogger("envpod")
+
+_QUICK_SECONDS = 0.01  # A text env gives one with every result if it takes no longer,
+_SHARE_OF_A_PAUSE = 0.1  # or takes no more than this much of the time between its steps.
+_SLOW_SECONDS = 0.1  # Any env gives one at its first reset, unless it takes longer.
+
+
+class Keeper:
+    def __init__(
+        self, instance: Instance, counts: Counts, served: Served, is_episode: bool
+    ) -> None:
+        assert served.snapshots
+        self._snapshots: Snapshots = served.snapshots
+        self.instance, self._counts, self._modules = instance, counts, served.modules
+        self._served, self._settings, self._is_episode = served, served.settings, is_episode
+        self._is_auto = served.settings.snapshots == "auto"
+        self.snapshot_budget, self.note_budget, self.blobs = Budget(), Budget(), Blobs()
+        self.is_eager = served.settings.snapshots == "step"
+        self._changes = self._modules.changes, self._modules.changes_of_numbers
+        self._gap: str | None = None  # Once a snapshot has lacked state, all later ones do.
+        self._answered_at, self._note_seconds = 0.0, 0.0
+        self._note: notes.Note | None = None
+        if self._is_auto and self._snapshots.cost > _SLOW_SECONDS:
+            self.snapshot_budget.renew(self._snapshots.cost)
+
+    def meet(self, env: Any) -> None:
+        """Call once the slot has its env."""
+        if self._is_auto:
+            is_numeric = spaces.is_numeric(foreign.from_gym(adapting.spaces_of(env)[1]))
+            self.is_eager = not is_numeric or bool(self.instance.sandboxes)
+
+    def can_afford(self, is_reset: bool) -> bool:
+        """Whether an eager slot gives a snapshot with this result."""
+        cost, before, self._answered_at = self._snapshots.cost, self._answered_at, monotonic()
+        if cost <= _QUICK_SECONDS or not self._is_auto or self.instance.sandboxes:
+            return True
+        if is_reset:
+            return cost <= _SLOW_SECONDS
+        return cost <= _SHARE_OF_A_PAUSE * (self._answered_at - before)
+
+    def snapshot(self, state: Progress) -> m.Snapshot:
+        self.instance.heartbeat[v.BEAT] = began = monotonic()
+        state.modules = self._modules.save()
+        try:
+            taken = self._take(state)
+        except ENV_ERRORS as error:
+            taken = m.Snapshot(b"", state.count, values.printable(str(error))[:2000])
+            self._gap = taken.problem if isinstance(error, Incomplete) else self._gap
+        self.snapshot_budget.renew(seconds := monotonic() - began)
+        self._counts.snapshots.append((seconds, len(taken.data) + sum(map(len, taken.blobs))))
+        return taken
+
+    async def load(self, data: bytes) -> Progress:
+        instance = self.instance
+        state = await instance.replace(
+            self._served, lambda: self._snapshots.load(data, instance.kwargs, self.blobs)
+        )
+        instance.streams.restore(state.streams)
+        self._modules.restore(state.modules)
+        self.meet(instance.env)
+        return state
+
+    def begin_note(self) -> None:
+        """Call just before a reset."""
+        first, began, self._note = self.instance.first, thread_time(), None
+        if first and first.is_of_new_env and self._settings.replayable:
+            self._note = _unless_it_fails(lambda: notes.begin(first))
+        self._note_seconds = thread_time() - began
+
+    def finish_note(self) -> bytes | None:
+        first, began, note, self._note = self.instance.first, thread_time(), self._note, None
+        body = _unless_it_fails(lambda: notes.finish(note, first)) if note and first else None
+        seconds = self._note_seconds + thread_time() - began
+        self.note_budget.renew(0 if self.is_eager and seconds <= _QUICK_SECONDS else seconds)
+        return body and self._snapshots.sign_note(body, self.instance.kwargs)
+
+    async def reset_as_noted(self, entry: Reset, reset: Callable[[Reset], Awaitable[Any]]) -> None:
+        """In a replay, on a new instance."""
+        assert entry.note and self.instance.first
+        body, is_signed = self._snapshots.read_note(entry.note, self.instance.kwargs)
+        laying = notes.Laying(body, is_signed, self.instance.first)
+        if laying.needs_a_reset_first:
+            await reset(replace(entry, start=None))
+        laying.lay()
+        await reset(entry)
+        laying.check()
+
+    def _take(self, state: Progress) -> m.Snapshot:
+        modules, (changes, changes_of_numbers) = self._modules, self._changes
+        if self._gap:
+            return m.Snapshot(b"", state.count, self._gap)
+        if self._is_auto:
+            modules.look()
+            if modules.changes != changes:
+                raise Incomplete(f"{modules.changed} has changed, and is no part of its pickle")
+        env, first, kwargs = self.instance.env, self.instance.first, self.instance.kwargs
+        assert env is not None and first, "the slot has no env to save"
+        links = first.links if first.is_of_new_env and not self._is_episode else None
+        find_gap = partial(gaps.left_out, first) if self._is_auto else None
+        taken = self._snapshots.take(env, kwargs, state, self.blobs, links, find_gap)
+        self.is_eager |= self._is_auto and bool(taken.roots)
+        taken.is_periodic = not self.is_eager
+        # A number of a module is most often a counter. A simulator that needs a process of its own
+        # most often keeps its state there.
+        is_apart = self._settings.is_isolated and not self.is_eager
+        if self._is_auto and (is_apart or modules.changes_of_numbers != changes_of_numbers):
+            taken.is_doubtful = True
+        return taken
+
+
+def _unless_it_fails(noting: Callable[[], Any]) -> Any:
+    """An env's objects may do anything when they are read. Its episode must go on."""
+    try:
+        return noting()
+    except Exception:
+        log.exception("the env's lasting state could not be noted")
+        return None

@@ -1,0 +1,1 @@
+"""What an env has that outlives a reset, or that its pickle would lack."""

@@ -1,0 +1,155 @@
+"""What an env was like when it had just been made, and what has changed in it since.
+
+Each object of that time is known by its path, which is the same in every instance. So the changes
+of one instance can be made in another, and an instance can be put back.
+"""
+
+import socket
+import subprocess
+import threading
+from asyncio import AbstractEventLoop
+from collections import deque
+from collections.abc import Container, Iterable, Iterator
+from multiprocessing.connection import Connection
+from multiprocessing.process import BaseProcess
+from types import FunctionType
+from typing import Any
+
+from envpod.worker.envs.libraries.base import is_from
+from envpod.worker.lasting.parts import (
+    SCALARS,
+    Changes,
+    Generator,
+    Part,
+    by_class,
+    is_from_python,
+    part_for,
+)
+
+_MAX_PARTS = 2000  # The nearest to the env.
+_MAX_ENTERED = 256  # The objects in a larger container are taken to be data.
+_LIVE = (
+    socket.socket,
+    subprocess.Popen,
+    threading.Thread,
+    AbstractEventLoop,
+    BaseProcess,
+    Connection,
+)
+
+Link = tuple[str, Any, set[Any] | None]
+"""A path, its object, and the keys that have changed if it is a part."""
+
+
+class FirstState:
+    def __init__(self) -> None:
+        self.things: dict[str, Any] = {}  # By path, with those that are no parts.
+        self.paths: dict[int, str] = {}  # By id.
+        self.parts: dict[str, Part] = {}
+        self.is_of_new_env = True  # If not, its paths mean nothing to other instances.
+
+    @classmethod
+    def of(cls, env: Any, shared: Container[int] = ()) -> "FirstState":
+        """`shared` has the ids of objects that are not this env's alone."""
+        (first := cls()).walk([("env", env)], shared)
+        return first
+
+    @classmethod
+    def from_links(cls, links: list[Link]) -> "FirstState":
+        """For an env that was loaded from a snapshot, along with the links of its original."""
+        first = cls()
+        for path, thing, _ in links:
+            first._name(thing, path)
+        for path, thing, changed in links:
+            if changed is not None and (part := part_for(thing, path)):
+                # What a `__setstate__` has made anew is linked to nothing.
+                loose = {k for k, v in part.inner() if id(v) not in first.paths and part_for(v, "")}
+                part.dirty, first.parts[path] = changed | loose, part
+        return first
+
+    def links(self, pickled: Container[int]) -> list[Link]:
+        return [
+            (path, thing, {*self.parts[path].changes()} if path in self.parts else None)
+            for path, thing in self.things.items()
+            if id(thing) in pickled
+        ]
+
+    def changes(self) -> Iterator[tuple[Part, Changes]]:
+        return ((part, found) for part in self.parts.values() if (found := part.changes()))
+
+    def put_back(self, seeded: Container[bytes]) -> None:
+        """A generator runs on unless it began in one of the `seeded` states, as each new instance's
+        would. What holds a native object or a resource stays, since a reset may have to end it."""
+        for part, changes in [*self.changes()]:
+            if not isinstance(part, Generator) or part.first in seeded:
+                part.write({}, {key for key, value in changes.items() if self._is_foreign(value)})
+
+    def walk(self, roots: Iterable[tuple[str, Any]], shared: Container[int] = ()) -> None:
+        # Each has the path of the outermost object that holds it and is no env.
+        waiting = deque((path, thing, "") for path, thing in roots)
+        holders: dict[str, str] = {}
+        with_resources = set()
+        while waiting and len(self.parts) < _MAX_PARTS:
+            path, thing, holder = waiting.popleft()
+            kind: Any = type(thing)
+            if id(thing) in self.paths or _is_iterator(kind):
+                continue
+            self._name(thing, path)
+            if id(thing) in shared:
+                continue
+            if part := part_for(thing, path):
+                self.parts[path], inner = part, part.inner()
+                holders[path] = holder = holder or ("" if _is_env_or_container(kind) else path)
+                if moving := {key for key, each in inner if _is_iterator(type(each))}:
+                    part.dirty = moving
+                if len(inner) <= _MAX_ENTERED:
+                    waiting += ((part.path_of(key), each, holder) for key, each in inner)
+            elif _is_live(kind):
+                with_resources.add(holder)
+            else:
+                waiting += ((f"{path}[{at}]", each, holder) for at, each in _fixed_members(thing))
+        # A client's fields go with its connection, and would not fit another.
+        for path in [path for path, by in holders.items() if by and by in with_resources]:
+            del self.parts[path]
+
+    def _name(self, thing: Any, path: str) -> None:
+        self.things[path], self.paths[id(thing)] = thing, path
+
+    def _is_foreign(self, value: Any) -> bool:
+        (inside := FirstState()).walk([("", value)], self.paths)
+        new = (each for each in inside.things.values() if id(each) not in self.paths)
+        return any(_is_live(type(each)) or is_native(each) for each in new)
+
+
+def is_native(thing: Any) -> bool:
+    """Whether a library other than NumPy keeps its state where Python cannot see it."""
+    package = str(type(thing).__module__).partition(".")[0]
+    if type(thing).__name__ == "SwigPyObject":
+        return True
+    is_open = hasattr(thing, "__dict__") or hasattr(thing, "__slots__")
+    return not (is_open or package == "numpy" or is_from_python(type(thing)))
+
+
+def _fixed_members(thing: Any) -> list[tuple[int, Any]]:
+    """Those of a tuple, or the cells of a closure."""
+    members = thing.__closure__ if type(thing) is FunctionType else thing
+    if not isinstance(members, tuple) or len(members) > _MAX_ENTERED:
+        return []
+    return [(at, each) for at, each in enumerate(members) if type(each) not in SCALARS]
+
+
+@by_class
+def _is_iterator(kind: type) -> bool:
+    """Python's own, which move on unseen."""
+    return hasattr(kind, "__next__") and kind.__module__ in ("builtins", "itertools")
+
+
+@by_class
+def _is_live(kind: type) -> bool:
+    return issubclass(kind, _LIVE)
+
+
+@by_class
+def _is_env_or_container(kind: type) -> bool:
+    is_container = issubclass(kind, dict | list | set | deque)
+    return is_container or hasattr(kind, "reset") or is_from(kind, "envpod")

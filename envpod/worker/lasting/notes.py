@@ -1,0 +1,222 @@
+"""A *note* holds what an env has just before a reset and a new instance lacks.
+
+Laid over another instance, it gives that one the env's lasting state, also where the env as a whole
+cannot be pickled. Its numbers need no signature, so they serve a shard with another key.
+"""
+
+import tempfile
+from collections import defaultdict, deque
+from collections.abc import Callable
+from contextlib import suppress
+from enum import Enum
+from functools import partial
+from itertools import islice
+from typing import Any
+
+import msgspec
+import numpy as np
+from xxhash import xxh3_64_intdigest
+
+from envpod.worker.failures import LacksState
+from envpod.worker.lasting import generators
+from envpod.worker.lasting.first_state import FirstState
+from envpod.worker.lasting.parts import SCALARS, Changes, Generator, Key, Part, part_for
+from envpod.worker.patches import owned_resources
+from envpod.worker.snapshots import pickling
+from envshard.errors import ProtocolError
+from envshard.formats import MALFORMED, values
+
+_MAX_BYTES = 2**22  # Of one value.
+_MAX_DEPTH, _MAX_COMPARED = 6, 256
+_NUMBERS = type(None), bool, int, float, complex
+
+Change = tuple[str, Any, Any]
+"""The path of a part, a key, and its value."""
+
+
+class Note(msgspec.Struct, array_like=True):
+    """Checkpoints store it, so it only gains fields. A *place* is the path of a part's value."""
+
+    places: list[tuple[str, str]]  # Of all the changes, each after the path of its part.
+    pickled: bytes  # The changes that can be pickled.
+    numbers: list[tuple[str, bytes]]  # Those that hold no text and no object, by the part's path.
+    after: list[tuple[str, str, int]] = []  # The paths, places and digests of all after the reset.
+
+
+def begin(first: FirstState) -> Note:
+    """Call just before a reset."""
+    changes = [(part.path, *each) for part, found in _changes(first) for each in found.items()]
+    places = [(path, _place(first.parts[path], key)) for path, key, _ in changes]
+    if (pickled := _pickle(changes, first) if changes else b"") is None:
+        changes = [each for each in changes if _pickle([each], first)]
+        pickled = pickling.dumps_changes(changes, first.paths)
+    lowered = ((path, _lower(first, path, key, value)) for path, key, value in changes)
+    return Note(places, pickled, [(path, data) for path, data in lowered if data])
+
+
+def finish(note: Note, first: FirstState) -> bytes:
+    """Call just after that reset."""
+    note.after = [
+        (part.path, _place(part, key), _digest(value, first))
+        for part, found in first.changes()
+        for key, value in found.items()
+        if key is not Key.ORDER
+    ]
+    return msgspec.msgpack.encode(note)
+
+
+class Laying:
+    """Lays a note over a new instance, and checks what the reset then makes of it."""
+
+    def __init__(self, body: bytes, is_signed: bool, first: FirstState) -> None:
+        try:
+            self._note = msgspec.msgpack.decode(body, type=Note)
+        except MALFORMED as error:
+            raise ProtocolError(f"its lasting state is malformed: {error}") from None
+        self._is_signed, self._first = is_signed, first
+        self._unlaid = {place for _, place in self._note.places}
+
+    @property
+    def needs_a_reset_first(self) -> bool:
+        """An env may make something once, at its first reset, and remember only that it has."""
+        parts = self._first.parts
+        return not all(isinstance(parts.get(path), Generator) for path, _ in self._note.places)
+
+    def lay(self) -> None:
+        first, by_part = self._first, defaultdict[str, Changes](dict)
+        for path, key, value in self._read():
+            if part := first.parts.get(path):
+                by_part[path][key] = value
+                self._unlaid.discard(_place(part, key))
+        lacking = {path for path, place in self._note.places if place in self._unlaid}
+        for path, part in first.parts.items():
+            held = part.now() if path in lacking else {}
+            part.write(by_part[path], {key for key in held if _place(part, key) in self._unlaid})
+
+    def check(self) -> None:
+        """Without a signature, the episode's snapshot is of no use either, so all must agree."""
+        digests: dict[str, Callable[[], int]] = {}
+        for path, place, digest in self._note.after:
+            if self._is_signed and place not in self._unlaid:
+                continue
+            if place not in digests and (part := self._first.parts.get(path)):
+                for key, value in part.now().items():
+                    digests[_place(part, key)] = partial(_digest, value, self._first)
+            if place not in digests or digests[place]() != digest:
+                why = "it cannot be pickled" if self._is_signed else _NEEDS_KEY
+                raise LacksState(f"{_shown(place)} is not as it was, since {why}")
+
+    def _read(self) -> list[Change]:
+        if self._is_signed:
+            pickled = self._note.pickled
+            return pickling.loads_changes(pickled, self._first.things) if pickled else []
+        parts = self._first.parts
+        lifted = (_lift(parts[path], data) for path, data in self._note.numbers if path in parts)
+        return [each for each in lifted if each]
+
+
+_NEEDS_KEY = "a replay does not give it, and only numbers are taken over from another key"
+
+
+def _changes(first: FirstState) -> list[tuple[Part, Changes]]:
+    """A generator may have been seeded by chance, so it is noted even if it has not changed."""
+    found = ((p, p.now() if type(p) is Generator else p.changes()) for p in first.parts.values())
+    return [each for each in found if each[1]]
+
+
+def _place(part: Part, key: Any) -> str:
+    return f"{part.path}:keys" if key is Key.ORDER else values.printable(part.path_of(key))
+
+
+def _shown(place: str) -> str:
+    """Wrappers are not the cause."""
+    return "its " + place.replace(".env.", ".").replace(".inner.", ".").rpartition("env.")[2][:200]
+
+
+def _pickle(changes: list[Change], first: FirstState) -> bytes | None:
+    """None if a copy would lack something of them, or share a folder with its original."""
+    with suppress(Exception):
+        data = pickling.dumps_changes(changes, first.paths)
+        is_small = len(data) <= _MAX_BYTES
+        return (
+            data if is_small and not owned_resources.of_running_instance().folders(data) else None
+        )
+    return None
+
+
+def _lower(first: FirstState, path: str, key: Any, value: Any) -> bytes | None:
+    form: Any = "plain"
+    if id(value) in first.paths:
+        return None
+    if type(value) in generators.KINDS:
+        form, value = "generator", generators.packed(generators.state_of(value))
+    elif type(value) is deque and _is_numeric(members := [*value]):
+        form, value = "deque", (members, value.maxlen)
+    elif not (key is Key.ORDER or type(first.parts[path]) is Generator or _is_numeric(value)):
+        return None
+    with suppress(values.CannotTravel):
+        is_ours = isinstance(key, Key)
+        return values.encode((is_ours, key.value if is_ours else key, form, value))
+    return None
+
+
+def _lift(part: Part, data: bytes) -> Change | None:
+    """It trusts nothing. Text is taken only as the name of something that the env has."""
+    is_ours, key, form, value = values.decode(data)
+    key, held = Key(key) if is_ours else key, part.now()
+    if form == "generator":
+        value = generators.made_from(generators.unpacked(value))
+    elif form == "deque" and _is_numeric(value):
+        value = deque(*value)
+    elif not (key is Key.ORDER or type(part) is Generator or _is_numeric(value)):
+        return None
+    if key not in held:
+        return (part.path, key, value) if type(part) is Part or _is_numeric(key) else None
+    old = held[key]
+    fits = is_ours or type(old) in (deque, *generators.KINDS) or _is_numeric(old)
+    return (part.path, key, value) if fits else None
+
+
+def _is_numeric(value: Any, depth: int = 0) -> bool:
+    kind = type(value)
+    if kind in _NUMBERS:
+        return True
+    if kind is np.ndarray or isinstance(value, np.generic):
+        return value.dtype.kind in "biufc"
+    if kind not in (list, tuple, set, dict) or depth > _MAX_DEPTH:
+        return False
+    return all(_is_numeric(each, depth + 1) for each in (value.items() if kind is dict else value))
+
+
+def _digest(value: Any, first: FirstState) -> int:
+    """Floats among numbers are left out: many are times, and a note sets them in any case."""
+    outline = _outline(value, first, not _is_numeric(value), {})
+    return xxh3_64_intdigest(repr(outline).encode(errors="backslashreplace"))
+
+
+def _outline(value: Any, first: FirstState, has_floats: bool, seen: dict[int, Any]) -> Any:
+    """Plain values that are the same for equal objects in any process."""
+    kind = type(value)
+    if kind is str and value.startswith(tempfile.gettempdir()):
+        return None
+    if kind in SCALARS or isinstance(value, np.generic | Enum):
+        return value if has_floats or not isinstance(value, float) else None
+    if id(value) in first.paths or id(value) in seen or len(seen) > _MAX_COMPARED:
+        return first.paths.get(id(value))
+    seen[id(value)] = value
+    if kind is np.ndarray and not value.dtype.hasobject:
+        return xxh3_64_intdigest(value.tobytes())
+    if kind in generators.KINDS:
+        return xxh3_64_intdigest(generators.packed(generators.state_of(value)))
+    if isinstance(value, set | frozenset):
+        return sorted(repr(each) for each in value if type(each) in SCALARS)
+    if isinstance(value, list | tuple | deque):
+        members: Any = value
+    elif isinstance(value, dict):
+        members = value.items()
+    elif part := part_for(value, ""):
+        members = part.now().values()
+    else:
+        return kind.__name__
+    inner = [_outline(each, first, has_floats, seen) for each in islice(members, _MAX_COMPARED)]
+    return len(members), inner

@@ -1,0 +1,99 @@
+"""The ways in which a copy of an env can be made from its journal, the best first.
+
+Every copy is made by these: that of a recovery, a move, a fork or a checkpoint. If one way fails
+its check, the next is tried on a new instance.
+"""
+
+from collections.abc import Iterator
+from enum import Enum, auto
+from itertools import islice
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from envshard.core.history import blobs
+from envshard.core.history.journal import Journal, Mark, Run
+
+_PIECE_BYTES = 2**23
+
+
+class SnapshotPiece(NamedTuple):
+    """One `LoadSnapshot`, whose blobs are not read until it is sent."""
+
+    snapshot: bytes
+    blobs: list[blobs.Blob]
+
+
+class Way(Enum):
+    SNAPSHOT = auto()
+    NOTE = auto()  # A replay from a reset whose note gives the lasting state.
+    BARE = auto()  # A replay of the last episodes on a new instance.
+
+
+class Plan(NamedTuple):
+    way: Way
+    runs: list[Run]
+    restarts: bool = False  # Whether any state that outlives a reset would start again.
+
+
+def plans_for(journal: Journal) -> Iterator[Plan]:
+    """Each is worked out when it is needed. The journal does not change meanwhile."""
+    if not journal.runs:
+        yield from _fresh(journal)
+        return
+    marks, is_auto = journal.marks, journal.mode == "auto"
+    # A replay would not show that it has given a sandbox other files.
+    has_files = bool(marks and marks[-1].roots) and is_auto
+    may_replay = not marks or (journal.mode != "step" and journal.can_replay and not has_files)
+    replays = _replays(journal) if may_replay else iter(())
+    if journal.is_doubtful or not marks:
+        yield from islice(replays, 1)
+    if marks:
+        # Only the steps after a snapshot check it. If there are none, the one before it stands in.
+        is_unchecked = len(marks) > 1 and journal.is_at_snapshot
+        newest = _from(journal, marks[-1])
+        older = _from(journal, marks[0]) if is_unchecked else []
+        yield Plan(Way.SNAPSHOT, older + newest if is_auto else older or newest)
+        if is_unchecked and is_auto:
+            yield from islice(replays, 0 if journal.is_doubtful else 1)
+            yield Plan(Way.SNAPSHOT, newest)  # No replay agrees, so the env is not deterministic.
+    yield from replays
+
+
+def _from(journal: Journal, mark: Mark) -> list[Run]:
+    *first, last = blobs.in_pieces(mark.roots, _PIECE_BYTES)
+    loads = [*(SnapshotPiece(b"", piece) for piece in first), SnapshotPiece(mark.snapshot, last)]
+    entries = [*loads, *mark.run.after(mark.count)]
+    loaded = Run(entries, mark.run.checksum, len(loads) + mark.run.count - mark.count)
+    return [loaded, *map(without_note, journal.runs[journal.position_of(mark) + 1 :])]
+
+
+def _replays(journal: Journal) -> Iterator[Plan]:
+    noted = journal.for_replay(with_notes=True)
+    first, *later = noted.runs
+    if first.is_noted:
+        yield Plan(Way.NOTE, [*_prologue(noted), first.spelt_out(), *map(without_note, later)])
+    bare = journal.for_replay(with_notes=False)
+    if not (journal.marks and bare.lacks_calls):
+        runs = [*_prologue(bare), *map(without_note, bare.runs)]
+        yield Plan(Way.BARE, runs, bare.lacks_episodes and journal.mode != "never")
+
+
+def _fresh(journal: Journal) -> Iterator[Plan]:
+    """For a slot whose episode is lost, or that has had none."""
+    calls, lasting = _prologue(journal), journal.lasting
+    if lasting:
+        yield Plan(Way.NOTE, [*calls, *lasting])
+    if lasting[1:]:
+        yield Plan(Way.NOTE, [*calls, Run(lasting[0].entries[:1], None, 1)])
+    yield Plan(Way.BARE, calls, bool(lasting))
+
+
+def _prologue(journal: Journal) -> list[Run]:
+    prologue = journal.prologue
+    return [replace(prologue, is_prologue=True)] if prologue and prologue.entries else []
+
+
+def without_note(run: Run) -> Run:
+    first, *rest = (run := run.spelt_out()).entries
+    return replace(run, entries=[replace(first, note=None), *rest])
