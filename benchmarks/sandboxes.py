@@ -78,7 +78,7 @@ def sandbox() -> None:
         }
         _compare("a sandbox's start, one command and end", contenders, "at most 3x")
 
-        with envshard.local(_TERMINAL, shards=1, snapshots="step") as pool:
+        with envshard.local(_TERMINAL, shards=1) as pool:
             (empty := pool.env()).reset(), (full := pool.env()).reset()
             fill = "head -c 100M /dev/urandom >big; mkdir many; cd many; seq 5000 | xargs touch"
             full.call("bash", fill)
@@ -98,7 +98,7 @@ def sandboxes() -> None:
         return sum(each.memory_full_info().pss for each in children) / 2**20
 
     async def play() -> tuple[float, float]:
-        async with envshard.aio.local(_TERMINAL, shards=1, snapshots="step") as pool:
+        async with envshard.aio.local(_TERMINAL, shards=1) as pool:
             before, began = mib(), time.perf_counter()
             episodes = await asyncio.gather(*(pool.episode() for _ in range(_LIVE)))
             said = await asyncio.gather(*(each.call("bash", "echo on") for each in episodes))

@@ -86,7 +86,7 @@ async def main() -> None:
     if args.target:
         opening = envshard.aio.connect(args.target)
     else:
-        opening = envshard.aio.local("envshard.sandbox:Terminal", shards=2, snapshots="step")
+        opening = envshard.aio.local("envshard.sandbox:Terminal", shards=2)
     async with opening as pool:
         agent = chat_model(args.endpoint, args.model, pool.tools) if args.endpoint else scripted
         await asyncio.gather(*(rollout(pool, agent, row, args.size) for row in rows(TASKS)))

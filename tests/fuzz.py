@@ -22,6 +22,8 @@ import numpy as np
 from gymnasium import spaces as gym_spaces
 from gymnasium.vector import AutoresetMode
 
+from envshard.core.history.plans import plans_for
+
 with atheris.instrument_imports(include=["envshard", "envpod"]):
     from envpod import unpack
     from envpod.api import guard
@@ -203,7 +205,7 @@ def checkpoints(data):
     for slot in checkpoint.slots:
         if not any(mark.roots for mark in slot.marks):
             saving.fill(journal := Journal(Keep.LAST), slot, 0, "never", {})
-            list(journal.replay())
+            list(plans_for(journal))
 
 
 def targets(data):

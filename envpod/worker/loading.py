@@ -18,6 +18,7 @@ from envpod.worker.patches import (
     owned_resources,
     rebinding,
     torch_random,
+    trainer_variables,
 )
 from envpod.worker.patches.sandboxes import ShardSite
 from envpod.worker.snapshots import pickling
@@ -25,10 +26,8 @@ from envpod.worker.snapshots.reducers import atari
 from envshard.fingerprint.own_code import OwnCode
 from envshard.formats import values
 from envshard.local_shards import trainer_state
+from envshard.local_shards.trainer_state import Given
 from envshard.sandbox import site
-
-Given = tuple[Any, dict[str, Any], str | None]
-"""The env and the kwargs that `envshard.local` was given, and their digest."""
 
 
 def load(settings: Settings, given: Given | None = None) -> tuple[Maker, Served]:
@@ -50,8 +49,9 @@ def load(settings: Settings, given: Given | None = None) -> tuple[Maker, Served]
         rebinding.update_imported_names()
     own_code = OwnCode(settings.code, settings.is_from_a_script, settings.template_fd is not None)
     shared: list[Any] = []
+    variables: dict[str, Any] = {}
     if (fd := settings.factory_fd) is not None:
-        given, shared = trainer_state.adopt(os.pread(fd, os.fstat(fd).st_size, 0))
+        given, shared, variables = trainer_state.adopt(os.pread(fd, os.fstat(fd).st_size, 0))
     env, kwargs, digest = given or (settings.env, settings.kwargs, None)
     if given:
         shown = {name: _as_it_travels(value) for name, value in kwargs.items()}
@@ -61,6 +61,7 @@ def load(settings: Settings, given: Given | None = None) -> tuple[Maker, Served]
     if settings.sandbox:
         shard_site.prove()
     maker = Maker(env, kwargs, settings.vectorized, shared)
+    trainer_variables.install(variables)
     own_code.note_factory(maker.module, digest)
     return maker, Served(settings, own_code, maker.factory)
 

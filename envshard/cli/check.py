@@ -58,7 +58,9 @@ def check(
         envshard.local, env, shards=1, kwargs=arguments, timeout=600, record=False
     )
     inputs = Inputs(action, action_json, row or None)
-    start, interference, (info, costs, problem) = _find_how_to_run(start, inputs)
+    start, interference, (info, costs, problem) = _find_how_to_run(
+        partial(start, snapshots="never"), inputs
+    )
     report: Report = {"env": env, "servable": True, **costs, "interference": interference}
     report |= {"replayable": problem is None, "problem": problem and problem.cause}
     report |= _try_snapshots(start, inputs, problem)
@@ -97,7 +99,7 @@ def _find_how_to_run(start: Start, inputs: Inputs) -> tuple[Start, str | None, t
 
 
 def _try_snapshots(start: Start, inputs: Inputs, problem: trials.Problem | None) -> Report:
-    """`snapshots` is the cheapest mode that the env needs and that was seen to work, if any."""
+    """`snapshots` is the mode that the env needs, if the default does not serve it."""
     is_deterministic = not problem or problem.is_deterministic
     try:
         with start(snapshots="step") as pool:
@@ -107,13 +109,9 @@ def _try_snapshots(start: Start, inputs: Inputs, problem: trials.Problem | None)
     except envshard.EnvError as error:
         failure = error.reason if isinstance(error, WrongSetting) else str(error)
         report = {"snapshot_problem": failure, "sandbox": False}
-    if report["sandbox"]:
-        return report | {"snapshots": "step"}
-    mode = "step" if problem and not failure else None
-    if mode and is_deterministic:
-        with start(snapshots="periodic") as pool:
-            mode = "step" if trials.try_copies(pool, inputs) else "periodic"
-    return report | {"snapshots": mode}
+    with start(snapshots="auto") as pool:
+        lack = trials.try_copies(pool, inputs, is_deterministic)
+    return report | {"copy_problem": lack, "snapshots": "step" if lack and not failure else None}
 
 
 def _settings(report: Report, problem: trials.Problem | None, info: envshard.EnvInfo) -> Report:
@@ -129,10 +127,8 @@ def _settings(report: Report, problem: trials.Problem | None, info: envshard.Env
         settings["isolation"] = SETTINGS["isolation"].in_spec("process")
     if report["snapshots"]:
         settings["snapshots"] = SETTINGS["snapshots"].in_spec(report["snapshots"])
-    elif problem and not problem.replays_if_seeded:
+    elif report["copy_problem"] and not (problem and problem.replays_if_seeded):
         settings["replayable"] = False
-    if problem and problem.outlives_reset:
-        settings["reuse"] = False
     return settings
 
 
@@ -144,26 +140,22 @@ def _in_words(report: Report, problem: trials.Problem | None) -> str:
         lines.append(f'Its instances need isolation="process": {report["interference"]}.')
     if problem:
         lines.append(f"Replay alone cannot rebuild it: {problem.cause}.")
-    elif report["sandbox"]:
-        lines.append('It has a sandbox, and few commands replay, so it needs snapshots="step".')
+    if report["copy_problem"]:
+        lines.append(f"With no settings, a copy of it failed: {report['copy_problem']}.")
     else:
-        lines.append("A later episode replays on a fresh instance, so it needs no snapshots.")
+        lines.append("With no settings, its copies went on as it did.")
     if report["snapshot_problem"]:
         lines.append(f"Snapshots do not work: {report['snapshot_problem']}.")
     else:
-        lines += ['It needs snapshots="{snapshots}".'.format(**report)] if problem else []
+        lines += ['It needs snapshots="step".'] if report["snapshots"] else []
         lines.append(
             "A snapshot takes {snapshot_kib:.3g} KiB and {snapshot_ms:.3g} ms.".format(**report)
         )
-    if problem and report["snapshots"] and not problem.is_deterministic:
-        lines.append("Its copies went on, but chance would hide what a __getstate__ leaves out.")
-    if problem and problem.replays_if_seeded and not report["snapshots"]:
+    if problem and problem.replays_if_seeded and report["copy_problem"]:
         lines.append(
             "Episodes with a seed replay, as those of pool.episode, pool.group and the LLM "
             "adapters do. A vector's later episodes have none, and are lost with their shard."
         )
-    if "reuse" in settings:
-        lines.append("With reuse=False, no episode inherits that state from another.")
     lines.append("A step takes {step_ms:.3g} ms, with the round trip.".format(**report))
     if "concurrency" in settings:
         lines.append(f"It mostly waits, so concurrency={_SLOTS} lets one shard run many at once.")

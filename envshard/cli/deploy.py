@@ -44,7 +44,7 @@ def deploy(
     image: Annotated[Text, _help("The image to run in (default: the chart's).")] = None,
     cpu: Annotated[Text, _help("Each shard's request, such as 1 or 500m.")] = None,
     memory: Annotated[Text, _help("Each shard's request, such as 2Gi.")] = None,
-    snapshot_key_secret: Annotated[Text, _help("A Secret whose key outlives the set.")] = None,
+    snapshot_key_secret: Annotated[Text, _help("A Secret whose key signs snapshots.")] = None,
     dry_run: Annotated[
         bool, _help("List the files and print the set; no more.", "--dry-run")
     ] = False,
@@ -123,14 +123,12 @@ def logs(
 
 
 def delete(target: SetTarget) -> None:
-    """Delete a set, with its pods, its code, its token and its own snapshot key."""
+    """Delete a set, with its pods, its code and its token."""
     (namespace, name), api = parse_set(target), KubernetesApi()
-    spec = _read_spec(api, namespace, name)
+    _read_spec(api, namespace, name)
     path, permission = f"{sets_path(namespace)}/{name}", f"delete envshardsets in {namespace}"
     api.call("DELETE", path, permission, ask_for("researcher"))
     _say(f"deleted {target}")
-    if spec["env"].get("snapshots", "Never") != "Never" and "snapshotKeySecret" not in spec:
-        _say("its snapshot key goes with it, so its checkpoints can no longer be restored")
 
 
 def _read_spec(api: KubernetesApi, namespace: str, name: str) -> Any:

@@ -30,7 +30,6 @@ class Problem:
 
     cause: str
     is_deterministic: bool = True
-    outlives_reset: bool = False
     replays_if_seeded: bool = False
 
 
@@ -96,8 +95,7 @@ def _find_problem(pool: envshard.Pool, used: Player, inputs: Inputs) -> Problem 
             if _play_again(used, seed, actions) != results:
                 lasting = Problem(
                     "a used instance gave other results than a fresh one for the same seed and "
-                    "actions, so the env keeps state across resets",
-                    outlives_reset=True,
+                    "actions, so the env keeps state across resets"
                 )
     if lasting or not try_copies(pool, inputs):
         return lasting

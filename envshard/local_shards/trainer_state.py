@@ -21,9 +21,13 @@ import cloudpickle
 import numpy as np
 
 from envshard.fingerprint import objects, sources
+from envshard.local_shards import variables
 
 _OWN_PATH = "ENVSHARD_TRAINER_PYTHONPATH"
 _OUR_LOGGERS = "envshard", "envpod"
+
+Given = tuple[Any, dict[str, Any], str | None]
+"""The env and the kwargs that `envshard.local` was given, and their digest."""
 
 
 class Sent:
@@ -35,7 +39,7 @@ class Sent:
     def __init__(self, env: Any, kwargs: dict[str, Any]) -> None:
         self.fds: list[int] = []
         with _script_by_value():
-            registries = _dump_registries()
+            registries, own = _dump_registries(), variables.read()
             pickler = _Pickler(file := io.BytesIO(), pickle.HIGHEST_PROTOCOL)
             set_spawning_popen(self)  # type: ignore[arg-type]
             try:
@@ -47,7 +51,7 @@ class Sent:
         key = bytes(multiprocessing.current_process().authkey)
         process = sys.argv, os.getcwd(), key, _log_levels(), _own_sources(env)
         self.data = pickle.dumps(
-            (process, registries, file.getvalue(), objects.of_given(env, kwargs))
+            (process, registries, own, file.getvalue(), objects.of_given(env, kwargs))
         )
 
     def duplicate_for_child(self, fd: int) -> int:
@@ -112,9 +116,9 @@ def restore_variables() -> None:
         del os.environ["PYTHONPATH"]
 
 
-def adopt(data: bytes) -> tuple[tuple[Any, dict[str, Any], str | None], list[Any]]:
-    """In a worker. Returns the env, the kwargs and their digest, and the shared objects in them."""
-    (sys.argv, folder, key, levels, files), registries, sent, hashed = pickle.loads(data)
+def adopt(data: bytes) -> tuple[Given, list[Any], dict[str, variables.Variables]]:
+    """In a worker. It also returns the shared objects in the kwargs, and the modules' variables."""
+    (sys.argv, folder, key, levels, files), registries, own, sent, hashed = pickle.loads(data)
     sources.freeze(files)
     multiprocessing.current_process().authkey = key
     for name, level in levels.items():
@@ -133,7 +137,7 @@ def adopt(data: bytes) -> tuple[tuple[Any, dict[str, Any], str | None], list[Any
             for key, spec in specs.items():
                 with suppress(Exception):
                     registry[key] = pickle.loads(spec)
-    return (env, kwargs, hashed), shared
+    return (env, kwargs, hashed), shared, own
 
 
 def _own_sources(env: Any) -> dict[Path, bytes]:

@@ -1,5 +1,6 @@
 """Reads and writes one set's children, and never touches an object that is not the set's own."""
 
+import asyncio
 import base64
 import secrets
 from collections.abc import Iterator, Sequence
@@ -14,6 +15,9 @@ from envshard_operator.objects import certificates, manifests, upgrades
 
 Applied = dict[tuple[str, str], tuple[Object, str]]
 """By a child's kind and name: what was last applied, and the resourceVersion that came of it."""
+
+
+_making_root_key = asyncio.Lock()
 
 
 class Blocked(Exception):
@@ -46,10 +50,10 @@ class Children:
         return await self._own_secret(fresh, "TokenMissing")
 
     async def snapshot_key(self) -> Object | None:
-        if self._set["spec"]["env"].get("snapshots", "Never") == "Never":
+        if self._set["spec"]["env"].get("snapshots") == "Never":
             return None
         if not (name := self._set["spec"].get("snapshotKeySecret")):
-            fresh = manifests.snapshot_key_secret(self._set, secrets.token_urlsafe(32))
+            fresh = manifests.snapshot_key_secret(self._set, await self._root_key())
             return await self._own_secret(fresh, "SnapshotKeyMissing")
         secret = await self._api.get("Secret", self._namespace, name)
         if not (secret and secret.get("data", {}).get("key")):
@@ -120,6 +124,18 @@ class Children:
             live = await self._api.get(child["kind"], self._namespace, child["metadata"]["name"])
             if live and names.owns(self._set, live):
                 await self._api.delete(live)
+
+    async def _root_key(self) -> bytes:
+        if (secret := await self._api.get("Secret", self._namespace, names.ROOT_KEY)) is None:
+            fresh = manifests.root_key_secret(self._namespace, secrets.token_urlsafe(32))
+            async with _making_root_key:  # Sets are reconciled side by side.
+                secret = await self._api.get("Secret", self._namespace, names.ROOT_KEY)
+                with _refusals(fresh):
+                    secret = secret or await self._api.create(fresh)
+        if not (root := _decoded(secret).get("root")):
+            fix = "add one, or delete the Secret to have it made anew"
+            raise Blocked("SnapshotKeyMissing", f'Secret {names.ROOT_KEY} has no "root"; {fix}')
+        return root
 
     async def _own_secret(self, fresh: Object, reason: str) -> Object:
         """The Secret as it is, which is `fresh` if there was none."""

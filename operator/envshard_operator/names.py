@@ -23,6 +23,9 @@ WAITING_FOR_CODE = "WaitingForCode"
 WAKE_LEASE, WAKE_ANNOTATION = "envshard-wake", f"{GROUP}/shards"
 
 
+ROOT_KEY = "envshard-root-key"  # The Secret from which a namespace's sets get their snapshot keys.
+
+
 def token_name(set_name: str) -> str:
     return f"{set_name}-token"
 

@@ -53,7 +53,6 @@ def test_run_draws_opaque_actions_from_the_given_ones():
         ("envshard status k8s://cartpole", "k8s://NAMESPACE/NAME"),
         ("envpod serve CartPole-v1 --kwargs [1]", "JSON object"),
         ("envpod serve CartPole-v1 --host 0.0.0.0", "ENVSHARD_TOKEN or --no-auth"),
-        ("envpod serve CartPole-v1 --snapshots step", "needs a secret in ENVSHARD_SNAPSHOT_KEY"),
         ("envpod serve CartPole-v1 --concurrency 0", "1 or more"),
         ("envpod serve CartPole-v1 --isolation process --vectorized", "isolation cannot go with"),
         ("envshard up CartPole-v1 --shards 1 --instance-memory 1Gi", "needs isolation"),
@@ -62,7 +61,7 @@ def test_run_draws_opaque_actions_from_the_given_ones():
     ],
 )
 def test_an_expected_failure_is_one_line(command, cause):
-    environ = {**ENVIRON, "ENVSHARD_LOG_LEVEL": "error", "ENVSHARD_SNAPSHOT_KEY": ""}
+    environ = {**ENVIRON, "ENVSHARD_LOG_LEVEL": "error"}
     ran = call(*command.split(), env=environ)
     assert ran.returncode == 1
     assert cause in ran.stderr and ran.stderr.count("\n") == 1
@@ -72,9 +71,9 @@ def test_an_expected_failure_is_one_line(command, cause):
     ("arguments", "problem", "settings"),
     [
         ("CartPole-v1", None, {}),
-        ("envs:normalized_rewards", "state across", {"snapshots": "Periodic", "reuse": False}),
-        ("envs:OwnGenerator", "other than np_random", {"snapshots": "Periodic"}),
-        ("stateful:Duel --action a", "seed does not set", {"snapshots": "EveryStep"}),
+        ("envs:normalized_rewards", "state across", {}),
+        ("envs:OwnGenerator", "other than np_random", {}),
+        ("stateful:Duel --action a", "seed does not set", {}),
         ("envs:Entropy --action a", "seed does not set", {"replayable": False}),
         ('stateful:waiter --action-json {"a":0}', None, {"concurrency": 64}),
         ("stateful:Repo --action pwd", "seed does not set", {"replayable": False}),

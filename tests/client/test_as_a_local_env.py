@@ -2,6 +2,7 @@
 
 import asyncio
 import importlib
+import io
 import os
 import random
 import tempfile
@@ -232,12 +233,15 @@ def test_boxes_may_have_other_bounds_as_in_gymnasium():
 
 
 class Diary:
+    """It is slow to make, and its pages lie where nothing can put them back."""
+
     def __init__(self):
-        self.pages = []
+        time.sleep(0.011)
+        self.pages = io.StringIO()
 
     def reset(self, seed=None, options=None):
-        self.pages.append(options["page"])
-        return " ".join(self.pages), {}
+        self.pages.write(options["page"])
+        return " ".join(self.pages.getvalue()), {}
 
     def step(self, action): ...
 

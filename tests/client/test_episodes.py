@@ -198,13 +198,13 @@ def test_a_big_vector_does_not_starve_an_episode(run, servers):
     run(test)
 
 
-def test_instances_are_reused_unless_they_raised(servers):
+def test_each_episode_starts_as_on_a_new_instance_also_after_an_error(servers):
     async def main():
         kwargs = {**PUPPET, "length": 99}
         async with aio.connect(servers[0].url) as pool:
-            for resets in (1, 2):
+            for _ in range(2):
                 async with pool.episode(kwargs=kwargs) as episode:
-                    assert episode.info["resets"] == resets
+                    assert episode.info["resets"] == 1
             episode = await pool.episode(seed=5, kwargs=kwargs)
             with pytest.raises(envshard.EnvError, match="told to fail") as caught:
                 await episode.step(("fail",))

@@ -137,7 +137,7 @@ def test_a_share_is_lost_whole_once_its_journal_is_dropped(monkeypatch, mode):
         return gymnasium.make_vec("CartPole-v1", num_envs, "sync", {"autoreset_mode": mode})
 
     monkeypatch.setattr(journal, "MAX_ENTRIES", 5)
-    with envshard.local(make, shards=1, vectorized=True) as pool:
+    with envshard.local(make, shards=1, vectorized=True, snapshots="never") as pool:
         envs, actions = pool.vector(2, autoreset_mode=mode), np.zeros(2, int)
         envs.reset(seed=0)
         with pytest.warns(RuntimeWarning, match="share 0 .* until a reset with a seed"):

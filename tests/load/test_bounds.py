@@ -3,6 +3,7 @@
 import asyncio
 import json
 import socket
+import time
 from contextlib import suppress
 
 import httpx
@@ -26,6 +27,7 @@ class Counted(Puppet):
     def __init__(self, task=0):
         super().__init__(length=1)
         Counted.alive += 1
+        time.sleep(0.011)  # Only an instance that is slow to make is kept.
 
     def reset(self, *, seed=None, options=None):
         return super().reset()[0], {"alive": Counted.alive}

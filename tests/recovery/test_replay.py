@@ -25,7 +25,7 @@ REPLAYABLE = [
 
 @pytest.fixture(scope="module")
 def pool():
-    with envshard.local(ANY, shards=1) as opened:
+    with envshard.local(ANY, shards=1, snapshots="never") as opened:
         yield opened
 
 

@@ -4,6 +4,7 @@ import asyncio
 import gc
 import itertools
 import random
+import threading
 from collections import Counter
 from contextlib import ExitStack
 from unittest.mock import patch
@@ -26,14 +27,18 @@ FAULTS = Counter()
 
 
 class Walk(gymnasium.Env):
-    """Every result depends on every earlier action, draw and setting."""
+    """Every result depends on every earlier action, draw, setting and episode."""
 
     observation_space, action_space = gymnasium.spaces.Discrete(9973), gymnasium.spaces.Discrete(5)
-    stride = 1
+    stride, episodes, has_lasting_state = 1, 0, True
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
-        self.place = int(self.np_random.integers(1000))
+        self.episodes += self.has_lasting_state
+        if seed is not None:
+            self.dice = random.Random(seed)
+        hidden = self.dice.randrange(99) * self.has_lasting_state
+        self.place = int(self.np_random.integers(1000)) + self.episodes + hidden
         return self.place, {}
 
     def step(self, action):
@@ -45,6 +50,13 @@ class Walk(gymnasium.Env):
         self.place = (self.place * 31 + int(action) * self.stride + drawn) % 9973
         ended = bool(self.np_random.random() < 0.2)
         return self.place, self.np_random.random(), ended, False, {"drawn": drawn}
+
+
+class Locked(Walk):
+    """It cannot be pickled."""
+
+    def __init__(self):
+        self.lock = threading.Lock()
 
 
 async def single_env(pool, rng):
@@ -164,7 +176,7 @@ async def play_all(world, bombs):
     return [pool.stats for pool in (episodes, *pools)]
 
 
-def simulate(seed, fault_rate, bombs=(), **settings):
+def simulate(seed, fault_rate, bombs=(), env=Walk, **settings):
     rng, ticks = random.Random(seed), itertools.count(step=0.004)
 
     def fault(world):
@@ -172,34 +184,33 @@ def simulate(seed, fault_rate, bombs=(), **settings):
             hurt(world)
 
     with ExitStack() as patches:
-        for module in (
-            "envpod.worker.calls.answers",
-            "envpod.worker.calls.runner",
-            "envpod.worker.calls.runner",
-        ):
-            patches.enter_context(patch(f"{module}.monotonic", ticks.__next__))
-        patches.enter_context(patch("envpod.worker.calls.runner._ENV_TIME_FOR_A_SNAPSHOT", 3))
+        for module in ("answers", "runner", "keeper", "instance"):
+            patches.enter_context(patch(f"envpod.worker.calls.{module}.monotonic", ticks.__next__))
+        for module in ("calls.keeper", "snapshots.snapshots"):
+            patches.enter_context(patch(f"envpod.worker.{module}.thread_time", ticks.__next__))
+        patches.enter_context(patch("envpod.worker.calls.budget._ENV_TIME_FOR_ONE", 3))
         patches.enter_context(patch("envshard.core.history.log._MAX_BYTES", 3000))
         patches.enter_context(patch("envshard.core.history.log._BYTES", 3000))
         patches.enter_context(patch("envshard.sync.idle.IdleThread.run", lambda _: None))
         # A blocking player stops all others while it waits, so there must be room for them all.
-        world = World(Walk, rng, fault, slots=18, **settings)
+        world = World(env, rng, fault, slots=18, **settings)
         world.add_shard(), world.add_shard()
         return world, run(play_all(world, bombs))
 
 
 @seeded(100)
-@given(st.integers(0, 2**32), st.sampled_from([0.02, 0.1, 0.3]))
-def test_every_result_equals_a_plain_envs_whatever_goes_wrong(seed, fault_rate):
-    _, stats = simulate(seed, fault_rate)
+@given(st.integers(0, 2**32), st.sampled_from([0.02, 0.1, 0.3]), st.sampled_from([Walk, Locked]))
+def test_every_result_equals_a_plain_envs_whatever_goes_wrong(seed, fault_rate, env):
+    _, stats = simulate(seed, fault_rate, env=env)
     assert [each.lost for each in stats] == [0, 0, 0]
 
 
 @pytest.mark.slow
 @seeded(30)
-@given(st.integers(0, 2**32), st.sampled_from(["periodic", "step"]))
-def test_every_result_equals_a_plain_envs_with_snapshots_too(seed, mode):
-    _, stats = simulate(seed, 0.1, snapshots=mode, snapshot_key="key")
+@given(st.integers(0, 2**32), st.sampled_from(["never", "periodic", "step"]))
+def test_every_result_equals_a_plain_envs_in_the_other_modes_too(seed, mode):
+    with patch.object(Walk, "has_lasting_state", mode != "never"):
+        _, stats = simulate(seed, 0.1, snapshots=mode, snapshot_key="key")
     assert [each.lost for each in stats] == [0, 0, 0]
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+import itertools
 import random
 import tempfile
 import warnings
@@ -194,8 +195,10 @@ class Run:
         await asyncio.to_thread(self.servers[-1].ready)
 
 
-@pytest.mark.parametrize("replay", [(), ("--no-replay",)], ids=["replayable", "not"])
-@pytest.mark.parametrize("mode", ["never", "periodic", "step"])
+@pytest.mark.parametrize(
+    ("mode", "replay"),
+    [("auto", ()), *itertools.product(["never", "periodic", "step"], [(), ("--no-replay",)])],
+)
 def test_each_result_is_the_plain_envs_or_a_reported_loss(shards, tmp_path, mode, replay):
     (words := tmp_path / "words").write_bytes("café\r\nnaïve\r\n日本\r\nend\r\n".encode() * 200)
     flags = f"{__name__}:Workshop", "--client-kwargs", "*", "--drain", 1, "--snapshots", mode

@@ -1,4 +1,4 @@
-"""Nine sets of shards, each with its trainers, suffer their faults side by side."""
+"""Eleven sets of shards, each with its trainers, suffer their faults side by side."""
 
 import ctypes
 import gc
@@ -15,12 +15,14 @@ from itertools import takewhile
 import psutil
 
 from tests.soak.places import Place
-from tests.soak.trainers import EpisodeTrainer, TerminalTrainer, VectorTrainer
+from tests.soak.trainers import DuelTrainer, EpisodeTrainer, TerminalTrainer, VectorTrainer
 from tests.support.dice import DICE_OR_GYMNASIUM
 from tests.support.envs import ANY, any_env, normalized_rewards
 from tests.support.shards import Shards, wait_until
+from tests.support.stateful import Course
 
 TERMINAL = "envshard.sandbox:Terminal"
+STATEFUL = "tests.support.stateful"
 CROWD = 12
 # How many of each in 16. A shard's restart costs over a second of CPU, and the others little.
 FAULTS = Counter(shard=1, sigterm=1, worker=2, sigstop=2, cut=5, restore=3, signal=2)
@@ -68,20 +70,22 @@ def make_sets(shards, players):
         return [EpisodeTrainer(urls, 1, id="Dice") for _ in range(CROWD)]
 
     isolated = "--isolation", "process", "--concurrency", 4, "--no-reuse"
-    waiting, periodic = "tests.support.waiting", ("--snapshots", "periodic")
+    waiting = "tests.support.waiting"
     return [
         Set(shards, [ANY], 3, mixed),
-        Set(shards, [f"{waiting}:AsyncDice", "--snapshots", "step"], 2, episodes),
+        Set(shards, [f"{waiting}:AsyncDice"], 2, episodes),
         Set(shards, [f"{waiting}:SlowDice", "--concurrency", 64], 2, episodes),
         Set(
             shards,
-            ["tests.support.envs:normalized_rewards", *periodic],
+            ["tests.support.envs:normalized_rewards"],
             2,
             lambda urls: [VectorTrainer(urls, normalized_rewards)],
         ),
-        Set(shards, ["CartPole-v1", "--vectorized", *periodic], 2, lambda u: [VectorTrainer(u)]),
+        Set(shards, ["CartPole-v1", "--vectorized"], 2, lambda u: [VectorTrainer(u)]),
+        Set(shards, [f"{STATEFUL}:Course"], 2, lambda urls: [VectorTrainer(urls, Course)]),
+        Set(shards, [f"{STATEFUL}:Duel"], 2, lambda urls: [DuelTrainer(urls, 4)]),
         Set(shards, [ANY], 1, crowd),
-        Set(shards, [TERMINAL, "--snapshots", "step"], 2, lambda urls: [TerminalTrainer(urls, 4)]),
+        Set(shards, [TERMINAL], 2, lambda urls: [TerminalTrainer(urls, 4)]),
         Set(shards, [DICE_OR_GYMNASIUM, *isolated], 2, both),
         Set(shards, [DICE_OR_GYMNASIUM, *isolated], 1, both, is_spared=True),
     ]

@@ -64,9 +64,6 @@ class VectorTrainer(Trainer):
                 actions = rng.integers(2, size=ENVS)
                 assert_same(self._step(envs, actions), self._local.step(actions))
                 self.steps[0] += 1
-                # A native env's episode never ends, so its journal would grow towards its limit.
-                if isinstance(self._local, NativeShares) and self.steps[0] % 500 == 0:
-                    assert_same(envs.reset(seed=self.steps[0]), self._local.reset(self.steps[0]))
                 if self.wants_restore:
                     data = envs.save()
                     envs.close()
@@ -139,20 +136,28 @@ class EpisodeTrainer(Trainer):
                 await asyncio.sleep(0.15)  # A model, generating.
 
 
-class TerminalTrainer(EpisodeTrainer):
-    """Each command adds a random line to a file, which no replay could give back."""
+class DuelTrainer(EpisodeTrainer):
+    """Each answer is the last one and a random piece more, which no replay could give back."""
 
     async def _play(self, player):
         while not self.stop.is_set():
-            episode, lines = await self.pool.episode(), ""
+            episode, before = await self.pool.episode(), None
             for turn in range(LENGTH):
                 if self.wants_restore:
                     self.wants_restore, data = False, await episode.save()
                     await episode.close()
                     episode = await self.pool.restore(data)
-                said = await episode.call("bash", "echo $RANDOM >>log; cat log")
-                assert said.startswith(lines) and said.count("\n") == turn + 1
-                lines = said
+                pieces = await self._go_on(episode)
+                assert len(pieces) == turn + 1 and before in (None, pieces[:-1])
+                before = pieces
                 self.steps[player] += 1
                 await asyncio.sleep(0.15)
             await episode.close()
+
+    async def _go_on(self, episode):
+        return (await episode.step("move"))[0][2::2]
+
+
+class TerminalTrainer(DuelTrainer):
+    async def _go_on(self, episode):
+        return (await episode.call("bash", "echo $RANDOM >>log; cat log")).splitlines()

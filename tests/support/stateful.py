@@ -157,6 +157,21 @@ class Abacus:
         return self.total
 
 
+class Course(gymnasium.Wrapper):
+    """A curriculum with a generator of its own. It cannot be pickled."""
+
+    def __init__(self):
+        super().__init__(gymnasium.make("CartPole-v1"))
+        self.episodes, self.lock = 0, threading.Lock()
+
+    def reset(self, *, seed=None, options=None):
+        if seed is not None:
+            self.dice = random.Random(seed)
+        self.episodes += 1
+        self.unwrapped.length = 0.5 + self.episodes / 1000 + self.dice.random() / 10
+        return self.env.reset(seed=seed, options=options)
+
+
 def sparse_rewards():
     env = gymnasium.make("FrozenLake-v1", desc=["SFF", "FFG"], max_episode_steps=12)
     return gymnasium.wrappers.NormalizeReward(env)

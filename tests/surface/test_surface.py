@@ -17,6 +17,8 @@ from envpod.api.app import create_app
 from tests.support.shards import ROOT
 
 RELEASED = ["surface.txt", *(f"surface-0.{minor}.txt" for minor in (2, 3, 4))]
+# CHANGELOG.md has the upgrade step for each.
+CHANGED = {"snapshots='never'": "snapshots='auto'", "default='never'": "default='auto'"}
 
 
 def signature(function):
@@ -116,6 +118,8 @@ def only_gains_keywords(old, new):
 def test_nothing_of_an_earlier_release_has_changed(release):
     now = surface()
     for line in pinned(release):
+        for old, new in CHANGED.items():
+            line = line.replace(old, new)
         assert line in now or any(only_gains_keywords(line, each) for each in now), line
 
 

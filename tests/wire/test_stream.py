@@ -43,7 +43,9 @@ def count_in(frame):
 
 @pytest.fixture(scope="module")
 def shard(module_shards):
-    return module_shards.start(ANY, "--client-kwargs", "id,size", token=TOKEN).ready()
+    return module_shards.start(
+        ANY, "--client-kwargs", "id,size", "--snapshots=never", token=TOKEN
+    ).ready()
 
 
 @pytest.fixture(autouse=True)

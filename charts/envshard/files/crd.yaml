@@ -168,9 +168,9 @@ spec:
                     snapshots:
                       description: >-
                         When envs are pickled, so that state which a replay cannot rebuild outlives
-                        a pod. If unset, Never.
+                        a pod. If unset, Auto, which chooses for each env.
                       type: string
-                      enum: [Never, Periodic, EveryStep]
+                      enum: [Auto, Never, Periodic, EveryStep]
                     reuse:
                       description: >-
                         Whether an instance may serve several asyncio or JSON episodes. If unset,
@@ -229,8 +229,8 @@ spec:
                       pattern: *size
                 snapshotKeySecret:
                   description: >-
-                    A Secret whose "key" signs snapshots, for checkpoints that must outlive the
-                    set. If unset, the operator makes NAME-snapshot-key.
+                    A Secret whose "key" signs snapshots, for checkpoints that go to other sets
+                    or clusters. If unset, the operator makes NAME-snapshot-key.
                   type: string
                   maxLength: 253
                   pattern: '^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$'

@@ -1,5 +1,7 @@
 """From a set to the objects that it owns."""
 
+import hmac
+
 from envshard_operator import names
 from envshard_operator.names import Object
 from envshard_operator.objects import pods
@@ -15,7 +17,20 @@ def token_secret(shard_set: Object, token: str) -> Object:
     return secret | {"stringData": {"token": token}}
 
 
-def snapshot_key_secret(shard_set: Object, key: str) -> Object:
+def root_key_secret(namespace: str, root: str) -> Object:
+    """No set owns it, so a set that is made again gets the key that it had."""
+    labels = {names.MANAGED_BY_LABEL: names.MANAGER}
+    metadata = {"name": names.ROOT_KEY, "namespace": namespace, "labels": labels}
+    return {
+        "apiVersion": "v1",
+        "kind": "Secret",
+        "metadata": metadata,
+        "stringData": {"root": root},
+    }
+
+
+def snapshot_key_secret(shard_set: Object, root: bytes) -> Object:
+    key = hmac.new(root, shard_set["metadata"]["name"].encode(), "sha256").hexdigest()
     name = names.snapshot_key_name(shard_set["metadata"]["name"])
     return _child(shard_set, "v1", "Secret", name, names.SET_LABEL) | {"stringData": {"key": key}}
 

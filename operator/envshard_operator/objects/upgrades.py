@@ -30,7 +30,7 @@ def settle_template(shard_set: Object, wanted: Object, live: Object | None) -> O
     made_by, template = notes.get(_MADE_BY, "0.4.0"), wanted["spec"]["template"]
     if live is None or is_edited or made_by == _RELEASE:
         made_by = _RELEASE
-    elif _secrets_of(running := live["spec"]["template"]) == _secrets_of(template):
+    elif _has_secrets_of(running := live["spec"]["template"], template):
         template = running
     else:
         template = _with_image(template, running)
@@ -39,8 +39,11 @@ def settle_template(shard_set: Object, wanted: Object, live: Object | None) -> O
     return wanted | {"metadata": merge(wanted["metadata"], marks), "spec": settled}
 
 
-def _secrets_of(template: Object) -> list[str | None]:
-    return [*map(template["metadata"].get("annotations", {}).get, _SECRET_MARKS)]
+def _has_secrets_of(running: Object, template: Object) -> bool:
+    """Pods that take no snapshots need no key for them."""
+    have, want = (each["metadata"].get("annotations", {}) for each in (running, template))
+    marks = [mark for mark in _SECRET_MARKS if mark in have or "snapshot" not in mark]
+    return all(have.get(mark) == want.get(mark) for mark in marks)
 
 
 def _with_image(template: Object, running: Object) -> Object:

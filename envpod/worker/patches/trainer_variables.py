@@ -1,0 +1,87 @@
+"""Gives the env's modules the values that the trainer has set in them."""
+
+import ast
+import pickle
+import random
+import re
+import sys
+from contextlib import suppress
+from enum import Enum
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from envpod.worker.patches import imports
+from envshard.fingerprint import objects, sources
+from envshard.local_shards.variables import Variables
+
+_OF_A_PROCESS = re.compile(r"tempfile|mk[ds]temp|getpid|get_ident|socket|free_port")
+_MISSING = object()
+
+_lists: list[tuple[list[Any], int]] = []  # Those that were set, with their lengths.
+
+
+def install(by_module: dict[str, Variables]) -> None:
+    """Call once the env's module is imported, since most trainers set them after that."""
+    for name, variables in by_module.items():
+        imports.after_import(name, partial(_apply, name, variables))
+
+
+def _apply(name: str, variables: Variables) -> None:
+    module, own = sys.modules[name], None
+    for members, length in _lists:  # The trainer's have this module's entries already.
+        del members[length:]
+    for (owner, variable), pickled in variables.items():
+        with suppress(Exception):  # It may be of a class that only the trainer has.
+            space = vars(module)[owner] if owner else module
+            here, theirs = vars(space).get(variable, _MISSING), pickle.loads(pickled)
+            if here is _MISSING or objects.of(here) != objects.of(theirs):
+                own = _of_this_process(module) if own is None else own
+                if variable not in own:
+                    setattr(space, variable, _merged(here, theirs))
+
+
+def _merged(here: Any, theirs: Any) -> Any:
+    """In place if it can be, since other modules and default arguments may hold the same object."""
+    kind = type(here)
+    if kind is not type(theirs):
+        return theirs
+    if objects.of(here) == objects.of(theirs):
+        return here
+    if isinstance(here, dict):
+        merged = {key: _merged(here.get(key, _MISSING), each) for key, each in theirs.items()}
+        here.clear()
+        here.update(merged)
+    elif kind is list:
+        here[:] = theirs
+        _lists.append((here, len(here)))
+    elif kind is set:
+        here.clear()
+        here.update(theirs)
+    elif kind.__dictoffset__ and not (callable(here) or isinstance(here, Enum | random.Random)):
+        _merged(vars(here), vars(theirs))
+    else:
+        return theirs
+    return here
+
+
+def _of_this_process(module: Any) -> set[str]:
+    """The variables that tell of the process itself, or of what the module has set up in it."""
+    tree, found = ast.parse(sources.read(Path(module.__file__))), set[str]()
+    functions = [n for n in ast.walk(tree) if isinstance(n, ast.FunctionDef | ast.AsyncFunctionDef)]
+    in_functions = {id(node) for function in functions for node in ast.walk(function)}
+    shared = {name for n in ast.walk(tree) if isinstance(n, ast.Global) for name in n.names}
+    for node in ast.walk(tree):
+        if not (isinstance(node, ast.Assign | ast.AnnAssign) and node.value):
+            continue
+        value, is_inside = node.value, id(node) in in_functions
+        text = ast.unparse(value)
+        is_own = _OF_A_PROCESS.search(text) or found & {*re.findall(r"\w+", text)}
+        is_flag = is_inside and text == "True"
+        is_empty = not is_inside and text in ("{}", "[]", "set()")
+        for target in node.targets if isinstance(node, ast.Assign) else [node.target]:
+            holder, _, name = ast.unparse(target).rpartition(".")
+            is_shared = not is_inside or name in shared or holder not in ("", "self")
+            if is_shared and (is_own or is_flag or (is_empty and name.startswith("_"))):
+                found.add(name)
+    return found
