@@ -20,10 +20,10 @@ import msgspec
 
 from envpod.settings import Settings
 from envpod.worker import SECRETS
-from envpod.worker.loading import Given
 from envpod.worker.main import run_worker
 from envshard import processes
 from envshard.fingerprint import sources
+from envshard.local_shards.trainer_state import Given
 
 _REAPING_SECONDS = 0.02
 

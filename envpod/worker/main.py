@@ -17,6 +17,7 @@ from envpod.worker.hosts import choice
 from envpod.worker.patches import output
 from envpod.worker.protocol.server import Server
 from envpod.worker.protocol.shard import Shard
+from envshard.local_shards.trainer_state import Given
 from envshard.net.stream import close_in_forks
 
 
@@ -25,7 +26,7 @@ def run_worker(
     incarnation: str,
     control_fd: int,
     vitals_fd: int,
-    given: loading.Given | None = None,
+    given: Given | None = None,
 ) -> None:
     """It never returns. `given` is for a fork of the trainer, which has the env already."""
     control = close_in_forks(socket.socket(fileno=control_fd))

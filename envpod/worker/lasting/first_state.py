@@ -15,13 +15,14 @@ from multiprocessing.process import BaseProcess
 from types import FunctionType
 from typing import Any
 
-from envpod.worker.envs.libraries.base import is_from
+from envpod.worker.envs.libraries.base import is_from, package_of
 from envpod.worker.lasting.parts import (
     SCALARS,
     Changes,
     Generator,
     Part,
     by_class,
+    fields_of,
     is_from_python,
     part_for,
 )
@@ -123,17 +124,17 @@ class FirstState:
 
 def is_native(thing: Any) -> bool:
     """Whether a library other than NumPy keeps its state where Python cannot see it."""
-    package = str(type(thing).__module__).partition(".")[0]
-    if type(thing).__name__ == "SwigPyObject":
+    kind = type(thing)
+    if "SwigPyObject" in (kind.__name__, type(fields_of(thing).get("this")).__name__):
         return True
-    is_open = hasattr(thing, "__dict__") or hasattr(thing, "__slots__")
-    return not (is_open or package == "numpy" or is_from_python(type(thing)))
+    is_open = kind.__dictoffset__ or hasattr(kind, "__slots__")
+    return not (is_open or package_of(kind) == "numpy" or is_from_python(kind))
 
 
 def _fixed_members(thing: Any) -> list[tuple[int, Any]]:
     """Those of a tuple, or the cells of a closure."""
     members = thing.__closure__ if type(thing) is FunctionType else thing
-    if not isinstance(members, tuple) or len(members) > _MAX_ENTERED:
+    if not issubclass(type(members), tuple) or len(members) > _MAX_ENTERED:
         return []
     return [(at, each) for at, each in enumerate(members) if type(each) not in SCALARS]
 
@@ -141,7 +142,7 @@ def _fixed_members(thing: Any) -> list[tuple[int, Any]]:
 @by_class
 def _is_iterator(kind: type) -> bool:
     """Python's own, which move on unseen."""
-    return hasattr(kind, "__next__") and kind.__module__ in ("builtins", "itertools")
+    return hasattr(kind, "__next__") and package_of(kind) in ("builtins", "itertools")
 
 
 @by_class

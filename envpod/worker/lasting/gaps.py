@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from envpod.worker.envs.libraries.base import package_of
 from envpod.worker.lasting import generators
 from envpod.worker.lasting.first_state import FirstState, is_native
 from envpod.worker.lasting.parts import SCALARS
@@ -20,14 +21,14 @@ def holds_state(value: Any) -> bool:
     kind = type(value)
     if kind in SCALARS or kind in generators.KINDS or issubclass(kind, _PLAIN):
         return value is not None
-    return pickling.is_own(kind) or (kind.__module__ == "itertools")
+    return pickling.is_own(kind) or package_of(kind) == "itertools"
 
 
 def left_out(first: FirstState, hooked: Iterable[Any]) -> str | None:
     """The first attribute of these objects that may have changed and is not in their pickle."""
     for thing in hooked:
         for name, value in _omitted(thing).items():
-            is_unseen = type(value) is GeneratorType or is_native(value) or _is_swig(value)
+            is_unseen = type(value) is GeneratorType or is_native(value)
             if is_unseen or (holds_state(value) and _has_changed(thing, name, first)):
                 return f"{type(thing).__name__}.{name}"
     return None
@@ -59,7 +60,3 @@ def _has_changed(thing: Any, name: str, first: FirstState) -> bool:
         return False
     inside = f"{path}.", f"{path}["
     return any(p.changes() for at, p in first.parts.items() if at == path or at.startswith(inside))
-
-
-def _is_swig(value: Any) -> bool:
-    return is_native(getattr(value, "__dict__", {}).get("this"))

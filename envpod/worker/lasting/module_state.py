@@ -45,7 +45,7 @@ class ModuleState:
             if key is not Key.ORDER and not str(key).startswith("__")
         ]
         for name, value in found:
-            if isinstance(value, int | float):
+            if type(value) in (bool, int, float):
                 self.changes_of_numbers += 1
             elif holds_state(value):
                 self.changed, self.changes = name, self.changes + 1
@@ -81,7 +81,7 @@ class ModuleState:
     def _survey(self) -> None:
         self._unloaded = self._modules - sys.modules.keys()
         spaces = [
-            _Variables(space, name) if type(space) is dict else Part(space, name)
+            _Variables(space if type(space) is dict else vars(space), name)
             for name, space in pickling.namespaces(self._modules).items()
         ]
         self._first = FirstState()
@@ -102,7 +102,9 @@ class _Variables(Items):
 
 def worth_watching(own: set[str], env_parts: Iterable[Any]) -> set[str]:
     """Of an installed package, only the modules of the env's classes, and those that they use."""
-    direct = own & {base.__module__ for each in env_parts for base in type(each).__mro__}
+    direct = own & {
+        vars(base).get("__module__") for each in env_parts for base in type(each).__mro__
+    }
     used = {
         value.__name__ if type(value) is type(sys) else value.__module__
         for name in direct

@@ -4,9 +4,10 @@ Laid over another instance, it gives that one the env's lasting state, also wher
 cannot be pickled. Its numbers need no signature, so they serve a shard with another key.
 """
 
+import re
 import tempfile
 from collections import defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from enum import Enum
 from functools import partial
@@ -15,12 +16,13 @@ from typing import Any
 
 import msgspec
 import numpy as np
+from gymnasium.envs.registration import EnvSpec
 from xxhash import xxh3_64_intdigest
 
 from envpod.worker.failures import LacksState
 from envpod.worker.lasting import generators
 from envpod.worker.lasting.first_state import FirstState
-from envpod.worker.lasting.parts import SCALARS, Changes, Generator, Key, Part, part_for
+from envpod.worker.lasting.parts import SCALARS, Changes, Generator, Items, Key, Part, part_for
 from envpod.worker.patches import owned_resources
 from envpod.worker.snapshots import pickling
 from envshard.errors import ProtocolError
@@ -45,7 +47,7 @@ class Note(msgspec.Struct, array_like=True):
 
 def begin(first: FirstState) -> Note:
     """Call just before a reset."""
-    changes = [(part.path, *each) for part, found in _changes(first) for each in found.items()]
+    changes = [(part.path, key, value) for part, key, value in _changes(first, True)]
     places = [(path, _place(first.parts[path], key)) for path, key, _ in changes]
     if (pickled := _pickle(changes, first) if changes else b"") is None:
         changes = [each for each in changes if _pickle([each], first)]
@@ -58,8 +60,7 @@ def finish(note: Note, first: FirstState) -> bytes:
     """Call just after that reset."""
     note.after = [
         (part.path, _place(part, key), _digest(value, first))
-        for part, found in first.changes()
-        for key, value in found.items()
+        for part, key, value in _changes(first, False)
         if key is not Key.ORDER
     ]
     return msgspec.msgpack.encode(note)
@@ -111,26 +112,33 @@ class Laying:
             pickled = self._note.pickled
             return pickling.loads_changes(pickled, self._first.things) if pickled else []
         parts = self._first.parts
-        lifted = (_lift(parts[path], data) for path, data in self._note.numbers if path in parts)
+        lifted = (
+            _lift(self._first, parts[path], data)
+            for path, data in self._note.numbers
+            if path in parts
+        )
         return [each for each in lifted if each]
 
 
 _NEEDS_KEY = "a replay does not give it, and only numbers are taken over from another key"
 
 
-def _changes(first: FirstState) -> list[tuple[Part, Changes]]:
-    """A generator may have been seeded by chance, so it is noted even if it has not changed."""
-    found = ((p, p.now() if type(p) is Generator else p.changes()) for p in first.parts.values())
-    return [each for each in found if each[1]]
+def _changes(first: FirstState, with_generators: bool) -> Iterator[tuple[Part, Any, Any]]:
+    """A generator may have been seeded by chance, so it counts even if it has not changed."""
+    for part in first.parts.values():
+        found = part.now() if with_generators and type(part) is Generator else part.changes()
+        for key, value in found.items():
+            if type(value) is not EnvSpec:  # Each wrapper keeps one once it has been asked.
+                yield part, key, value
 
 
 def _place(part: Part, key: Any) -> str:
-    return f"{part.path}:keys" if key is Key.ORDER else values.printable(part.path_of(key))
+    return values.printable(part.path_of(key)) + (f"/{key.value}" if isinstance(key, Key) else "")
 
 
 def _shown(place: str) -> str:
     """Wrappers are not the cause."""
-    return "its " + place.replace(".env.", ".").replace(".inner.", ".").rpartition("env.")[2][:200]
+    return "its " + re.sub(r"^((env|inner)\.)+|/\d$", "", place)[:200]
 
 
 def _pickle(changes: list[Change], first: FirstState) -> bytes | None:
@@ -147,8 +155,10 @@ def _pickle(changes: list[Change], first: FirstState) -> bytes | None:
 def _lower(first: FirstState, path: str, key: Any, value: Any) -> bytes | None:
     form: Any = "plain"
     if id(value) in first.paths:
-        return None
-    if type(value) in generators.KINDS:
+        form, value = "own", first.paths[id(value)]
+    elif isinstance(value, Enum):
+        form, value = "member", value.name
+    elif type(value) in generators.KINDS:
         form, value = "generator", generators.packed(generators.state_of(value))
     elif type(value) is deque and _is_numeric(members := [*value]):
         form, value = "deque", (members, value.maxlen)
@@ -160,21 +170,25 @@ def _lower(first: FirstState, path: str, key: Any, value: Any) -> bytes | None:
     return None
 
 
-def _lift(part: Part, data: bytes) -> Change | None:
+def _lift(first: FirstState, part: Part, data: bytes) -> Change | None:
     """It trusts nothing. Text is taken only as the name of something that the env has."""
     is_ours, key, form, value = values.decode(data)
     key, held = Key(key) if is_ours else key, part.now()
-    if form == "generator":
+    old = held.get(key)
+    if form == "own":
+        value = first.things.get(value) if value in first.parts else None
+    elif form == "member":
+        value = type(old).__members__.get(value) if isinstance(old, Enum) else None
+    elif form == "generator":
         value = generators.made_from(generators.unpacked(value))
-    elif form == "deque" and _is_numeric(value):
-        value = deque(*value)
+    elif form == "deque":
+        value = deque(*value) if _is_numeric(value) else None
     elif not (key is Key.ORDER or type(part) is Generator or _is_numeric(value)):
         return None
-    if key not in held:
-        return (part.path, key, value) if type(part) is Part or _is_numeric(key) else None
-    old = held[key]
-    fits = is_ours or type(old) in (deque, *generators.KINDS) or _is_numeric(old)
-    return (part.path, key, value) if fits else None
+    is_known = key in held or not isinstance(part, Items) or _is_numeric(key)
+    is_alike = type(old) in (type(value), type(None)) or (form == "plain" and type(old) is not str)
+    is_lost = value is None and form != "plain"
+    return (part.path, key, value) if is_known and is_alike and not is_lost else None
 
 
 def _is_numeric(value: Any, depth: int = 0) -> bool:

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from envpod.worker.envs.libraries.base import is_from
+from envpod.worker.envs.libraries.base import is_from, package_of
 from envpod.worker.lasting import generators
 
 SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
@@ -60,7 +60,7 @@ class Part:
         self.first = self.read()
 
     def read(self) -> Any:
-        return dict(vars(self.thing))
+        return dict(fields_of(self.thing))
 
     def now(self) -> Changes:
         """All that it holds, in the form of `changes`."""
@@ -90,7 +90,7 @@ class Part:
         return self.path if isinstance(key, Key) else f"{self.path}.{key}"
 
     def _fill(self, held: Any) -> None:
-        fields = vars(self.thing)
+        fields = fields_of(self.thing)
         for key in fields.keys() - held.keys():
             del fields[key]
         fields.update(held)
@@ -100,7 +100,7 @@ class Slotted(Part):
     __slots__ = ()
 
     def read(self) -> Any:
-        held = dict(getattr(self.thing, "__dict__", {}))
+        held = dict(fields_of(self.thing))
         for name, slot in _slots_of(type(self.thing)).items():
             with suppress(AttributeError, ValueError):  # The latter is from an empty cell.
                 held[name] = slot.__get__(self.thing)
@@ -113,8 +113,7 @@ class Slotted(Part):
             else:
                 with suppress(AttributeError):
                     slot.__delete__(self.thing)
-        if hasattr(self.thing, "__dict__"):
-            super()._fill(held)
+        super()._fill(held)
 
 
 class Items(Part):
@@ -126,8 +125,10 @@ class Items(Part):
     def path_of(self, key: Any) -> str:
         if isinstance(key, Key):
             return self.path
-        has_own_repr = " at 0x" not in repr(key)
-        return f"{self.path}[{repr(key) if has_own_repr else [*self.thing].index(key)}]"
+        if _is_name(key):
+            return f"{self.path}[{key!r}]"
+        places = (at for at, each in enumerate(self.thing) if each is key)
+        return f"{self.path}[#{next(places, None)}]"
 
     def _fill(self, held: Any) -> None:
         self.thing.clear()
@@ -233,13 +234,30 @@ def part_for(thing: Any, path: str) -> Part | None:
     made = _kind_of_part(kind)
     if made is Array and (thing.dtype.hasobject or not thing.flags.writeable):
         return None
-    if made in (Items, Members) and len(thing) > _MAX_ITEMS:
-        made = Large
-    return made(thing, path) if made else None
+    with suppress(Exception):  # A container of its own kind may do anything when it is read.
+        if made in (Items, Members) and len(thing) > _MAX_ITEMS:
+            made = Large
+        return made(thing, path) if made else None
+    return None
+
+
+def _is_name(key: Any) -> bool:
+    """Whether its `repr` is the same in every process."""
+    if type(key) is tuple:
+        return all(map(_is_name, key))
+    return type(key) in SCALARS or issubclass(type(key), Enum | np.generic)
+
+
+def fields_of(thing: Any) -> Any:
+    """It runs none of the object's own code, which a proxy would take for a use."""
+    try:
+        return object.__getattribute__(thing, "__dict__")
+    except AttributeError:
+        return {}
 
 
 def is_from_python(kind: type) -> bool:
-    return str(kind.__module__).partition(".")[0] in sys.stdlib_module_names
+    return package_of(kind) in sys.stdlib_module_names
 
 
 @by_class

@@ -5,6 +5,7 @@ import pickle
 import random
 import re
 import sys
+from collections.abc import Iterator
 from contextlib import suppress
 from enum import Enum
 from functools import partial
@@ -72,16 +73,23 @@ def _of_this_process(module: Any) -> set[str]:
     in_functions = {id(node) for function in functions for node in ast.walk(function)}
     shared = {name for n in ast.walk(tree) if isinstance(n, ast.Global) for name in n.names}
     for node in ast.walk(tree):
-        if not (isinstance(node, ast.Assign | ast.AnnAssign) and node.value):
-            continue
-        value, is_inside = node.value, id(node) in in_functions
-        text = ast.unparse(value)
-        is_own = _OF_A_PROCESS.search(text) or found & {*re.findall(r"\w+", text)}
-        is_flag = is_inside and text == "True"
-        is_empty = not is_inside and text in ("{}", "[]", "set()")
-        for target in node.targets if isinstance(node, ast.Assign) else [node.target]:
-            holder, _, name = ast.unparse(target).rpartition(".")
+        is_inside = id(node) in in_functions
+        for target, text in _assignments(node):
+            holder, _, name = target.rpartition(".")
             is_shared = not is_inside or name in shared or holder not in ("", "self")
-            if is_shared and (is_own or is_flag or (is_empty and name.startswith("_"))):
+            is_own = _OF_A_PROCESS.search(text) or found & {*re.findall(r"\w+", text)}
+            is_flag = is_inside and text == "True"
+            is_cache = not is_inside and name.startswith("_") and text in ("{}", "[]", "set()")
+            if is_shared and (is_own or is_flag or is_cache):
                 found.add(name)
     return found
+
+
+def _assignments(node: ast.AST) -> Iterator[tuple[str, str]]:
+    """The source of each target and of its value."""
+    if isinstance(node, ast.Assign | ast.AnnAssign) and (value := node.value):
+        for target in node.targets if isinstance(node, ast.Assign) else [node.target]:
+            pairs: Any = [(target, value)]
+            if isinstance(target, ast.Tuple) and isinstance(value, ast.Tuple):
+                pairs = zip(target.elts, value.elts, strict=False)
+            yield from ((ast.unparse(left), ast.unparse(right)) for left, right in pairs)

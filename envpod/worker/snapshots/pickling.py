@@ -75,7 +75,7 @@ def note_module_generators(by_path: dict[str, Any]) -> None:
 
 
 def is_own(kind: type) -> bool:
-    return kind.__module__ in _own_modules
+    return _name(kind)[0] in _own_modules
 
 
 def namespaces(modules: set[str]) -> dict[str, Any]:

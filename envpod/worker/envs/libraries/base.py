@@ -32,10 +32,11 @@ class IsVectorEnv(Unservable):
 def is_from(thing: Any, package: str, name: str | None = None) -> bool:
     """Whether an instance or a class derives from that package's class, without importing it."""
     bases = (thing if isinstance(thing, type) else type(thing)).__mro__
-    return any(
-        str(base.__module__).partition(".")[0] == package and name in (None, base.__name__)
-        for base in bases
-    )
+    return any(package_of(base) == package and name in (None, base.__name__) for base in bases)
+
+
+def package_of(kind: type) -> str:
+    return str(getattr(kind, "__module__", "")).partition(".")[0]  # SWIG's types may have none.
 
 
 def read_signature(function: Any) -> inspect.Signature:
