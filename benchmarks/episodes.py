@@ -66,7 +66,7 @@ def text() -> None:
                 await each.close()
 
         runner.run(close())
-    compare("text env, 64 episodes", rates, {"OpenEnv on two servers": "4x"})
+    compare("text env, 64 episodes", rates, {"OpenEnv on two servers": "10x"})
 
 
 async def _http_game(port: int) -> Step:

@@ -14,15 +14,16 @@ from benchmarks.measure import MANY_SLICES, interleave, race, row, stepper
 from envshard import aio
 
 
-def periodic() -> None:
-    with (
-        envshard.local("HalfCheetah-v5", shards=2, snapshots="periodic") as saving,
-        envshard.local("HalfCheetah-v5", shards=2) as plain,
-    ):
-        contenders = {"on": stepper(saving.vector(16)), "off": stepper(plain.vector(16))}
-        on, off = race(contenders, MANY_SLICES).values()
-    costs = 1 - np.divide(on, off)
-    row("HalfCheetah, 16 envs", 'cost of `snapshots="periodic"`', costs, "{:.1%}", "under 5%")
+def cost() -> None:
+    for name, count in (("CartPole-v1", 64), ("HalfCheetah-v5", 16)):
+        with (
+            envshard.local(name, shards=2) as usual,
+            envshard.local(name, shards=2, snapshots="never") as plain,
+        ):
+            contenders = {"on": stepper(usual.vector(count)), "off": stepper(plain.vector(count))}
+            on, off = race(contenders, MANY_SLICES).values()
+        costs, figure = 1 - np.divide(on, off), 'cost of the default, against `snapshots="never"`'
+        row(f"{name.partition('-')[0]}, {count} envs", figure, costs, "{:.1%}", "under 3%")
 
 
 def _seconds_to_recover(pool: envshard.Pool, envs: Any) -> float:
@@ -37,7 +38,7 @@ def _seconds_to_recover(pool: envshard.Pool, envs: Any) -> float:
 
 
 def depth() -> None:
-    start = partial(envshard.local, "benchmarks.envs:Idle", shards=2, snapshots="periodic")
+    start = partial(envshard.local, "benchmarks.envs:Idle", shards=2)
     with start() as young_pool, start() as old_pool:
         cases = {}
         for pool, steps in ((old_pool, 100_000), (young_pool, 1_000)):
@@ -48,13 +49,13 @@ def depth() -> None:
             cases[steps] = partial(_seconds_to_recover, pool, envs)
         late, early = interleave(cases, rounds=9).values()
     figure = f"recovery at step 100,000, against step 1,000 ({1000 * np.median(early):.0f} ms)"
-    row("one episode, periodic snapshots", figure, np.divide(late, early), "{:.2f}x", "at most 2x")
+    row("one episode", figure, np.divide(late, early), "{:.2f}x", "at most 2x")
 
 
 def held() -> None:
     """From the resident memory's peaks, since the steps kept for errors' `actions` come and go."""
     count, peaks = 16, []
-    with envshard.local("benchmarks.envs:Idle", shards=2, snapshots="periodic") as pool:
+    with envshard.local("benchmarks.envs:Idle", shards=2) as pool:
         before = _resident_kib()
         envs, actions = pool.vector(count), np.zeros(count, int)
         envs.reset()
@@ -63,7 +64,7 @@ def held() -> None:
                 envs.step(actions)
             peaks.append((_resident_kib() - before) / count)
     work, figure = (
-        "16 episodes of 1,000,000 steps, periodic snapshots",
+        "16 episodes of 1,000,000 steps",
         "client's peak for each slot",
     )
     row(work, f"{figure}, steps 100,000 to 300,000", [max(peaks[20:60])], "{:,.0f} KiB")
@@ -87,7 +88,7 @@ def fork() -> None:
     async def main() -> None:
         kwargs = {"max_turns": 1000}
         start = partial(aio.local, "textarena:GuessTheNumber-v0-hardcore", shards=2, kwargs=kwargs)
-        async with start(snapshots="step") as pool, start() as plain:
+        async with start() as pool, start(snapshots="never") as plain:
             deep, shallow = await pool.episode(seed=1), await plain.episode(seed=1)
             secret = await deep.call("game_number")
             guesses = [f"[{n}]" for n in range(1, 101) if n != secret][:50]
@@ -101,4 +102,4 @@ def fork() -> None:
     asyncio.run(main())
 
 
-SECTIONS = periodic, depth, held, fork
+SECTIONS = cost, depth, held, fork

@@ -29,9 +29,9 @@ class Replies:
     def on_events(self, link: Link, rows: Rows, reply: Frame, restarts: bool) -> None:
         slots, first, owner = self._slots, rows.slots[0], rows.owner
         was_suspect, first.crashes = first.crashes, None  # A suspect is always asked alone.
-        saved = []
+        saved, before = [], owner.log.position - reply.count
         for event in reply.events or ():
-            position = owner.log.position - reply.count + event.at
+            position = before + event.at
             if event.note:
                 owner.log.lasting[position] = event.note
             if event.snapshot and rows.indices[event.at] in owner.slots:
@@ -117,7 +117,7 @@ class Replies:
     def _store_blobs(self, instance: RemoteInstance, sent: m.Snapshot) -> Taken:
         mode = instance.link.snapshots
         try:
-            roots = self._store.add(sent.blobs, sent.roots)
+            roots = self._store.add(sent.blobs, sent.roots) if sent.roots else ()
         except ProtocolError as error:
             return Taken(b"", sent.count, str(error), (), mode)
         if not sent.problem:

@@ -186,8 +186,6 @@ def simulate(seed, fault_rate, bombs=(), env=Walk, **settings):
     with ExitStack() as patches:
         for module in ("answers", "runner", "keeper", "instance"):
             patches.enter_context(patch(f"envpod.worker.calls.{module}.monotonic", ticks.__next__))
-        for module in ("calls.keeper", "snapshots.snapshots"):
-            patches.enter_context(patch(f"envpod.worker.{module}.thread_time", ticks.__next__))
         patches.enter_context(patch("envpod.worker.calls.budget._ENV_TIME_FOR_ONE", 3))
         patches.enter_context(patch("envshard.core.history.log._MAX_BYTES", 3000))
         patches.enter_context(patch("envshard.core.history.log._BYTES", 3000))

@@ -51,9 +51,7 @@ def lunar_lander():
 
 
 def bipedal_walker():
-    env = cleanrl_mujoco("BipedalWalker-v3")
-    env.seen = lambda: env.get_wrapper_attr("obs_rms").count
-    return env
+    return cleanrl_mujoco("BipedalWalker-v3")
 
 
 def dm_control():

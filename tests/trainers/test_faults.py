@@ -10,7 +10,7 @@ from tests.support.faults import Site
 from tests.trainers import stacks
 
 EXACT = ["cleanrl_atari", "cleanrl_mujoco", "sb3_atari", "sb3_mujoco", "lunar_lander"]
-EXACT += ["dm_control", "point_maze", "adroit_hand", "minigrid"]
+EXACT += ["bipedal_walker", "dm_control", "point_maze", "adroit_hand", "minigrid"]
 
 
 def play(envs, plain, episodes):
@@ -48,20 +48,6 @@ def test_a_kill_a_new_shard_a_drain_and_another_key_change_no_result(shards, nam
         data = envs.save()
     with envshard.connect(site.elsewhere()) as pool:
         play(pool.restore(data), plain, 2)
-
-
-def test_a_box2d_world_that_outlives_its_episodes_is_a_reported_loss_of_one(shards):
-    site = Site(shards, f"{stacks.__name__}:bipedal_walker")
-    with envshard.connect(site.urls) as pool:
-        envs, plain = begin(pool, "bipedal_walker")
-        site.kill()
-        with pytest.warns(RuntimeWarning, match="native state that outlives a reset"):
-            *_, info = envs.step(plain.action_space.sample())
-        assert info["envshard_lost"].any()
-        for _ in range(30):
-            assert "envshard_lost" not in envs.step(plain.action_space.sample())[4]
-        # A new normaliser would have seen only these.
-        assert min(envs.call("seen")) > 100
 
 
 @pytest.mark.filterwarnings("error::RuntimeWarning:tests")

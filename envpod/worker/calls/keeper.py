@@ -2,8 +2,7 @@
 
 import logging
 from collections.abc import Awaitable, Callable
-from functools import partial
-from time import monotonic, thread_time
+from time import monotonic
 from typing import Any
 
 from msgspec.structs import replace
@@ -25,6 +24,7 @@ log = logging.getLogger("envpod")
 
 _QUICK_SECONDS = 0.01  # A text env gives one with every result if it takes no longer,
 _SHARE_OF_A_PAUSE = 0.1  # or takes no more than this much of the time between its steps.
+_RARER_NOTES = 5  # Beside snapshots, they serve only if those fail.
 _SLOW_SECONDS = 0.1  # Any env gives one at its first reset, unless it takes longer.
 
 
@@ -43,6 +43,7 @@ class Keeper:
         self._gap: str | None = None  # Once a snapshot has lacked state, all later ones do.
         self._answered_at, self._note_seconds = 0.0, 0.0
         self._note: notes.Note | None = None
+        self._has_snapshot = False
         if self._is_auto and self._snapshots.cost > _SLOW_SECONDS:
             self.snapshot_budget.renew(self._snapshots.cost)
 
@@ -54,8 +55,10 @@ class Keeper:
 
     def can_afford(self, is_reset: bool) -> bool:
         """Whether an eager slot gives a snapshot with this result."""
-        cost, before, self._answered_at = self._snapshots.cost, self._answered_at, monotonic()
-        if cost <= _QUICK_SECONDS or not self._is_auto or self.instance.sandboxes:
+        if (cost := self._snapshots.cost) <= _QUICK_SECONDS:
+            return True
+        before, self._answered_at = self._answered_at, monotonic()
+        if not self._is_auto or self.instance.sandboxes:
             return True
         if is_reset:
             return cost <= _SLOW_SECONDS
@@ -63,14 +66,16 @@ class Keeper:
 
     def snapshot(self, state: Progress) -> m.Snapshot:
         self.instance.heartbeat[v.BEAT] = began = monotonic()
-        state.modules = self._modules.save()
         try:
             taken = self._take(state)
         except ENV_ERRORS as error:
             taken = m.Snapshot(b"", state.count, values.printable(str(error))[:2000])
             self._gap = taken.problem if isinstance(error, Incomplete) else self._gap
-        self.snapshot_budget.renew(seconds := monotonic() - began)
-        self._counts.snapshots.append((seconds, len(taken.data) + sum(map(len, taken.blobs))))
+        self._has_snapshot, seconds = not taken.problem, monotonic() - began
+        self._snapshots.note_cost(seconds)
+        self.snapshot_budget.renew(seconds)
+        size = len(taken.data) + (sum(map(len, taken.blobs)) if taken.blobs else 0)
+        self._counts.snapshots.append((seconds, size))
         return taken
 
     async def load(self, data: bytes) -> Progress:
@@ -85,16 +90,17 @@ class Keeper:
 
     def begin_note(self) -> None:
         """Call just before a reset."""
-        first, began, self._note = self.instance.first, thread_time(), None
+        first, began, self._note = self.instance.first, monotonic(), None
         if first and first.is_of_new_env and self._settings.replayable:
             self._note = _unless_it_fails(lambda: notes.begin(first))
-        self._note_seconds = thread_time() - began
+        self._note_seconds = monotonic() - began
 
     def finish_note(self) -> bytes | None:
-        first, began, note, self._note = self.instance.first, thread_time(), self._note, None
+        first, began, note, self._note = self.instance.first, monotonic(), self._note, None
         body = _unless_it_fails(lambda: notes.finish(note, first)) if note and first else None
-        seconds = self._note_seconds + thread_time() - began
-        self.note_budget.renew(0 if self.is_eager and seconds <= _QUICK_SECONDS else seconds)
+        seconds = self._note_seconds + monotonic() - began
+        if not (self.is_eager and seconds <= _QUICK_SECONDS):
+            self.note_budget.renew(seconds * (_RARER_NOTES if self._has_snapshot else 1))
         return body and self._snapshots.sign_note(body, self.instance.kwargs)
 
     async def reset_as_noted(self, entry: Reset, reset: Callable[[Reset], Awaitable[Any]]) -> None:
@@ -116,19 +122,26 @@ class Keeper:
             modules.look()
             if modules.changes != changes:
                 raise Incomplete(f"{modules.changed} has changed, and is no part of its pickle")
+        if modules.generators:
+            state.modules = modules.save()
         env, first, kwargs = self.instance.env, self.instance.first, self.instance.kwargs
         assert env is not None and first, "the slot has no env to save"
         links = first.links if first.is_of_new_env and not self._is_episode else None
-        find_gap = partial(gaps.left_out, first) if self._is_auto else None
+        find_gap = self._find_gap if self._is_auto else None
         taken = self._snapshots.take(env, kwargs, state, self.blobs, links, find_gap)
-        self.is_eager |= self._is_auto and bool(taken.roots)
+        if taken.roots and self._is_auto:
+            self.is_eager = True
         taken.is_periodic = not self.is_eager
         # A number of a module is most often a counter. A simulator that needs a process of its own
         # most often keeps its state there.
-        is_apart = self._settings.is_isolated and not self.is_eager
+        is_apart = taken.is_periodic and self._settings.is_isolated
         if self._is_auto and (is_apart or modules.changes_of_numbers != changes_of_numbers):
             taken.is_doubtful = True
         return taken
+
+    def _find_gap(self, hooked: list[Any]) -> str | None:
+        assert self.instance.first
+        return gaps.left_out(self.instance.first, hooked)
 
 
 def _unless_it_fails(noting: Callable[[], Any]) -> Any:

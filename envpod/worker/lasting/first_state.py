@@ -133,7 +133,7 @@ def is_native(thing: Any) -> bool:
 
 def _fixed_members(thing: Any) -> list[tuple[int, Any]]:
     """Those of a tuple, or the cells of a closure."""
-    members = thing.__closure__ if type(thing) is FunctionType else thing
+    members: Any = thing.__closure__ if type(thing) is FunctionType else thing
     if not issubclass(type(members), tuple) or len(members) > _MAX_ENTERED:
         return []
     return [(at, each) for at, each in enumerate(members) if type(each) not in SCALARS]

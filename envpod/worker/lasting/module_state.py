@@ -5,6 +5,8 @@ Their generators are the exception: each slot has its own state of those.
 
 import sys
 from collections.abc import Iterable
+from itertools import chain
+from operator import is_
 from typing import Any
 
 from xxhash import xxh3_64_intdigest
@@ -38,6 +40,11 @@ class ModuleState:
             self._survey()
 
     def look(self) -> None:
+        """A text env's every step waits for this, so it first compares all at once."""
+        now = chain.from_iterable(self._views)
+        is_same = [*map(len, self._views)] == self._lengths and all(map(is_, now, self._held))
+        if is_same and not (self._others and any(part.changes() for part in self._others)):
+            return
         found = [
             (part.path_of(key), value)
             for part in self._watched
@@ -49,8 +56,7 @@ class ModuleState:
                 self.changes_of_numbers += 1
             elif holds_state(value):
                 self.changed, self.changes = name, self.changes + 1
-        if found:
-            self._survey()
+        self._survey()
 
     def first_states(self, salt: object) -> list[Any]:
         """For a new slot. With no `salt`, they are as the modules have left them."""
@@ -93,6 +99,10 @@ class ModuleState:
         )
         parts = self._first.parts.values()
         self._watched = [*spaces, *(part for part in parts if type(part) is not Generator)]
+        views = [(part, part.view()) for part in self._watched]
+        self._views = [view for _, view in views if view is not None]
+        self._others = [part for part, view in views if view is None]
+        self._lengths, self._held = [*map(len, self._views)], [*chain(*self._views)]
 
 
 class _Variables(Items):

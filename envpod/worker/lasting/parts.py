@@ -62,6 +62,10 @@ class Part:
     def read(self) -> Any:
         return dict(fields_of(self.thing))
 
+    def view(self) -> Any:
+        """The values that it holds, as a collection that stays up to date, if there is one."""
+        return fields_of(self.thing).values()
+
     def now(self) -> Changes:
         """All that it holds, in the form of `changes`."""
         held: Changes = self.read()
@@ -99,6 +103,9 @@ class Part:
 class Slotted(Part):
     __slots__ = ()
 
+    def view(self) -> Any:
+        return None
+
     def read(self) -> Any:
         held = dict(fields_of(self.thing))
         for name, slot in _slots_of(type(self.thing)).items():
@@ -122,6 +129,9 @@ class Items(Part):
     def read(self) -> Any:
         return dict(self.thing.items())
 
+    def view(self) -> Any:
+        return self.thing.values()
+
     def path_of(self, key: Any) -> str:
         if isinstance(key, Key):
             return self.path
@@ -142,6 +152,9 @@ class Members(Part):
 
     def read(self) -> Any:
         return [*self.thing]
+
+    def view(self) -> Any:
+        return self.thing
 
     def now(self) -> Changes:
         return {Key.WHOLE: self.read()}
@@ -179,6 +192,9 @@ class Large(Members):
 
     def read(self) -> Any:
         return len(self.thing)
+
+    def view(self) -> Any:
+        return None
 
     def now(self) -> Changes:
         return {Key.WHOLE: dict(self.thing) if isinstance(self.thing, dict) else [*self.thing]}
@@ -234,11 +250,20 @@ def part_for(thing: Any, path: str) -> Part | None:
     made = _kind_of_part(kind)
     if made is Array and (thing.dtype.hasobject or not thing.flags.writeable):
         return None
+    if made is Part and sys.version_info < (3, 13):
+        _keep_quick(fields_of(thing))
     with suppress(Exception):  # A container of its own kind may do anything when it is read.
         if made in (Items, Members) and len(thing) > _MAX_ITEMS:
             made = Large
         return made(thing, path) if made else None
     return None
+
+
+def _keep_quick(fields: Any) -> None:
+    """Once an object's dict has been read, its attributes are slow until that has its own keys."""
+    if type(fields) is dict and 0 not in fields:
+        fields[0] = None
+        del fields[0]
 
 
 def _is_name(key: Any) -> bool:

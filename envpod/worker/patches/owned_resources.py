@@ -66,6 +66,11 @@ def of_running_instance() -> OwnedResources:
     return _all.setdefault(global_random.running(), OwnedResources())
 
 
+def has_any() -> bool:
+    """Whether the running instance has ever made something."""
+    return bool(_all) and global_random.running() in _all
+
+
 def sandboxes_of(streams: global_random.Streams) -> list[Sandbox]:
     return [*_all[streams].sandboxes] if streams in _all else []
 

@@ -11,23 +11,24 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Container, Iterator, Mapping
 from contextvars import ContextVar
-from dataclasses import dataclass, field
 from functools import lru_cache
 from tempfile import TemporaryDirectory
 from types import FunctionType, MethodType
 from typing import Any
 
 import cloudpickle
+import msgspec
 import numpy as np
 from gymnasium.utils import EzPickle
 
-from envpod.worker.snapshots import unpickling
+from envpod.worker.snapshots import quick, unpickling
 from envpod.worker.snapshots.reducers import arrays, atari, constants, files
 from envshard.fingerprint.sources import SCRIPT
 from envshard.sandbox import Sandbox
 
 _MAX_PATH = 16
 
+_VARYING = np.void, TemporaryDirectory  # They need care only at times.
 _HOOKS = "__reduce_ex__", "__reduce__", "__getstate__"
 # How these pickle their objects says nothing about an env's folders and processes.
 _LIBRARIES = {"envpod", "envshard", "gymnasium", "numpy", "pandas", "pydantic", "scipy", "torch"}
@@ -41,14 +42,13 @@ Links = Callable[[Container[int]], Any]
 """Given the ids of the pickled objects, it gives a second value, which may refer to those."""
 
 
-@dataclass
-class Pickled:
+class Pickled(msgspec.Struct):
     data: bytes = b""
     holds_code: bool = False  # As it must for a lambda.
     holds_own_code: bool = False  # The env's, and not a library's.
-    hooked: list[Any] = field(default_factory=list)  # The objects that say how they are pickled.
+    hooked: list[Any] = []  # The objects that say how they are pickled.
     reorders: bool = False  # A set of the copy would have another order.
-    sandboxes: list[Sandbox] = field(default_factory=list)  # It has only their places in this list.
+    sandboxes: list[Sandbox] = []  # It has only their places in this list.
 
 
 def note_sent_classes() -> None:
@@ -66,12 +66,13 @@ def note_sent_classes() -> None:
 
 def note_own_modules(names: set[str]) -> None:
     _own_modules.update(names)
-    constants.note(namespaces(names))
+    quick.singular.update(constants.note(namespaces(names)))
 
 
 def note_module_generators(by_path: dict[str, Any]) -> None:
     _module_generators.clear()
     _module_generators.update(by_path)
+    quick.singular.update(map(id, by_path.values()))
 
 
 def is_own(kind: type) -> bool:
@@ -103,12 +104,12 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.sharing: arrays.Sharing | None = None
         self.copied: Container[int] | None = ()  # The ids of constants to copy. None is all.
         self.constants: dict[int, list[Any]] = {}  # By the id of each that it named: its parts.
-        self._made, self._hands_over, self._file = made, hands_over, file
+        self._made, self._hands_over, self.file = made, hands_over, file
         self._storages: dict[tuple[int, Any], Any] = {}
 
     def dumps(self, value: Any) -> bytes:
         self.dump(value)
-        return self._file.getvalue()
+        return self.file.getvalue()
 
     def objects(self) -> Iterator[Any]:
         return (each for _, each in self.memo.copy().values())
@@ -143,19 +144,22 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if kind is TemporaryDirectory and self._hands_over:
             return _temporary_directory, (vars(obj),)
         if getattr(kind, "__getstate__", None) is EzPickle.__getstate__:  # EzPickle loses state.
-            return _reduce_atari(obj) if hasattr(obj, "ale") else _reduce_fields(obj)
+            return _alike(obj, _reduce_ez)
         if _has_own_hooks(kind):
             self._made.hooked.append(obj)
         # Loading asks an empty object for `__setstate__`, and such a wrapper then recurses.
         if hasattr(kind, "__getattr__") and _is_pickled_by_default(kind):
-            return _reduce_fields(obj)
+            return _alike(obj, _reduce_fields)
         return self._reduce_foreign(obj, _name(kind))
 
     def _reduce_code(self, obj: Any) -> Any:
         if isinstance(obj, type) and _sent_classes.get(_name(obj)) is obj:
-            return _sent_class, _name(obj)
-        reduced = super().reducer_override(obj)
-        if reduced is not NotImplemented and obj.__module__ != "builtins":
+            reduced: Any = _sent_class, _name(obj)
+            quick.code[id(obj)] = obj, reduced
+            return reduced
+        if (reduced := super().reducer_override(obj)) is NotImplemented:
+            quick.code[id(obj)] = obj, reduced
+        elif obj.__module__ != "builtins":
             self._made.holds_code = True
             self._made.holds_own_code |= obj.__module__ in _own_modules
         return reduced
@@ -173,7 +177,9 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if name[0].partition(".")[0] == "pandas" and name[1] in ("DataFrame", "Series"):
             # They share memory only until a write, which their copies would not know.
             return obj.copy().__reduce_ex__(pickle.HIGHEST_PROTOCOL)
-        return NotImplemented
+        kind: Any = type(obj)
+        is_usual = not (kind in self.dispatch_table or _has_own_hooks(kind) or kind in _VARYING)
+        return _alike(obj, None) if is_usual else NotImplemented
 
     def _reduce_constant(self, obj: Any, name: str) -> Any:
         if self.copied is None or id(obj) in self.copied:
@@ -208,22 +214,36 @@ class _ChangePickler(_Pickler):
 
 def dumps(value: Any, hands_over: bool = False, links: Links | None = None) -> Pickled:
     """With `hands_over`, the copy is to take the place of the original."""
-    last = _Pickler(made := Pickled(), hands_over)
-    made.data = last.dumps(value)
+    made = Pickled()
+    try:
+        pickler: Any = quick.Pickler(file := io.BytesIO(), pickle.HIGHEST_PROTOCOL)
+        pickler.dump(value)
+    except quick.NeedsCare:
+        pickler = _dump_with_care(value, made, hands_over)
+        file = pickler.file
+    made.data = file.getvalue()
+    if links or pickle.EMPTY_SET in made.data:
+        memo = pickler.memo.copy()
+        sets = (each for _, each in memo.values() if type(each) is set)
+        made.reorders = any([*{*[*each]}] != [*each] for each in sets)
+    if links:  # Its objects are in the memo, but those of the links' keys may be new.
+        linker = _Pickler(made, hands_over)
+        linker.memo = memo
+        made.data += linker.dumps(links(memo))
+    return made
+
+
+def _dump_with_care(value: Any, made: Pickled, hands_over: bool) -> _Pickler:
+    (last := _Pickler(made, hands_over)).dump(value)
     if entangled := last.entangled_constants():
         last = _Pickler(made, hands_over)
         last.copied = entangled
-        made.data = last.dumps(value)
+        last.dump(value)
     if sharing := arrays.Sharing(last.arrays, last.objects):
         last = _Pickler(made, hands_over)
         last.sharing, last.copied = sharing, entangled
-        made.data = last.dumps(value)
-    memo = last.memo.copy()
-    sets = (each for _, each in memo.values() if type(each) is set)
-    made.reorders = any([*{*[*each]}] != [*each] for each in sets)
-    if links:
-        made.data = last.dumps(links(memo))
-    return made
+        last.dump(value)
+    return last
 
 
 def loads(data: bytes, sandboxes: list[Sandbox]) -> list[Any]:
@@ -324,6 +344,17 @@ def _is_pickled_by_default(kind: Any) -> bool:
         return False
     has_slots = any(vars(base).get("__slots__") for base in kind.__mro__)
     return not has_slots and all(getattr(kind, hook) is getattr(object, hook) for hook in _HOOKS)
+
+
+def _alike(obj: Any, reduce: Callable[[Any], Any] | None) -> Any:
+    """For an object that is pickled as all of its class are."""
+    if "<locals>" not in type(obj).__qualname__:  # Each instance may have made its own.
+        quick.by_class[type(obj)] = reduce
+    return reduce(obj) if reduce else NotImplemented
+
+
+def _reduce_ez(obj: Any) -> Any:
+    return _reduce_atari(obj) if hasattr(obj, "ale") else _reduce_fields(obj)
 
 
 def _reduce_fields(obj: Any) -> Any:

@@ -10,7 +10,7 @@ import sys
 import zlib
 from collections import deque
 from collections.abc import Callable, Iterable
-from time import thread_time
+from functools import lru_cache
 from typing import Any
 
 import msgspec
@@ -29,6 +29,7 @@ MAX_BYTES = 32 * 2**20
 
 _COMPRESSED_FROM = 2**16
 _SIGNATURE_BYTES = 32
+_encode = msgspec.msgpack.Encoder().encode
 _PYTHON = "{}.{}".format(*sys.version_info)
 
 FindGap = Callable[[list[Any]], str | None]
@@ -100,16 +101,17 @@ class Blobs:
 class Snapshots:
     def __init__(self, settings: Settings, code: Code) -> None:
         self._is_auto = settings.snapshots == "auto"
-        self._costs = deque([0.0, 0.0], 2)
+        self.cost = 0.0  # The seconds that one takes. A single slow one may be chance.
+        self._costs = deque([0.0], 3)
+        self._signer = lru_cache(maxsize=8)(self._new_signer)
         self._culprits: dict[str, str] = {}  # By the error, since one takes long to find.
         self._key, self._env = settings.snapshot_key.encode(), settings.env
         self._kwargs, self._code = values.encode_sorted(settings.kwargs), code
         self._hands_over, self._is_isolated = settings.hands_over, settings.is_isolated
 
-    @property
-    def cost(self) -> float:
-        """The seconds of CPU that a snapshot takes. One slow one may be chance."""
-        return min(self._costs)
+    def note_cost(self, seconds: float) -> None:
+        self._costs.append(seconds)
+        self.cost = min(self._costs)
 
     def take(
         self,
@@ -121,14 +123,29 @@ class Snapshots:
         find_gap: FindGap | None = None,
     ) -> m.Snapshot:
         """`kwargs` are the client's."""
-        began = thread_time()
         try:
-            made = self._pickle(env, links)
-            if find_gap and (name := find_gap(made.hooked)):
-                raise Incomplete(f"its pickle leaves out {name}, which may have changed")
-            return self._pack(env, kwargs, made, state, held)
-        finally:
-            self._costs.append(thread_time() - began)
+            made = pickling.dumps(env, self._hands_over, links)
+        except Exception as error:
+            path = self._culprit(str(error), lambda: pickling.find_unpicklable(env))
+            raise SnapshotError(
+                f"{path} cannot be pickled ({error}); leave it out in __getstate__"
+            ) from error
+        if made.hooked and find_gap and (name := find_gap(made.hooked)):
+            raise Incomplete(f"its pickle leaves out {name}, which may have changed")
+        folders = self._check_resources(env, made) if owned_resources.has_any() else []
+        is_large = len(made.data) >= _COMPRESSED_FROM
+        pickled = self._compress(env, made.data) if is_large else made.data
+        python, (package, whole) = _PYTHON if made.holds_code else None, self._code
+        snapshot = _Snapshot(
+            package, made.holds_own_code, is_large, pickled, state, whole, python, folders
+        )
+        taken = m.Snapshot(b"", state.count, is_doubtful=self._is_auto and made.reorders)
+        if made.sandboxes or held.known:
+            snapshot.sandboxes, taken.blobs = _save_sandboxes(made.sandboxes, held)
+            taken.roots = [root for _, root in snapshot.sandboxes if root]
+        body = _encode(snapshot)
+        taken.data = self._sign(body, kwargs) + body
+        return taken
 
     def sign_note(self, body: bytes, kwargs: bytes) -> bytes:
         return self._sign(body, kwargs, "note") + body
@@ -138,37 +155,14 @@ class Snapshots:
         signature, body = data[:_SIGNATURE_BYTES], data[_SIGNATURE_BYTES:]
         return body, hmac.compare_digest(signature, self._sign(body, kwargs, "note"))
 
-    def _pickle(self, env: Env, links: pickling.Links | None) -> pickling.Pickled:
-        try:
-            return pickling.dumps(env, self._hands_over, links)
-        except Exception as error:
-            path = self._culprit(str(error), lambda: pickling.find_unpicklable(env))
+    def _compress(self, env: Env, pickled: bytes) -> bytes:
+        if len(compressed := zlib.compress(pickled, 1)) > MAX_BYTES:
+            path = self._culprit("size", lambda: pickling.find_largest(env, len(pickled)))
             raise SnapshotError(
-                f"{path} cannot be pickled ({error}); leave it out in __getstate__"
-            ) from error
-
-    def _pack(
-        self, env: Env, kwargs: bytes, made: pickling.Pickled, state: Progress, held: Blobs
-    ) -> m.Snapshot:
-        folders, pickled = self._check_resources(env, made), made.data
-        if is_compressed := len(pickled) >= _COMPRESSED_FROM:
-            pickled = zlib.compress(pickled, 1)
-        if len(pickled) > MAX_BYTES:
-            path = self._culprit("size", lambda: pickling.find_largest(env, len(made.data)))
-            raise SnapshotError(
-                f"it takes {len(pickled) / 2**20:.0f} MiB, over the limit of 32, and most of that "
-                f"is {path}; leave it out in __getstate__"
+                f"it takes {len(compressed) / 2**20:.0f} MiB, over the limit of 32, and most of "
+                f"that is {path}; leave it out in __getstate__"
             )
-        snapshot = _Snapshot(self._code.package, made.holds_own_code, is_compressed, pickled, state)
-        snapshot.fingerprint, snapshot.folders = self._code.whole, folders
-        snapshot.python = _PYTHON if made.holds_code else None
-        snapshot.sandboxes, fresh = _save_sandboxes(made.sandboxes, held)
-        roots = [root for _, root in snapshot.sandboxes if root]
-        body = msgspec.msgpack.encode(snapshot)
-        data = self._sign(body, kwargs) + body
-        return m.Snapshot(
-            data, state.count, None, roots, fresh, is_doubtful=self._is_auto and made.reorders
-        )
+        return compressed
 
     def _culprit(self, error: str, find: Callable[[], str]) -> str:
         if (kind := error[:40]) not in self._culprits:
@@ -220,8 +214,13 @@ class Snapshots:
         )
 
     def _sign(self, body: bytes, kwargs: bytes, what: str = "snapshot") -> bytes:
-        subject = msgspec.msgpack.encode([f"envshard {what} 1", self._env, self._kwargs, kwargs])
-        return hmac.digest(self._key, subject + body, "sha256")
+        signer = self._signer(what, kwargs).copy()
+        signer.update(body)
+        return signer.digest()
+
+    def _new_signer(self, what: str, kwargs: bytes) -> hmac.HMAC:
+        subject = _encode([f"envshard {what} 1", self._env, self._kwargs, kwargs])
+        return hmac.new(self._key, subject, "sha256")
 
 
 def _save_sandboxes(

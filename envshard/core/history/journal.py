@@ -9,7 +9,7 @@ import copy
 import sys
 from enum import Enum, auto
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 from msgspec.structs import replace
@@ -25,11 +25,11 @@ MAX_BYTES = 64 * 2**20
 MAX_RUNS = 4  # Of a journal that keeps only the last episodes.
 
 
-class Taken(NamedTuple):
+class Taken(msgspec.Struct):
     """A `Snapshot` whose blobs are in the pool's store."""
 
     data: bytes
-    count: int  # type: ignore[assignment]
+    count: int
     problem: str | None
     roots: blobs.Roots
     mode: SnapshotMode
@@ -193,7 +193,7 @@ class Journal:
         entry = replace(reset, start=start)
         runs.append(Run([entry], checksum, 1, size_of(entry), since))
         if len(runs) > 1:
-            self._drop_needless()
+            self._drop_if_due()
 
     def finish(self) -> None:
         if self.runs:
@@ -225,7 +225,7 @@ class Journal:
 
     def trim(self) -> bool:
         """Call after adding steps or a call. Returns whether the journal had to be dropped."""
-        self._drop_needless()
+        self._drop_if_due()
         if not self._is_over_limit():
             return False
         if self.marks and not self.unsaved:
@@ -297,6 +297,13 @@ class Journal:
             "options": values.decode(reset.options),
             "actions": None if self.runs[-1].omitted else actions,
         }
+
+    def _drop_if_due(self) -> None:
+        """Of many episodes, none becomes needless until there is a later note or snapshot."""
+        latest = self.runs[-MAX_RUNS - 2 :]
+        is_held = len(self.runs) > len(latest) and self.runs[0].is_noted
+        if not is_held or any(run.is_noted for run in latest):
+            self._drop_needless()
 
     def _drop_needless(self) -> None:
         first = self._first_for_replay()

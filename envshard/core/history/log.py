@@ -42,9 +42,10 @@ class Log(Rounds):
 
     def add_snapshot(self, index: int, position: int, snapshot: journal.Taken, alone: bool) -> None:
         """A journal keeps two snapshots at most, and one if it stands `alone`."""
-        earlier = [each for each in self._snapshots.get(index, ()) if not each[2][0].problem]
-        if not snapshot.problem:  # If it has, those before it may still serve.
-            earlier = [] if alone else earlier[-1:]
+        earlier: list[Note] = []
+        if snapshot.problem or not alone:  # If it has failed, those before it may still serve.
+            earlier = [each for each in self._snapshots.get(index, ()) if not each[2][0].problem]
+            earlier = earlier if snapshot.problem else earlier[-1:]
         self._snapshots[index] = [*earlier, (position, _SAVED, (snapshot, alone))]
 
     def forget(self, index: int) -> None:

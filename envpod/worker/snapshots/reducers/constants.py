@@ -5,7 +5,7 @@ dicts and objects.
 """
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from enum import Enum
 from types import SimpleNamespace
 from typing import Any
@@ -22,12 +22,13 @@ _constants: dict[str, Any] = {}
 _names: dict[int, str] = {}  # By the constant's id.
 
 
-def note(namespaces: dict[str, Any]) -> None:
-    """Each is a dict or a class."""
+def note(namespaces: dict[str, Any]) -> Iterable[int]:
+    """Each is a dict or a class. Returns the ids of all constants."""
     for prefix, space in namespaces.items():
         for name, value in _search(prefix, space if type(space) is dict else dict(vars(space))):
             _constants[name] = value
             _names.setdefault(id(value), name)
+    return _names.keys()
 
 
 def name_of(value: Any) -> str | None:

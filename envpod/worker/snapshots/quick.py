@@ -1,0 +1,34 @@
+"""Pickles an env that is made only of what the exact pickler has already seen and let pass.
+
+A text env is pickled with every result, and most need none of the exact pickler's care.
+"""
+
+import pickle
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+by_class: dict[type, Callable[[Any], Any] | None] = {}
+"""The classes whose instances are all pickled alike, each with its reducer if it needs one."""
+
+code: dict[int, tuple[Any, Any]] = {}
+"""By their ids: the classes and functions that are only named, each with its reduction."""
+
+singular: set[int] = set()
+"""The ids of objects that are not pickled as others of their class are."""
+
+
+class NeedsCare(Exception):
+    pass
+
+
+class Pickler(pickle.Pickler):
+    def reducer_override(self, obj: Any) -> Any:
+        if (key := id(obj)) in code:
+            return code[key][1]
+        if (kind := type(obj)) in by_class and key not in singular:
+            return reduce(obj) if (reduce := by_class[kind]) else NotImplemented
+        if kind is np.ndarray and obj.base is None:  # It shares its memory with no other.
+            return NotImplemented
+        raise NeedsCare
