@@ -12,10 +12,10 @@ class Budget:
         self._seconds_left = 0.0
         self._entries_left = self._bytes_left = 0
 
-    def spend(self, seconds: float, size: int) -> bool:
+    def spend(self, seconds: float, entries: int, size: int) -> bool:
         """Returns whether one is due. `size` is about what the client's journal has grown by."""
         self._seconds_left -= seconds
-        self._entries_left -= 1
+        self._entries_left -= entries
         self._bytes_left -= size
         return self._seconds_left <= 0 or self._entries_left <= 0 or self._bytes_left <= 0
 

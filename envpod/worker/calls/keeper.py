@@ -49,6 +49,8 @@ class Keeper:
 
     def meet(self, env: Any) -> None:
         """Call once the slot has its env."""
+        if self.instance.first and not self._is_episode:
+            self.instance.first.keep_quick()
         if self._is_auto:
             is_numeric = spaces.is_numeric(foreign.from_gym(adapting.spaces_of(env)[1]))
             self.is_eager = not is_numeric or bool(self.instance.sandboxes)

@@ -17,6 +17,9 @@ from envshard.formats.packing import PackedResult
 from envshard.net.calls import monotonic
 from envshard.protocol import messages as m
 
+# Timing a step would add to a quick one's time, so one of those stands for several.
+_QUICK_SECONDS, _SAMPLED_EVERY = 1e-4, 16
+
 _ASKED = frozenset({m.Describe, m.Invoke, m.Replay, m.Save})
 
 
@@ -26,7 +29,7 @@ class Runner(Stepper):
         self._served, self._is_ready = served, False
         self._is_continued, self._is_spare = setup.begun > 0, instance.env is not None
         self._snapshot_budget = self._note_budget = Budget()
-        self._is_eager = False
+        self._is_eager, self._untimed, self._untimed_left = False, 0, 0
         if served.snapshots:
             self.keeper = keeper = Keeper(instance, counts, served, setup.reuse)
             self._snapshot_budget, self._note_budget = keeper.snapshot_budget, keeper.note_budget
@@ -42,7 +45,7 @@ class Runner(Stepper):
             self._served.modules.hand_to(self._module_states)
         if env is None or not self._is_ready or type(order) in _ASKED:
             return self._run_other(order, then_reset)
-        began = 0.0 if self.keeper is None else monotonic()
+        began = 0.0 if self.keeper is None or self._untimed_left else monotonic()
         checksum, count = self.checksum, self.count
         try:
             outcome = self.move(env, order, then_reset)
@@ -95,7 +98,7 @@ class Runner(Stepper):
             env = await instance.make(served, is_replay or self._is_continued)
         elif self._is_spare:
             instance.put_back(served.description.seeded)
-        if self.keeper:
+        if self.keeper and not self._is_ready:
             self.keeper.meet(env)
             self._is_eager = self.keeper.is_eager
         if not is_replay:
@@ -116,17 +119,24 @@ class Runner(Stepper):
         if self.keeper is None:
             return reply
         if isinstance(reply, PackedResult):
-            if self._is_due(began, _size(order) + len(reply.start or b""), reply.start is not None):
+            if self._untimed_left:
+                self._untimed_left -= 1
+            elif self._is_due(
+                began, _size(order) + len(reply.start or b""), reply.start is not None
+            ):
                 reply.event = reply.event or m.Event()
                 reply.event.snapshot = self._take()
         elif isinstance(reply, m.Returned | m.Failed) and reply.changed:
+            self._untimed = 0  # A call is not like the steps before it.
             reply.snapshot = self._take() if self._is_due(began, _size(order), False) else None
         return reply
 
     def _is_due(self, began: float, size: int, is_reset: bool) -> bool:
-        seconds = monotonic() - began
-        self.wants_note = self._note_budget.spend(seconds, size)
-        is_due = self._snapshot_budget.spend(seconds, size)
+        seconds, count = monotonic() - began if began else 0.0, 1 + self._untimed
+        self.wants_note = self._note_budget.spend(count * seconds, count, count * size)
+        is_due = self._snapshot_budget.spend(count * seconds, count, count * size)
+        is_quick = seconds < _QUICK_SECONDS and not (self._is_eager or is_reset)
+        self._untimed = self._untimed_left = _SAMPLED_EVERY - 1 if is_quick else 0
         return (self._is_eager and self.keeper.can_afford(is_reset)) or is_due
 
     def _take(self) -> m.Snapshot:

@@ -134,6 +134,7 @@ class Stepper:
         self._is_noting = self.wants_note and not self.is_replaying
         if self._is_noting:
             self.keeper.begin_note()
+            self.wants_note = False
         if reset is not PLAIN_RESET:
             if reset.start:
                 start.restore(reset.start)

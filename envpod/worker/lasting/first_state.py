@@ -4,12 +4,15 @@ Each object of that time is known by its path, which is the same in every instan
 of one instance can be made in another, and an instance can be put back.
 """
 
+import operator
 import socket
 import subprocess
+import sys
 import threading
 from asyncio import AbstractEventLoop
 from collections import deque
 from collections.abc import Container, Iterable, Iterator
+from functools import partial
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from types import FunctionType
@@ -115,6 +118,15 @@ class FirstState:
 
     def _name(self, thing: Any, path: str) -> None:
         self.things[path], self.paths[id(thing)] = thing, path
+
+    def keep_quick(self) -> None:
+        """Before Python 3.13, an object whose dict has been read has slow attributes, which costs
+        CartPole 11%. Most of that goes once that dict has been filled anew."""
+        if sys.version_info < (3, 13):
+            for thing in self.things.values():
+                if not is_from_python(type(thing)) and type(fields := fields_of(thing)) is dict:
+                    # No other thread can run between the two.
+                    list(map(operator.call, (fields.clear, partial(fields.update, dict(fields)))))
 
     def _is_foreign(self, value: Any) -> bool:
         (inside := FirstState()).walk([("", value)], self.paths)

@@ -250,20 +250,11 @@ def part_for(thing: Any, path: str) -> Part | None:
     made = _kind_of_part(kind)
     if made is Array and (thing.dtype.hasobject or not thing.flags.writeable):
         return None
-    if made is Part and sys.version_info < (3, 13):
-        _keep_quick(fields_of(thing))
     with suppress(Exception):  # A container of its own kind may do anything when it is read.
         if made in (Items, Members) and len(thing) > _MAX_ITEMS:
             made = Large
         return made(thing, path) if made else None
     return None
-
-
-def _keep_quick(fields: Any) -> None:
-    """Once an object's dict has been read, its attributes are slow until that has its own keys."""
-    if type(fields) is dict and 0 not in fields:
-        fields[0] = None
-        del fields[0]
 
 
 def _is_name(key: Any) -> bool:

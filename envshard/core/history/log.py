@@ -93,13 +93,13 @@ class Log(Rounds):
         kinds = [*map(_kind, notes)]
         own.begun += kinds.count(_BEGAN)
         starts = [at for at, kind in enumerate(kinds) if kind == _BEGAN]
-        early = starts[: -journal.MAX_RUNS]
-        if early and own.keeps_few_episodes and not (_SAVED in kinds or self.lasting):
+        if not own.keeps_few_episodes or _SAVED in kinds or self.lasting:
+            if starts[3:] and _SAVED not in kinds:
+                self._join_short_episodes(notes, starts[:-2], starts[-2])
+        elif len(starts) > journal.MAX_RUNS:
             own.retire_all()
             own.lacks_episodes = True
             del notes[: starts[-journal.MAX_RUNS]]
-        elif early[1:] and _SAVED not in kinds:
-            self._join_short_episodes(notes, early, starts[-journal.MAX_RUNS])
         for position, kind, details in notes:
             if kind == _ENDED:
                 own.finish()
