@@ -108,7 +108,7 @@ def logs(
 ) -> None:
     """Print what a set's shards and gateway have written."""
     (namespace, name), api = parse_set(target), KubernetesApi()
-    _read_spec(api, namespace, name)
+    _check_exists(api, namespace, name)
 
     def show(pod: str, line: str) -> None:
         label = "" if line.startswith((f"[{pod}]", f"[{pod} slot ")) else f"[{pod}] "
@@ -125,17 +125,16 @@ def logs(
 def delete(target: SetTarget) -> None:
     """Delete a set, with its pods, its code and its token."""
     (namespace, name), api = parse_set(target), KubernetesApi()
-    _read_spec(api, namespace, name)
+    _check_exists(api, namespace, name)
     path, permission = f"{sets_path(namespace)}/{name}", f"delete envshardsets in {namespace}"
     api.call("DELETE", path, permission, ask_for("researcher"))
     _say(f"deleted {target}")
 
 
-def _read_spec(api: KubernetesApi, namespace: str, name: str) -> Any:
+def _check_exists(api: KubernetesApi, namespace: str, name: str) -> None:
     path, permission = f"{sets_path(namespace)}/{name}", f"get envshardsets in {namespace}"
-    if (found := api.get(path, permission, ask_for("researcher"))) is None:
+    if api.get(path, permission, ask_for("researcher")) is None:
         raise ValueError(f"there is no EnvShardSet {name!r} in the namespace {namespace!r}")
-    return found["spec"]
 
 
 def _say(line: str) -> None:

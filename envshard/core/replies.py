@@ -33,7 +33,7 @@ class Replies:
         for event in reply.events or ():
             position = before + event.at
             if event.note:
-                owner.log.lasting[position] = event.note
+                owner.log.add_note(position, event.note)
             if event.snapshot and rows.indices[event.at] in owner.slots:
                 self._add_snapshot(rows.slots[event.at], event.snapshot, position)
                 saved.append(event.at)
@@ -103,6 +103,8 @@ class Replies:
         state, log = slot.state, slot.owner.log
         instance = state.instance if isinstance(state, Saving) else state
         assert isinstance(instance, RemoteInstance)
+        if instance.link.snapshots == "never":  # Another shard of the pool has them.
+            return
         self._versions.has_snapshots, snapshot = True, self._store_blobs(instance, sent)
         stands_alone = not (sent.is_periodic and self._slots.replayable)
         if position is not None and (snapshot.mode == "auto" or not snapshot.problem):

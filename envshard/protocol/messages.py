@@ -97,6 +97,7 @@ ReplayEntry = bytes | Reset | Call | LoadSnapshot
 
 class Replay(SlotRequest):
     entries: list[ReplayEntry]
+    is_strict: bool = False  # All that a reset with a note makes must be as the note says.
 
 
 class Save(SlotRequest):

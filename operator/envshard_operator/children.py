@@ -53,7 +53,9 @@ class Children:
         if self._set["spec"]["env"].get("snapshots") == "Never":
             return None
         if not (name := self._set["spec"].get("snapshotKeySecret")):
-            fresh = manifests.snapshot_key_secret(self._set, await self._root_key())
+            has_one = await self.read("Secret", names.snapshot_key_name(self._name))
+            root = secrets.token_bytes() if has_one else await self._root_key()
+            fresh = manifests.snapshot_key_secret(self._set, root)
             return await self._own_secret(fresh, "SnapshotKeyMissing")
         secret = await self._api.get("Secret", self._namespace, name)
         if not (secret and secret.get("data", {}).get("key")):

@@ -26,7 +26,7 @@ _NO_SNAPSHOTS = "this shard has snapshots off, or the snapshot is not first in i
 
 async def answer(runner: Stepper, env: Env, request: m.Asked) -> m.SlotReply:
     if isinstance(request, m.Save):
-        raise ProtocolError(_NO_SNAPSHOTS)
+        return m.Saved(0, 0, m.Snapshot(problem=_NO_SNAPSHOTS))
     if isinstance(request, m.Replay):
         runner.is_replaying = True
         try:
@@ -88,8 +88,12 @@ async def _replay(runner: Stepper, env: Env, request: m.Replay) -> m.SlotReply:
             break
         if isinstance(entry, m.LoadSnapshot):
             raise ProtocolError(_NO_SNAPSHOTS)
-        if isinstance(entry, Reset) and entry.note and runner.keeper:
-            await runner.keeper.reset_as_noted(entry, partial(_move, runner, env))
+        if isinstance(entry, Reset) and entry.note:
+            if not runner.keeper:
+                raise ProtocolError(_NO_SNAPSHOTS)
+            await runner.keeper.reset_as_noted(
+                entry, partial(_move, runner, env), request.is_strict
+            )
         elif not isinstance(entry, Call):
             await _move(runner, env, entry)
         elif entry.raised:

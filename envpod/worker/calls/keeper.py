@@ -105,7 +105,9 @@ class Keeper:
             self.note_budget.renew(seconds * (_RARER_NOTES if self._has_snapshot else 1))
         return body and self._snapshots.sign_note(body, self.instance.kwargs)
 
-    async def reset_as_noted(self, entry: Reset, reset: Callable[[Reset], Awaitable[Any]]) -> None:
+    async def reset_as_noted(
+        self, entry: Reset, reset: Callable[[Reset], Awaitable[Any]], is_strict: bool
+    ) -> None:
         """In a replay, on a new instance."""
         assert entry.note and self.instance.first
         body, is_signed = self._snapshots.read_note(entry.note, self.instance.kwargs)
@@ -114,7 +116,7 @@ class Keeper:
             await reset(replace(entry, start=None))
         laying.lay()
         await reset(entry)
-        laying.check()
+        laying.check(is_strict)
 
     def _take(self, state: Progress) -> m.Snapshot:
         modules, (changes, changes_of_numbers) = self._modules, self._changes

@@ -126,7 +126,8 @@ class FirstState:
             for thing in self.things.values():
                 if not is_from_python(type(thing)) and type(fields := fields_of(thing)) is dict:
                     # No other thread can run between the two.
-                    list(map(operator.call, (fields.clear, partial(fields.update, dict(fields)))))
+                    refill: Any = fields.clear, partial(fields.update, dict(fields))
+                    list(map(operator.call, refill))
 
     def _is_foreign(self, value: Any) -> bool:
         (inside := FirstState()).walk([("", value)], self.paths)

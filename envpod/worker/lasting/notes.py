@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from enum import Enum
 from functools import partial
-from itertools import islice
+from itertools import accumulate, islice
 from typing import Any
 
 import msgspec
@@ -28,7 +28,7 @@ from envpod.worker.snapshots import pickling
 from envshard.errors import ProtocolError
 from envshard.formats import MALFORMED, values
 
-_MAX_BYTES = 2**22  # Of one value.
+_MAX_BYTES = 2**22  # Of a note's pickle. Its numbers take as much again.
 _MAX_DEPTH, _MAX_COMPARED = 6, 256
 _NUMBERS = type(None), bool, int, float, complex
 
@@ -50,7 +50,7 @@ def begin(first: FirstState) -> Note:
     changes = [(part.path, key, value) for part, key, value in _changes(first, True)]
     places = [(path, _place(first.parts[path], key)) for path, key, _ in changes]
     if (pickled := _pickle(changes, first) if changes else b"") is None:
-        changes = [each for each in changes if _pickle([each], first)]
+        changes = _those_that_fit(changes, first)
         pickled = pickling.dumps_changes(changes, first.paths)
     lowered = ((path, _lower(first, path, key, value)) for path, key, value in changes)
     return Note(places, pickled, [(path, data) for path, data in lowered if data])
@@ -94,17 +94,17 @@ class Laying:
             held = part.now() if path in lacking else {}
             part.write(by_part[path], {key for key in held if _place(part, key) in self._unlaid})
 
-    def check(self) -> None:
+    def check(self, is_strict: bool) -> None:
         """Without a signature, the episode's snapshot is of no use either, so all must agree."""
         digests: dict[str, Callable[[], int]] = {}
         for path, place, digest in self._note.after:
-            if self._is_signed and place not in self._unlaid:
+            if self._is_signed and not is_strict and place not in self._unlaid:
                 continue
             if place not in digests and (part := self._first.parts.get(path)):
                 for key, value in part.now().items():
                     digests[_place(part, key)] = partial(_digest, value, self._first)
             if place not in digests or digests[place]() != digest:
-                why = "it cannot be pickled" if self._is_signed else _NEEDS_KEY
+                why = _NEEDS_KEY if not self._is_signed else _CHANCE if is_strict else _UNNOTED
                 raise LacksState(f"{_shown(place)} is not as it was, since {why}")
 
     def _read(self) -> list[Change]:
@@ -120,6 +120,8 @@ class Laying:
         return [each for each in lifted if each]
 
 
+_CHANCE = "its reset draws from something that no seed sets"
+_UNNOTED = "it is too large or cannot be pickled"
 _NEEDS_KEY = "a replay does not give it, and only numbers are taken over from another key"
 
 
@@ -139,6 +141,14 @@ def _place(part: Part, key: Any) -> str:
 def _shown(place: str) -> str:
     """Wrappers are not the cause."""
     return "its " + re.sub(r"^((env|inner)\.)+|/\d$", "", place)[:200]
+
+
+def _those_that_fit(changes: list[Change], first: FirstState) -> list[Change]:
+    """The smallest first."""
+    sizes = [len(_pickle([each], first) or b"") for each in changes]
+    order = sorted(filter(sizes.__getitem__, range(len(sizes))), key=sizes.__getitem__)
+    totals = accumulate(sizes[at] for at in order)
+    return [changes[at] for at, total in zip(order, totals, strict=True) if total <= _MAX_BYTES]
 
 
 def _pickle(changes: list[Change], first: FirstState) -> bytes | None:

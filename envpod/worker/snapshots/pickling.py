@@ -201,9 +201,9 @@ class _UnhookedPickler(_Pickler):
 
 
 class _ChangePickler(_Pickler):
-    def __init__(self, paths: dict[int, str]) -> None:
+    def __init__(self, made: Pickled, paths: dict[int, str]) -> None:
         self._paths = paths
-        super().__init__(Pickled())
+        super().__init__(made)
 
     def persistent_id(self, obj: Any) -> str | None:
         path = self._paths.get(id(obj))
@@ -257,7 +257,10 @@ def loads(data: bytes, sandboxes: list[Sandbox]) -> list[Any]:
 
 def dumps_changes(value: Any, paths: dict[int, str]) -> bytes:
     """The objects whose ids have `paths` are only named."""
-    return _ChangePickler(paths).dumps(value)
+    data = _ChangePickler(made := Pickled(), paths).dumps(value)
+    if made.holds_code:
+        raise pickle.PicklingError("it would bring its code to a shard that may have other code")
+    return data
 
 
 def loads_changes(data: bytes, things: dict[str, Any]) -> Any:

@@ -75,7 +75,8 @@ class Run(msgspec.Struct, gc=False):
         first, steps = self.entries
         entries = [first]
         for start, stop in pairwise([0, *self.restarts, columns.length(steps)]):
-            entries += columns.take(steps, slice(start, stop)), PLAIN_RESET
+            entries += [columns.take(steps, slice(start, stop))] if start < stop else []
+            entries.append(PLAIN_RESET)
         return replace(self, entries=entries[:-1], restarts=None)
 
     def add(self, entry: Entry) -> None:
@@ -203,7 +204,8 @@ class Journal:
         if self.runs:
             self.runs[-1].add(call)
         elif self.prologue is not None and call.name != FAILED_MOVE:
-            self.prologue.add(call)
+            self.prologue.add(call := replace(call, result=None))
+            self._add_to_lasting([call])
 
     def add_snapshot(self, snapshot: Taken, since: int, stands_alone: bool) -> None:
         """Keeps the previous snapshot too, unless this one `stands_alone`. A snapshot is checked
@@ -228,7 +230,9 @@ class Journal:
         self._drop_if_due()
         if not self._is_over_limit():
             return False
-        if self.marks and not self.unsaved:
+        if self.marks and self.unsaved and self.marks[-1].run is not self.runs[-1]:
+            self.marks = ()
+        if self.marks:
             self._retire_first(self.position_of(self.marks[0]))
         if self.marks and self._is_over_limit():
             self._omit_before(self.marks[0])
@@ -250,7 +254,7 @@ class Journal:
 
     def forget_episodes(self) -> None:
         """Keep only what a fresh env gets after a loss: the prologue, and the lasting state."""
-        noted = [at for at, run in enumerate(self.runs) if run.is_noted]
+        noted = [at for at, run in enumerate(self.runs) if run.is_noted and not run.omitted]
         lasting = _without_episode(self.runs[noted[-1] :]) if noted else None
         self.retire_all()
         self.lasting = lasting or self.lasting
@@ -348,18 +352,27 @@ class Journal:
 
     def _retire(self, run: Run) -> None:
         prologue, self.lacks_episodes = self.prologue, True
-        if run.is_noted:
+        if run.is_noted and not run.omitted:
             self.lasting = [Run(run.entries[:1], None, 1)]
         if prologue is None or not run.has_calls:
             return
         earlier = prologue.entries
         calls = [replace(each, result=None) for each in run.entries if type(each) is Call]
+        self._add_to_lasting(calls)
         earlier_calls.extend(earlier, replace(run.entries[0], note=None), calls)
         is_long = earlier_calls.are_too_many(earlier) or len(earlier) > MAX_ENTRIES // 4
         is_too_long = len(earlier) > MAX_ENTRIES // 4 or prologue.size > MAX_BYTES // 4
         if (is_long and self.needs_snapshot) or (is_too_long and self.lasting):
             earlier, self.lacks_calls = earlier_calls.last_of_each(earlier), True
         self.prologue = Run(earlier, None, len(earlier), sum(map(size_of, earlier)))
+
+    def _add_to_lasting(self, calls: list[Call]) -> None:
+        """The note would undo them, so they are made again after it."""
+        if self.lasting:
+            *earlier, last = self.lasting
+            reset, *made = last.entries + [*filter(earlier_calls.lasts, calls)]
+            made = earlier_calls.last_of_each(made) if earlier_calls.are_too_many(made) else made
+            self.lasting = [*earlier, Run([reset, *made], None, 1 + len(made))]
 
     def _is_over_limit(self) -> bool:
         count = size = 0
@@ -371,9 +384,11 @@ class Journal:
 def _without_episode(runs: list[Run]) -> list[Run]:
     """Unchecked, and with only the reset and the lasting calls of the last."""
     *earlier, last = runs
+    if any(run.omitted for run in runs):
+        return []
     calls = [each for each in last.entries if type(each) is Call and earlier_calls.lasts(each)]
     entries = [last.entries[0], *(replace(call, result=None) for call in calls)]
-    whole = [replace(run.spelt_out(), checksum=None) for run in earlier if not run.omitted]
+    whole = [replace(run.spelt_out(), checksum=None) for run in earlier]
     return [*whole, Run(entries, None, len(entries))]
 
 

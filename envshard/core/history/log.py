@@ -48,6 +48,10 @@ class Log(Rounds):
             earlier = earlier if snapshot.problem else earlier[-1:]
         self._snapshots[index] = [*earlier, (position, _SAVED, (snapshot, alone))]
 
+    def add_note(self, position: int, note: bytes) -> None:
+        self.lasting[position] = note
+        self.size += len(note)
+
     def forget(self, index: int) -> None:
         del self.journals[index]
         self._snapshots.pop(index, None)

@@ -11,8 +11,9 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from envshard.core.history import blobs
+from envshard.core.history import blobs, earlier_calls
 from envshard.core.history.journal import Journal, Mark, Run
+from envshard.formats.entries import Call
 
 _PIECE_BYTES = 2**23
 
@@ -34,6 +35,7 @@ class Plan(NamedTuple):
     way: Way
     runs: list[Run]
     restarts: bool = False  # Whether any state that outlives a reset would start again.
+    is_strict: bool = False  # Whether all that the noted reset has made must be as it was.
 
 
 def plans_for(journal: Journal) -> Iterator[Plan]:
@@ -45,9 +47,11 @@ def plans_for(journal: Journal) -> Iterator[Plan]:
     # A replay would not show that it has given a sandbox other files.
     has_files = bool(marks and marks[-1].roots) and is_auto
     may_replay = not marks or (journal.mode != "step" and journal.can_replay and not has_files)
+    if marks and may_replay and journal.is_doubtful:
+        # No result need show that a replay has drawn another secret, which the snapshot has right.
+        noted = (plan for plan in _replays(journal) if plan.way is Way.NOTE)
+        yield from (plan._replace(is_strict=True) for plan in islice(noted, 1))
     replays = _replays(journal) if may_replay else iter(())
-    if journal.is_doubtful or not marks:
-        yield from islice(replays, 1)
     if marks:
         # Only the steps after a snapshot check it. If there are none, the one before it stands in.
         is_unchecked = len(marks) > 1 and journal.is_at_snapshot
@@ -55,7 +59,7 @@ def plans_for(journal: Journal) -> Iterator[Plan]:
         older = _from(journal, marks[0]) if is_unchecked else []
         yield Plan(Way.SNAPSHOT, older + newest if is_auto else older or newest)
         if is_unchecked and is_auto:
-            yield from islice(replays, 0 if journal.is_doubtful else 1)
+            yield from replays
             yield Plan(Way.SNAPSHOT, newest)  # No replay agrees, so the env is not deterministic.
     yield from replays
 
@@ -85,7 +89,9 @@ def _fresh(journal: Journal) -> Iterator[Plan]:
     if lasting:
         yield Plan(Way.NOTE, [*calls, *lasting])
     if lasting[1:]:
-        yield Plan(Way.NOTE, [*calls, Run(lasting[0].entries[:1], None, 1)])
+        later = [entry for run in lasting for entry in run.entries if type(entry) is Call]
+        entries = [lasting[0].entries[0], *filter(earlier_calls.lasts, later)]
+        yield Plan(Way.NOTE, [*calls, Run(entries, None, len(entries))])
     yield Plan(Way.BARE, calls, bool(lasting))
 
 

@@ -35,6 +35,7 @@ class Rebuild:
     def __init__(self, reason: Reason, journal: Journal, may_restart: bool = True) -> None:
         """Unless it `may_restart`, no way is tried in which lasting state would start again."""
         self.reason, self._may_restart = reason, may_restart
+        self.has_held_back = False  # It has not tried such a way, which there is.
         self.problems: list[str] = []  # Why each earlier way has failed.
         self._plans, self._loads, self._lacks_state = plans_for(journal), True, False
         self._begin(next(self._plans))
@@ -51,9 +52,10 @@ class Rebuild:
         return False
 
     def _may_be_bare(self, plan: Plan) -> bool:
-        if self.reason is Reason.FRESH:
-            return True
-        return not self._lacks_state and (self._may_restart or not plan.restarts)
+        if self.reason is Reason.MOVE and plan.restarts and not self._may_restart:
+            self.has_held_back = True
+            return False
+        return self.reason is Reason.FRESH or not self._lacks_state
 
     def _begin(self, plan: Plan) -> None:
         self.plan, self._runs = plan, deque(plan.runs)
@@ -88,7 +90,8 @@ class Rebuild:
         entries = self._next[: -1 if too_large else None]
         # A call that may fail travels alone, so that it is known which one did.
         doubtful = next((at for at, each in enumerate(entries) if self._may_fail(each)), None)
-        return m.Replay(0, 0, False, entries if doubtful is None else entries[: doubtful or 1])
+        entries = entries if doubtful is None else entries[: doubtful or 1]
+        return m.Replay(0, 0, False, entries, self.plan.is_strict)
 
     def check(self, reply: m.SlotReply) -> str | None:
         """Take in the reply. Returns what went wrong, if anything."""
@@ -97,7 +100,7 @@ class Rebuild:
             self.failed_calls.add(call.name)
             reply = m.Replayed(reply.slot, reply.seq, 1, 0)
         if isinstance(reply, m.Failed) and reply.kind == "state":
-            self._lacks_state = True
+            self._lacks_state = not self.plan.is_strict
             return f"in a replay, {reply.message}"
         if not isinstance(reply, m.Replayed):
             what = "its snapshot could not be loaded" if self.is_loading else "its replay failed"

@@ -64,6 +64,7 @@ def refused(slots: Slots, claim: Claim) -> None:
 
 def replay(slots: Slots, slot: Slot, state: Replaying) -> None:
     instance, rebuild = state.instance, state.rebuild
+    instance.is_loaded = rebuild.plan.way is Way.SNAPSHOT
     if item := rebuild.next_request():
         enter(slot, state)
         if isinstance(item.entries[0], m.LoadSnapshot) and instance.link.snapshots == "never":
@@ -124,7 +125,7 @@ def rebuild_failed(slots: Slots, slot: Slot, state: Replaying, problem: str) -> 
     if slot.journal.runs and (slot.journal.unsaved or slot.journal.mode == "never"):
         problem += slot.journal.why_no_snapshot
     if reason is Reason.MOVE and slot.journal.runs:
-        slot.pinned = True
+        slot.stays, slot.pinned = True, not state.rebuild.has_held_back
         log.warning("%s stays on %s: %s", slot, slot.shard_name, as_text(problem, one_line=True))
     elif reason is Reason.RECOVERY:
         slots.lose(slot, f"{slot.shard_name} lost its env, and {problem}")

@@ -46,6 +46,8 @@ def on_instances_gone(
         instance.slot.crashes = histories.get(instance.number, instance.slot.crashes)
         if instance.number == culprit and instance.slot.state is instance:
             _note_offence(instance.slot, kind, cause)
+        if instance.number == culprit and kind == "crash":
+            _doubt_snapshots(instance)
         slots.instances.close(instance)
         if isinstance(state := instance.slot.state, Placing) and state.former is not instance:
             claims[state.claim] = None
@@ -124,6 +126,12 @@ def lose_instance(
     elif journal.gap:
         slots.lose(slot, f"{cause}, and {journal.gap}", own)
     slots.proceed(slot)
+
+
+def _doubt_snapshots(instance: RemoteInstance) -> None:
+    """A copy that crashes may hold an address of its original's process."""
+    journal = instance.slot.journal
+    journal.is_doubtful |= instance.is_loaded and journal.mode == "auto"
 
 
 def _note_offence(slot: Slot, cause: Cause, offence: str) -> None:

@@ -105,6 +105,8 @@ def what_is_asked(slot: Slot) -> str:
     item = slot.request and slot.request.item
     if isinstance(item, Advance):
         return "reset" if item.is_reset else "step"
+    if isinstance(item, m.Save):
+        return "snapshot"
     return "call" if isinstance(item, m.Invoke) else "constructor"
 
 

@@ -61,10 +61,11 @@ class Slots:
         """For another try of a rebuild that has failed on `link`."""
         claim = Claim([slot], self._clock(), self._timeout, not former, optional=bool(former))
         enter(slot, Placing(claim, rebuild, former))
-        if former:
-            self.placement.open(claim, [link])
-        else:
+        if not former:
             self.placement.add(claim)
+        elif not self.placement.open(claim, [link]):
+            enter(slot, former)
+            self.proceed(slot)
 
     def ask(self, slot: Slot, request: Request) -> None:
         """For a request of this slot alone, which may have to wait."""
@@ -130,7 +131,7 @@ class Slots:
         if slot.owner.capture:
             outcomes.note_failure(slot, slot.request, slot.loss)
         slot.journal.forget_episodes()
-        slot.pinned, slot.crashes = False, None
+        slot.pinned, slot.stays, slot.crashes = False, False, None
         if outcomes.what_is_asked(slot) == "call" and not self.replayable:
             outcomes.answer(slot, slot.loss)  # It may have run.
 
@@ -159,7 +160,11 @@ class Slots:
                     self.proceed(instance.slot)
 
     def even_out(self, slot: Slot, is_saved: bool = False) -> None:
-        if isinstance(instance := slot.state, RemoteInstance) and self.replayable:
+        if (
+            isinstance(instance := slot.state, RemoteInstance)
+            and self.replayable
+            and not slot.stays
+        ):
             instance.link.leaving.discard(instance.number)
             if (target := moves.lighter_shard(instance, self.usable)) and moves.can_move(
                 instance, True
@@ -196,6 +201,9 @@ class Slots:
             return
         claim = Claim([slot], self._clock(), self._timeout, optional=True)
         rebuild = Rebuild(Reason.MOVE, slot.journal, may_restart=instance.link.draining)
+        if rebuild.plan.restarts and not instance.link.draining:
+            slot.stays = True
+            return
         enter(slot, Placing(claim, rebuild, instance))
         self.placement.open(claim, targets)
 

@@ -45,6 +45,7 @@ class RemoteInstance:
     block: Block | None = None  # The last that it was in, and its row there.
     row: int = 0
     blobs: Roots = ()  # Of the last snapshot that it gave or loaded, which it will not send again.
+    is_loaded: bool = False  # From a snapshot.
 
     @property
     def flight(self) -> Block | None:
@@ -110,6 +111,7 @@ class Slot:
     shard_name: str | None = None
     conversion: str | None = None  # What became of a value of its kwargs on the way, if anything.
     pinned: bool = False  # A rebuild failed its check, so the slot is not moved by choice again.
+    stays: bool = False  # It is not moved for balance, which would restart its lasting state.
     loss: EpisodeLost | None = None  # Not yet reported.
     crashes: CrashHistory | None = None  # Set if its request may be what ends workers.
 
