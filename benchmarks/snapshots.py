@@ -42,7 +42,7 @@ def depth() -> None:
     with start() as young_pool, start() as old_pool:
         cases = {}
         for pool, steps in ((old_pool, 100_000), (young_pool, 1_000)):
-            envs = pool.vector(1)
+            envs = pool.vector(1, read_only=["pid"])
             envs.reset()
             for _ in range(steps):
                 envs.step([0])

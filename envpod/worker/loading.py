@@ -39,7 +39,7 @@ def load(settings: Settings, given: Given | None = None) -> tuple[Maker, Served]
     imports.install()
     imports.after_import("torch", torch_random.swaps.watch)
     if settings.snapshot_mode != "never" or settings.is_isolated:
-        owned_resources.install()
+        owned_resources.install(settings.snapshot_mode == "auto")
     # The folders of an env that is handed over to another shard must outlive this worker.
     if settings.folder and not settings.is_isolated and not settings.hands_over:
         owned_resources.keep_scratch_folders_in(settings.folder)

@@ -10,7 +10,6 @@ import random
 import sys
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Iterator
-from contextlib import suppress
 from enum import Enum
 from fractions import Fraction
 from pathlib import PurePath
@@ -21,14 +20,15 @@ import cloudpickle
 
 from envshard.fingerprint import sources
 
-_MAX_BYTES = 2**20  # A larger value is a table that its module loads.
+_MAX_BYTES = 2**23  # A larger value is a table that its module loads.
 _PLAIN = (
     *(Counter, OrderedDict, defaultdict, deque, range, complex, Fraction, PurePath, Enum),
     *(SimpleNamespace, argparse.Namespace, random.Random),
 )
 
 Variables = dict[tuple[str, str], bytes]
-"""One module's, pickled, by the name of their class (or "") and their own."""
+"""One module's, pickled, by the name of their class (or "") and their own.
+One that cannot be sent is empty."""
 
 
 def read() -> dict[str, Variables]:
@@ -46,9 +46,11 @@ def _pickled(module: ModuleType, own: dict[str, str]) -> Iterator[tuple[tuple[st
         for name, value in [*vars(space).items()]:
             is_code = issubclass(type(value), type | FunctionType | BuiltinFunctionType)
             if not name.startswith("__") and (not is_code or value.__module__ in sources.SCRIPT):
-                with suppress(Exception):
+                try:
                     _Pickler(file := _SmallFile(), own).dump(value)
                     yield (owner, name), file.getvalue()
+                except Exception:
+                    yield (owner, name), b""
 
 
 class _SmallFile(io.BytesIO):
@@ -73,7 +75,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             is_allowed = reduced is NotImplemented or self._is_in_script
         else:
             reduced, package = NotImplemented, str(kind.__module__).partition(".")[0]
-            is_plain = issubclass(kind, _PLAIN) or package == "numpy"
+            is_plain = issubclass(kind, _PLAIN) or package in ("numpy", "pandas")
+            is_plain |= str(kind.__module__).startswith("gymnasium.spaces")
             is_allowed = is_plain or kind.__module__ in self._own or self._is_in_script
         if not is_allowed:
             raise pickle.PicklingError("it is no plain value")

@@ -55,7 +55,7 @@ def undisturbed(number, folder):
 
 def test_episodes_go_through_killed_pods_and_a_drain(namespace, image, tmp_path):
     remote, template = image
-    env = {"id": "envshard.sandbox:Terminal", "snapshots": "EveryStep"}
+    env = {"id": "envshard.sandbox:Terminal"}
     sandbox = {"enabled": True, "images": [remote]}
     kube.helm("upgrade")
     namespace.apply(shard_set(NAME, 2, env, sandbox=sandbox, podTemplate=template))

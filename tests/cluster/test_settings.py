@@ -44,9 +44,20 @@ def test_a_named_key_outlives_the_set_and_so_do_its_checkpoints(namespace):
     namespace.kubectl("delete", "ess/keyed")
 
 
+def test_a_set_that_is_made_again_has_the_key_that_it_had(namespace):
+    def key(name):
+        namespace.apply(shard_set(name, 1, {"id": "CartPole-v1"}))
+        namespace.ready(name)
+        found = namespace.get(f"secret/{name}-snapshot-key")["data"]["key"]
+        namespace.kubectl("delete", f"ess/{name}", "--cascade=foreground")
+        return found
+
+    assert key("again") == key("again") != key("other")
+
+
 @pytest.mark.timeout(600)
 def test_ppo_is_killed_and_resumed_on_new_pods_and_ends_with_the_same_weights(namespace, tmp_path):
-    namespace.apply(shard_set("ppo", 2, {"id": "CartPole-v1", "snapshots": "Periodic"}))
+    namespace.apply(shard_set("ppo", 2, {"id": "CartPole-v1"}))
     namespace.ready("ppo")
     assert namespace.get("secret/ppo-snapshot-key")["data"]["key"]
     command, output = [*PPO, namespace.target("ppo")], {"stdout": subprocess.PIPE, "text": True}

@@ -99,7 +99,10 @@ def test_a_base_exception_is_the_envs_error(env, settings):
 
 def test_a_hang_is_named_though_the_replay_fails_and_a_kill_is_not_the_episodes_doing():
     async def main():
-        async with aio.local(Doer, shards=1, step_timeout=1) as pool, pool.group(2) as group:
+        async with (
+            aio.local(Doer, shards=1, step_timeout=1, snapshots="never") as pool,
+            pool.group(2) as group,
+        ):
             await asyncio.gather(*(each.step(["clock"]) for each in group))
             steps = group[0].step(["hang"]), group[1].step(["clock"])
             hung, other = await asyncio.gather(*steps, return_exceptions=True)

@@ -203,7 +203,7 @@ def test_forks_json_routes_output_and_metrics_work(shards, capfd):
                 assert (await branch.step(None))[0] == 2
 
     asyncio.run(main())
-    assert shard.metric("steps_total") == 3 and re.search(
+    assert shard.metric("steps_total") == 2 and re.search(
         r"\[one slot 0] \[\w+-0] hello\n", capfd.readouterr().out
     )
     with httpx.Client(base_url=shard.url, trust_env=False) as api:

@@ -202,7 +202,7 @@ def test_one_of_500_calls_crashes_the_worker_and_only_its_episode_is_lost(shard,
 def test_a_call_that_passes_the_timeout_loses_its_own_episode_and_ends_no_worker(shards, host):
     shard = shards.start(PUPPETS[host], "--concurrency", 8, "--step-timeout", 2)
     with envshard.connect(shard.url) as pool:
-        envs, env, gate = pool.vector(2, on_lost="raise"), pool.env(), Gate()
+        envs, env, gate = pool.vector(2, on_lost="raise", read_only=["census"]), pool.env(), Gate()
         envs.reset(), env.reset(), env.step(0)
         before = env.get_wrapper_attr("level"), envs.call_on(0, "census")
         with pytest.raises(envshard.EpisodeLost, match=r"env 1 .* passed the step timeout of 2 s"):

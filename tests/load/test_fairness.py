@@ -90,7 +90,7 @@ class Scored(Puppet):
 
 
 def test_a_call_that_needed_a_step_of_an_old_episode_does_not_prevent_recovery(shards):
-    shard = shards.start(f"{__name__}:Scored", "--kwargs", '{"length": 3}')
+    shard = shards.start(f"{__name__}:Scored", "--kwargs", '{"length": 3}', "--snapshots=never")
     with envshard.connect(shard.url) as pool:
         envs = pool.vector(2)
         envs.reset(seed=0)

@@ -50,3 +50,17 @@ def test_one_of_release_0_4_stays_unless_its_set_was_edited_meanwhile(reconcile)
     del (live := reconcile("0.4.0"))["metadata"]["annotations"]
     assert image(reconcile("1", live)) == "image:0.4.0"
     assert image(reconcile("1", live, generation=2)) == "image:1"
+
+
+def test_pods_that_have_no_snapshot_key_are_not_rolled_for_one():
+    def deployment(made_by, **marks):
+        annotations = {
+            f"envshard.dev/{name.replace('_', '-')}": each for name, each in marks.items()
+        }
+        template = {"metadata": {"annotations": annotations}, "spec": {"containers": [made_by]}}
+        return {"metadata": {}, "spec": {"template": template}}
+
+    unedited = {"spec": {}, "metadata": {"generation": 1}, "status": {"observedGeneration": 1}}
+    live = deployment({"name": "envpod", "image": "old"}, token="a")
+    wanted = deployment({"name": "envpod", "image": "new"}, token="a", snapshot_key="b")
+    assert upgrades.settle_template(unedited, wanted, live)["spec"] == live["spec"]

@@ -37,7 +37,7 @@ class Walk(gymnasium.Env):
         self.episodes += self.has_lasting_state
         if seed is not None:
             self.dice = random.Random(seed)
-        hidden = self.dice.randrange(99) * self.has_lasting_state
+        hidden = self.dice.randrange(99) if self.has_lasting_state else 0
         self.place = int(self.np_random.integers(1000)) + self.episodes + hidden
         return self.place, {}
 

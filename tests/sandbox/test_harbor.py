@@ -62,7 +62,7 @@ def tasks(home, tmp_path_factory):
 @pytest.fixture(scope="module")
 def harbor(home, module_shards, tmp_path_factory):
     allowed = f"--sandbox-images=python,{home['ENVSHARD_REGISTRY']}/"
-    flags = "envshard.sandbox:Terminal", "--snapshots=step", allowed
+    flags = "envshard.sandbox:Terminal", allowed
     target = module_shards.start(*flags, variables=home).url
 
     def results(folder, agent):

@@ -88,7 +88,7 @@ def test_each_member_of_a_group_has_its_own_folder_and_no_copy_is_made():
         first, *others = group = await pool.group(3)
         await first.step("touch fixed")
         assert [(await each.step("ls"))[0] for each in group] == ["fixed\n", "", ""]
-        words = r'owns the temporary folder /.*__getstate__.*snapshots="never"'
+        words = r'owns the temporary folder /.*__getstate__.*snapshots="auto"'
         for copy in (first.fork, first.save):
             with pytest.raises(envshard.EpisodeLost, match=words):
                 await copy()

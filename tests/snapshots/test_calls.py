@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+from contextlib import nullcontext
 
 import gymnasium
 import numpy as np
@@ -66,7 +67,7 @@ def test_a_call_that_raises_gets_a_snapshot():
 
 @pytest.mark.parametrize("mode", ["periodic", "step"])
 @pytest.mark.parametrize("calls", [1, 1100])
-def test_a_fresh_env_gets_the_earlier_calls_or_a_warning(mode, calls, recwarn):
+def test_a_fresh_env_has_what_the_earlier_calls_did(mode, calls, recwarn):
     with envshard.local(SHOP, shards=1, snapshots=mode) as pool:
         env = pool.env()
         env.reset()
@@ -76,7 +77,7 @@ def test_a_fresh_env_gets_the_earlier_calls_or_a_warning(mode, calls, recwarn):
         with pytest.raises(envshard.EpisodeLost):
             env.step("crash")
         assert env.reset()[0] == 6 + calls
-    assert any("only the last call" in str(each.message) for each in recwarn) == (calls > 1000)
+    assert not any("only the last call" in str(each.message) for each in recwarn)
 
 
 @pytest.mark.filterwarnings("error::RuntimeWarning")
@@ -120,7 +121,8 @@ def test_a_periodic_checkpoint_is_replayed_where_its_snapshot_cannot_be_loaded(m
         env = pool.restore(first)
         kill_worker(local_shard(pool))
         assert_same(env.step(0), plain.step(0))
-        with pytest.warns(RuntimeWarning, match="outlives a reset starts again"):
+        restarts = pytest.warns(RuntimeWarning, match="outlives a reset starts again")
+        with restarts if mode == "never" else nullcontext():
             pool.restore(later)
 
 

@@ -97,10 +97,11 @@ def has_late_note(data):
     return len(msgspec.msgpack.decode(first.note[32:], type=Note).places) > 3
 
 
-def test_an_episode_in_a_modules_variable_is_replayed(shards):
+@pytest.mark.parametrize("name", ["OnABoard", "Streaming", "Closures"])
+def test_what_no_pickle_holds_is_replayed(shards, name):
     site = Site(shards, *ENVS)
     with envshard.connect(site.urls) as pool:
-        envs, plain = begin(pool, name="OnABoard")
+        envs, plain = begin(pool, name=name)
         site.kill()
         play([envs, pool.restore(envs.save())], plain)
 
@@ -194,6 +195,17 @@ def test_a_slow_instance_is_put_back_for_each_episode():
                     await episode.step(tool)
         assert starts == [lasting.Workbench().reset()[0]] * 3
         assert [len({info[name] for info in infos}) for name in ("name", "drawn")] == [1, 3]
+
+    asyncio.run(main())
+
+
+def test_an_instance_that_cannot_be_put_back_whole_is_left_to_its_own_reset():
+    async def main():
+        async with aio.local(lasting.Tidy, shards=1) as pool:
+            for name in "abc":
+                async with pool.episode() as episode:
+                    assert episode.observation == []
+                    await episode.step(name)
 
     asyncio.run(main())
 

@@ -156,11 +156,11 @@ def test_a_periodic_snapshot_is_checked_by_the_steps_after_it(shards):
         at_the_resets = shard.metric("snapshot_seconds_count")
         while shard.metric("snapshot_seconds_count") == at_the_resets:
             envs[1].step(("sleep", 0.1))  # Snapshots come by the env's own time.
-        envs[1].step("a")
+        seen = envs[1].step("a")[0]
         shard.kill_worker()
-        for env in envs:
-            with pytest.raises(envshard.EpisodeLost, match=r"other results.*not deterministic"):
-                env.step("b")
+        with pytest.raises(envshard.EpisodeLost, match=r"other results.*not deterministic"):
+            envs[0].step("b")
+        assert envs[1].step("b")[0] == seen + 1  # By a replay from its reset.
 
 
 @pytest.mark.parametrize("mode", ["periodic", "step"])

@@ -6,8 +6,10 @@ import itertools
 import os
 import random
 import secrets
+import tempfile
 import threading
 import time
+from pathlib import Path
 
 import gymnasium
 import numpy as np
@@ -130,6 +132,36 @@ class Rebuilding(Omitting):
         return type(self), ()
 
 
+class Streaming(Base):
+    """No pickle and no note can hold its generator of tasks."""
+
+    def make(self):
+        self.tasks = (number // 20 for number in itertools.count())
+
+    def begin(self):
+        self.task = next(self.tasks)
+
+    def seen(self):
+        return self.task
+
+
+class Closures(Base):
+    def begin(self):
+        count = 0
+
+        def add():
+            nonlocal count
+            count += 1
+
+        self.add, self.read = add, lambda: count
+
+    def move(self, action):
+        self.add()
+
+    def seen(self):
+        return self.read() * (self.steps == 4)
+
+
 BOARDS = {}
 
 
@@ -234,6 +266,24 @@ class Workbench:
         self.tools["saw"].plays += 1
         self.tools[action], self.mess = Level(), True
         self.marks += 1
+        return "", 0.0, True, False, {}
+
+
+class Tidy:
+    """It is slow to make, and its reset needs its list to clear its folder."""
+
+    def __init__(self):
+        time.sleep(0.02)
+        self.folder, self.files = tempfile.TemporaryDirectory(), []
+
+    def reset(self, seed=None):
+        while self.files:
+            self.files.pop().unlink()
+        return os.listdir(self.folder.name), {}
+
+    def step(self, name):
+        self.files.append(Path(self.folder.name, name))
+        self.files[-1].touch()
         return "", 0.0, True, False, {}
 
 

@@ -113,7 +113,8 @@ async def _call_again(runner: Stepper, env: Env, call: Call) -> None:
     runner.count_call(env, call.name, value := await resolved(method()))
     runner.count += changed
     if call.result is not None and call.result != xxh3_64_intdigest(values.encode(value)):
-        raise ProtocolError(f"its call of {call.name} gave another result")
+        hint = "" if call.is_of_episode else " (a vector's `read_only` methods are not replayed)"
+        raise ProtocolError(f"its call of {call.name} gave another result{hint}")
 
 
 async def _fail_again(runner: Stepper, env: Env, call: Call) -> None:

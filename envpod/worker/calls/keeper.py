@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from time import monotonic
 from typing import Any
 
@@ -44,8 +45,6 @@ class Keeper:
         self._answered_at, self._note_seconds = 0.0, 0.0
         self._note: notes.Note | None = None
         self._has_snapshot = False
-        if self._is_auto and self._snapshots.cost > _SLOW_SECONDS:
-            self.snapshot_budget.renew(self._snapshots.cost)
 
     def meet(self, env: Any) -> None:
         """Call once the slot has its env."""
@@ -93,8 +92,13 @@ class Keeper:
     def begin_note(self) -> None:
         """Call just before a reset."""
         first, began, self._note = self.instance.first, monotonic(), None
-        if first and first.is_of_new_env and self._settings.replayable:
-            self._note = _unless_it_fails(lambda: notes.begin(first))
+        was_reset = self.instance.streams.begun > 1
+        if self._is_auto and not was_reset and self._snapshots.cost > _SLOW_SECONDS:
+            self.snapshot_budget.renew(self._snapshots.cost)
+        can_note = first and first.is_of_new_env and self._settings.replayable
+        # Without a later note, the journal keeps all episodes, whose replay moves that on too.
+        if first and can_note and not (was_reset and first.has_unseen_mover()):
+            self._note = _unless_it_fails(lambda: notes.begin(first, was_reset))
         self._note_seconds = monotonic() - began
 
     def finish_note(self) -> bytes | None:
@@ -113,7 +117,10 @@ class Keeper:
         body, is_signed = self._snapshots.read_note(entry.note, self.instance.kwargs)
         laying = notes.Laying(body, is_signed, self.instance.first)
         if laying.needs_a_reset_first:
-            await reset(replace(entry, start=None))
+            # As most first resets are, it is seeded. If it needs more, the note may still do.
+            seed = values.encode(0) if entry.seed == values.NONE else entry.seed
+            with suppress(Exception):
+                await reset(replace(entry, start=None, seed=seed))
         laying.lay()
         await reset(entry)
         laying.check(is_strict)

@@ -5,6 +5,7 @@ of one instance can be made in another, and an instance can be put back.
 """
 
 import operator
+import os
 import socket
 import subprocess
 import sys
@@ -12,17 +13,22 @@ import threading
 from asyncio import AbstractEventLoop
 from collections import deque
 from collections.abc import Container, Iterable, Iterator
+from enum import Enum
 from functools import partial
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
-from types import FunctionType
+from pathlib import Path
+from types import FunctionType, GeneratorType, ModuleType
 from typing import Any
+
+import numpy as np
 
 from envpod.worker.envs.libraries.base import is_from, package_of
 from envpod.worker.lasting.parts import (
     SCALARS,
     Changes,
     Generator,
+    Large,
     Part,
     by_class,
     fields_of,
@@ -50,6 +56,7 @@ class FirstState:
         self.things: dict[str, Any] = {}  # By path, with those that are no parts.
         self.paths: dict[int, str] = {}  # By id.
         self.parts: dict[str, Part] = {}
+        self._is_whole = True  # Whether all of its state lies in its parts.
         self.is_of_new_env = True  # If not, its paths mean nothing to other instances.
 
     @classmethod
@@ -82,11 +89,19 @@ class FirstState:
         return ((part, found) for part in self.parts.values() if (found := part.changes()))
 
     def put_back(self, seeded: Container[bytes]) -> None:
-        """A generator runs on unless it began in one of the `seeded` states, as each new instance's
-        would. What holds a native object or a resource stays, since a reset may have to end it."""
-        for part, changes in [*self.changes()]:
-            if not isinstance(part, Generator) or part.first in seeded:
-                part.write({}, {key for key, value in changes.items() if self._is_foreign(value)})
+        """Wholly or not at all, since a reset may need its records to undo what cannot be seen.
+        A generator runs on unless it began in one of the `seeded` states, as a new one would."""
+        changes = [*self.changes()]
+        (new := FirstState()).walk([("", [each for _, each in changes])], self.paths)
+        if self._shows_all() and new._shows_all() and all(part.is_copied for part, _ in changes):
+            for part, _ in changes:
+                if not isinstance(part, Generator) or part.first in seeded:
+                    part.write({}, ())
+
+    def has_unseen_mover(self) -> bool:
+        """Whether it holds something that changes as it is used, and that no note can hold."""
+        held = (each for _, found in self.changes() for each in found.values())
+        return any(_moves_unseen(type(each)) for each in (*self.things.values(), *held))
 
     def walk(self, roots: Iterable[tuple[str, Any]], shared: Container[int] = ()) -> None:
         # Each has the path of the outermost object that holds it and is no env.
@@ -96,6 +111,7 @@ class FirstState:
         while waiting and len(self.parts) < _MAX_PARTS:
             path, thing, holder = waiting.popleft()
             kind: Any = type(thing)
+            self._is_whole &= not _is_iterator(kind)
             if id(thing) in self.paths or _is_iterator(kind):
                 continue
             self._name(thing, path)
@@ -106,12 +122,14 @@ class FirstState:
                 holders[path] = holder = holder or ("" if _is_env_or_container(kind) else path)
                 if moving := {key for key, each in inner if _is_iterator(type(each))}:
                     part.dirty = moving
+                self._is_whole &= len(inner) <= _MAX_ENTERED and type(part) is not Large
                 if len(inner) <= _MAX_ENTERED:
                     waiting += ((part.path_of(key), each, holder) for key, each in inner)
-            elif _is_live(kind):
-                with_resources.add(holder)
             else:
+                self._is_whole &= _is_fixed(kind)
+                with_resources |= {holder} if _is_live(kind) else set()
                 waiting += ((f"{path}[{at}]", each, holder) for at, each in _fixed_members(thing))
+        self._is_whole &= not waiting
         # A client's fields go with its connection, and would not fit another.
         for path in [path for path, by in holders.items() if by and by in with_resources]:
             del self.parts[path]
@@ -129,10 +147,12 @@ class FirstState:
                     refill: Any = fields.clear, partial(fields.update, dict(fields))
                     list(map(operator.call, refill))
 
-    def _is_foreign(self, value: Any) -> bool:
-        (inside := FirstState()).walk([("", value)], self.paths)
-        new = (each for each in inside.things.values() if id(each) not in self.paths)
-        return any(_is_live(type(each)) or is_native(each) for each in new)
+    def _shows_all(self) -> bool:
+        if not self._is_whole:
+            return False
+        texts = (v for p in self.parts.values() if type(p.first) is dict for v in p.first.values())
+        paths = (each for each in texts if type(each) is str or isinstance(each, Path))
+        return not any(os.path.isabs(each) and os.path.isdir(each) for each in paths)
 
 
 def is_native(thing: Any) -> bool:
@@ -156,6 +176,22 @@ def _fixed_members(thing: Any) -> list[tuple[int, Any]]:
 def _is_iterator(kind: type) -> bool:
     """Python's own, which move on unseen."""
     return hasattr(kind, "__next__") and package_of(kind) in ("builtins", "itertools")
+
+
+@by_class
+def _is_fixed(kind: type) -> bool:
+    """Whether an episode leaves nothing in such an object."""
+    is_code = issubclass(kind, type | ModuleType) or "__call__" in dir(kind)
+    is_value = issubclass(
+        kind, (tuple, frozenset, range, str, int, Enum, np.generic, np.dtype, Path)
+    )
+    is_tool = package_of(kind) in ("_thread", "logging", "re", "gymnasium") or kind is object
+    return is_value or is_tool or (is_code and (is_from_python(kind) or issubclass(kind, type)))
+
+
+@by_class
+def _moves_unseen(kind: type) -> bool:
+    return kind is GeneratorType or is_from(kind, "sqlite3", "Connection")
 
 
 @by_class

@@ -14,7 +14,7 @@ from xxhash import xxh3_64_intdigest
 from envpod.worker.lasting import generators
 from envpod.worker.lasting.first_state import FirstState
 from envpod.worker.lasting.gaps import holds_state
-from envpod.worker.lasting.parts import Generator, Items, Key, Part
+from envpod.worker.lasting.parts import Array, Generator, Items, Key, Part
 from envpod.worker.snapshots import pickling
 from envshard.fingerprint import sources
 
@@ -98,11 +98,19 @@ class ModuleState:
             if not str(name).startswith("__") and holds_state(value)
         )
         parts = self._first.parts.values()
-        self._watched = [*spaces, *(part for part in parts if type(part) is not Generator)]
+        self._watched = [
+            *spaces,
+            *(p for p in parts if type(p) is not Generator and not _is_table(p)),
+        ]
         views = [(part, part.view()) for part in self._watched]
         self._views = [view for _, view in views if view is not None]
         self._others = [part for part, view in views if view is None]
         self._lengths, self._held = [*map(len, self._views)], [*chain(*self._views)]
+
+
+def _is_table(part: Part) -> bool:
+    """Hashing it for each snapshot would take too long."""
+    return isinstance(part, Array) and not part.is_copied
 
 
 class _Variables(Items):

@@ -42,10 +42,11 @@ class Note(msgspec.Struct, array_like=True):
     places: list[tuple[str, str]]  # Of all the changes, each after the path of its part.
     pickled: bytes  # The changes that can be pickled.
     numbers: list[tuple[str, bytes]]  # Those that hold no text and no object, by the part's path.
+    was_reset: bool = True  # Whether the env had been, before this reset.
     after: list[tuple[str, str, int]] = []  # The paths, places and digests of all after the reset.
 
 
-def begin(first: FirstState) -> Note:
+def begin(first: FirstState, was_reset: bool) -> Note:
     """Call just before a reset."""
     changes = [(part.path, key, value) for part, key, value in _changes(first, True)]
     places = [(path, _place(first.parts[path], key)) for path, key, _ in changes]
@@ -53,7 +54,7 @@ def begin(first: FirstState) -> Note:
         changes = _those_that_fit(changes, first)
         pickled = pickling.dumps_changes(changes, first.paths)
     lowered = ((path, _lower(first, path, key, value)) for path, key, value in changes)
-    return Note(places, pickled, [(path, data) for path, data in lowered if data])
+    return Note(places, pickled, [(path, data) for path, data in lowered if data], was_reset)
 
 
 def finish(note: Note, first: FirstState) -> bytes:
@@ -80,8 +81,7 @@ class Laying:
     @property
     def needs_a_reset_first(self) -> bool:
         """An env may make something once, at its first reset, and remember only that it has."""
-        parts = self._first.parts
-        return not all(isinstance(parts.get(path), Generator) for path, _ in self._note.places)
+        return self._note.was_reset
 
     def lay(self) -> None:
         first, by_part = self._first, defaultdict[str, Changes](dict)

@@ -7,6 +7,7 @@ from contextlib import suppress
 from enum import Enum
 from functools import lru_cache
 from operator import is_
+from queue import Queue
 from types import CellType, MemberDescriptorType, SimpleNamespace
 from typing import Any, TypeVar
 
@@ -28,7 +29,6 @@ _LEFT_ALONE = (
     ("envshard", "Sandbox"),
     ("ale_py", "ALEInterface"),
     ("pandas", None),
-    ("torch", "Tensor"),
 )
 _MISSING = object()
 
@@ -58,6 +58,11 @@ class Part:
         self.thing, self.path = thing, path
         self.dirty: Container[Any] = ()  # Keys that count as changed, whatever they hold.
         self.first = self.read()
+
+    @property
+    def is_copied(self) -> bool:
+        """Whether it can be put back."""
+        return True
 
     def read(self) -> Any:
         return dict(fields_of(self.thing))
@@ -190,6 +195,10 @@ class Large(Members):
 
     __slots__ = ()
 
+    @property
+    def is_copied(self) -> bool:
+        return type(self.first) is bytes
+
     def read(self) -> Any:
         return len(self.thing)
 
@@ -212,20 +221,33 @@ class Large(Members):
 class Array(Large):
     __slots__ = ()
 
+    @property
+    def array(self) -> Any:
+        return self.thing
+
     def read(self) -> Any:
-        if (size := self.thing.nbytes) <= _MAX_COPIED_BYTES:
-            return self.thing.tobytes()
-        return xxh3_64_intdigest(self.thing.tobytes()) if size <= _MAX_HASHED_BYTES else None
+        if (size := self.array.nbytes) <= _MAX_COPIED_BYTES:
+            return self.array.tobytes()
+        is_hashed = size <= _MAX_HASHED_BYTES
+        return xxh3_64_intdigest(np.ravel(self.array).view(np.uint8).data) if is_hashed else None
 
     def now(self) -> Changes:
-        return {Key.WHOLE: self.thing.copy()}
+        return {Key.WHOLE: self.array.copy()}
 
     def _put_back(self) -> None:
-        if type(self.first) is bytes:
-            self._fill(np.frombuffer(self.first, self.thing.dtype).reshape(self.thing.shape))
+        if self.is_copied:
+            self._fill(np.frombuffer(self.first, self.array.dtype).reshape(self.array.shape))
 
     def _fill(self, held: Any) -> None:
-        self.thing[...] = held
+        self.array[...] = held
+
+
+class Tensor(Array):
+    __slots__ = ()
+
+    @property
+    def array(self) -> Any:
+        return self.thing.detach().numpy()
 
 
 class Generator(Large):
@@ -282,12 +304,14 @@ def _kind_of_part(kind: Any) -> type[Part] | None:
         return Generator
     if issubclass(kind, np.ndarray):
         return Array if kind is np.ndarray else None
+    if is_from(kind, "torch", "Tensor"):
+        return Tensor
     if issubclass(kind, dict):
         return Items
     if issubclass(kind, list | deque | set | bytearray):
         return Members
     is_fixed = issubclass(kind, (type, Enum, tuple, str, int, float, *generators.KINDS))
-    if kind not in (SimpleNamespace, CellType) and (is_fixed or is_from_python(kind)):
+    if kind not in (SimpleNamespace, CellType, Queue) and (is_fixed or is_from_python(kind)):
         return None
     if any(is_from(kind, *each) for each in _LEFT_ALONE):
         return None

@@ -69,6 +69,7 @@ class Logs:
     def open(self, path: Any, mode: str, buffering: int, text: dict[str, Any]) -> Any:
         log = _Log(path, "w" in mode)
         file = io.TextIOWrapper(io.BufferedWriter(log), line_buffering=buffering == 1, **text)
+        file.mode = mode  # type: ignore[misc]
         self._files.append((weakref.ref(file), log))  # One that is dropped must close at once.
         return file
 

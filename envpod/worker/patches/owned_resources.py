@@ -26,7 +26,9 @@ class OwnedResources:
         self._children: list[psutil.Process] = []
 
     def add_folder(self, path: Any) -> None:
-        self._folders.append(os.fsdecode(path))
+        if (path := os.fsdecode(path).rstrip("/")) in self._folders[-1:] or "__pycache__" in path:
+            return
+        self._folders.append(path)
         if not len(self._folders) % _PRUNED_EVERY:
             self._forget_removed_folders()
 
@@ -75,10 +77,12 @@ def sandboxes_of(streams: global_random.Streams) -> list[Sandbox]:
     return [*_all[streams].sandboxes] if streams in _all else []
 
 
-def install() -> None:
+def install(with_any_folder: bool) -> None:
     """Call before the env is imported. An audit hook would miss a spawned process, and its pid."""
     own = of_running_instance
     _after(tempfile, "mkdtemp", lambda path, *_: own().add_folder(path))
+    if with_any_folder:  # A replay would make each copy its own.
+        _after(os, "mkdir", lambda _, path="", *__: own().add_folder(path))
     _after(subprocess.Popen, "__init__", _note_child)
     _after(
         multiprocessing.process.BaseProcess, "start", lambda _, child: own().add_child(child.pid)

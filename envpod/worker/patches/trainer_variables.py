@@ -17,6 +17,7 @@ from envshard.fingerprint import objects, sources
 from envshard.local_shards.variables import Variables
 
 _OF_A_PROCESS = re.compile(r"tempfile|mk[ds]temp|getpid|get_ident|socket|free_port")
+_CHANGED_IN_PLACE = re.compile(r"(?<!self\.)\b(\w+)(?:\.(?:append|extend|add|update)\(|\[.*\] = )")
 _MISSING = object()
 
 _lists: list[tuple[list[Any], int]] = []  # Those that were set, with their lengths.
@@ -35,11 +36,21 @@ def _apply(name: str, variables: Variables) -> None:
     for (owner, variable), pickled in variables.items():
         with suppress(Exception):  # It may be of a class that only the trainer has.
             space = vars(module)[owner] if owner else module
-            here, theirs = vars(space).get(variable, _MISSING), pickle.loads(pickled)
+            here = vars(space).get(variable, _MISSING)
+            if not pickled or _is_pickled_as(here, pickled):
+                continue
+            theirs = pickle.loads(pickled)
             if here is _MISSING or objects.of(here) != objects.of(theirs):
-                own = _of_this_process(module) if own is None else own
+                unsent = {name for (_, name), each in variables.items() if not each}
+                own = _of_this_process(module, unsent) if own is None else own
                 if variable not in own:
                     setattr(space, variable, _merged(here, theirs))
+
+
+def _is_pickled_as(value: Any, pickled: bytes) -> bool:
+    with suppress(Exception):
+        return pickle.dumps(value, pickle.HIGHEST_PROTOCOL) == pickled
+    return False
 
 
 def _merged(here: Any, theirs: Any) -> Any:
@@ -66,23 +77,36 @@ def _merged(here: Any, theirs: Any) -> Any:
     return here
 
 
-def _of_this_process(module: Any) -> set[str]:
+def _of_this_process(module: Any, unsent: set[str]) -> set[str]:
     """The variables that tell of the process itself, or of what the module has set up in it."""
     tree, found = ast.parse(sources.read(Path(module.__file__))), set[str]()
     functions = [n for n in ast.walk(tree) if isinstance(n, ast.FunctionDef | ast.AsyncFunctionDef)]
-    in_functions = {id(node) for function in functions for node in ast.walk(function)}
-    shared = {name for n in ast.walk(tree) if isinstance(n, ast.Global) for name in n.names}
-    for node in ast.walk(tree):
-        is_inside = id(node) in in_functions
-        for target, text in _assignments(node):
-            holder, _, name = target.rpartition(".")
-            is_shared = not is_inside or name in shared or holder not in ("", "self")
-            is_own = _OF_A_PROCESS.search(text) or found & {*re.findall(r"\w+", text)}
-            is_flag = is_inside and text == "True"
-            is_cache = not is_inside and name.startswith("_") and text in ("{}", "[]", "set()")
-            if is_shared and (is_own or is_flag or is_cache):
+    inside = {id(node) for function in functions for node in ast.walk(function)}
+    outside = (node for node in ast.walk(tree) if id(node) not in inside)
+    for name, text in (each for node in outside for each in _assignments(node)):
+        if _OF_A_PROCESS.search(text) or found & {*re.findall(r"\w+", text)}:
+            found.add(name)
+    for function in functions:
+        nodes, written = [*ast.walk(function)], _written_by(function)
+        if written.keys() & unsent:  # They belong together, as a cache and its key do.
+            found |= written.keys()
+        has_calls = any(isinstance(node, ast.Call) for node in nodes)
+        for name, text in written.items():
+            if _OF_A_PROCESS.search(text) or (has_calls and text == "True"):
                 found.add(name)
     return found
+
+
+def _written_by(function: ast.AST) -> dict[str, str]:
+    """The variables of modules and classes that it changes, with what it assigns to them."""
+    nodes = [*ast.walk(function)]
+    declared = {name for node in nodes if isinstance(node, ast.Global) for name in node.names}
+    written = dict.fromkeys(_CHANGED_IN_PLACE.findall(ast.unparse(function)), "")
+    for target, text in (each for node in nodes for each in _assignments(node)):
+        holder, _, name = target.rpartition(".")
+        if name in declared if not holder else holder != "self":
+            written[name] = text
+    return written
 
 
 def _assignments(node: ast.AST) -> Iterator[tuple[str, str]]:

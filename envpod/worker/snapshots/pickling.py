@@ -1,10 +1,12 @@
 """Pickles an env exactly, also where its own way of pickling loses state or cannot be loaded."""
 
 import copyreg
+import dis
 import io
 import operator
 import pickle
 import random
+import re
 import shutil
 import sys
 import weakref
@@ -27,6 +29,8 @@ from envshard.fingerprint.sources import SCRIPT
 from envshard.sandbox import Sandbox
 
 _MAX_PATH = 16
+_ADDRESS = re.compile(rb"\x8a\x06.{5}[\x55\x56\x7f]", re.DOTALL)  # As `id` gives, when pickled.
+_SEARCHED_BYTES = 2**16
 
 _VARYING = np.void, TemporaryDirectory  # They need care only at times.
 _HOOKS = "__reduce_ex__", "__reduce__", "__getstate__"
@@ -47,7 +51,9 @@ class Pickled(msgspec.Struct):
     holds_code: bool = False  # As it must for a lambda.
     holds_own_code: bool = False  # The env's, and not a library's.
     hooked: list[Any] = []  # The objects that say how they are pickled.
-    reorders: bool = False  # A set of the copy would have another order.
+    functions: list[Any] = []  # Those whose code it holds.
+    is_doubtful: bool = False  # It has an address, or a set whose copy would have another order.
+    gap: str | None = None  # Some state that its copy would lack.
     sandboxes: list[Sandbox] = []  # It has only their places in this list.
 
 
@@ -161,6 +167,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             quick.code[id(obj)] = obj, reduced
         elif obj.__module__ != "builtins":
             self._made.holds_code = True
+            self._made.functions += [obj] if isinstance(obj, FunctionType) else []
             self._made.holds_own_code |= obj.__module__ in _own_modules
         return reduced
 
@@ -222,15 +229,35 @@ def dumps(value: Any, hands_over: bool = False, links: Links | None = None) -> P
         pickler = _dump_with_care(value, made, hands_over)
         file = pickler.file
     made.data = file.getvalue()
-    if links or pickle.EMPTY_SET in made.data:
+    made.is_doubtful = bool(_ADDRESS.search(made.data, 0, _SEARCHED_BYTES))
+    if links or made.functions or pickle.EMPTY_SET in made.data:
         memo = pickler.memo.copy()
         sets = (each for _, each in memo.values() if type(each) is set)
-        made.reorders = any([*{*[*each]}] != [*each] for each in sets)
+        made.is_doubtful |= any([*{*[*each]}] != [*each] for each in sets)
+        made.gap = _variables_apart(made.functions, memo)
     if links:  # Its objects are in the memo, but those of the links' keys may be new.
         linker = _Pickler(made, hands_over)
         linker.memo = memo
         made.data += linker.dumps(links(memo))
     return made
+
+
+def _variables_apart(functions: list[Any], pickled: Container[int]) -> str | None:
+    """The copy of a function has variables of its own, even if its original shared them."""
+    unique = {id(each): each for each in functions}.values()
+    users = Counter(id(cell) for each in unique for cell in each.__closure__ or ())
+    for each in unique:
+        if id(each.__globals__) in pickled:
+            return f"the globals of the function {each.__name__}"
+        cells = zip(each.__code__.co_freevars, each.__closure__ or (), strict=True)
+        if {name for name, cell in cells if users[id(cell)] > 1} & _assigned(each.__code__):
+            return f"a variable that the function {each.__name__} shares"
+    return None
+
+
+@lru_cache(maxsize=256)
+def _assigned(code: Any) -> set[str]:
+    return {each.argval for each in dis.get_instructions(code) if each.opname == "STORE_DEREF"}
 
 
 def _dump_with_care(value: Any, made: Pickled, hands_over: bool) -> _Pickler:

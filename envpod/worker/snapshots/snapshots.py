@@ -111,7 +111,7 @@ class Snapshots:
 
     def note_cost(self, seconds: float) -> None:
         self._costs.append(seconds)
-        self.cost = min(self._costs)
+        self.cost = seconds if seconds > 1 else min(self._costs)
 
     def take(
         self,
@@ -130,7 +130,7 @@ class Snapshots:
             raise SnapshotError(
                 f"{path} cannot be pickled ({error}); leave it out in __getstate__"
             ) from error
-        if made.hooked and find_gap and (name := find_gap(made.hooked)):
+        if find_gap and (name := made.gap or (made.hooked and find_gap(made.hooked))):
             raise Incomplete(f"its pickle leaves out {name}, which may have changed")
         folders = self._check_resources(env, made) if owned_resources.has_any() else []
         is_large = len(made.data) >= _COMPRESSED_FROM
@@ -139,7 +139,7 @@ class Snapshots:
         snapshot = _Snapshot(
             package, made.holds_own_code, is_large, pickled, state, whole, python, folders
         )
-        taken = m.Snapshot(b"", state.count, is_doubtful=self._is_auto and made.reorders)
+        taken = m.Snapshot(b"", state.count, is_doubtful=self._is_auto and made.is_doubtful)
         if made.sandboxes or held.known:
             snapshot.sandboxes, taken.blobs = _save_sandboxes(made.sandboxes, held)
             taken.roots = [root for _, root in snapshot.sandboxes if root]

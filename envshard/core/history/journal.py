@@ -370,7 +370,8 @@ class Journal:
         """The note would undo them, so they are made again after it."""
         if self.lasting:
             *earlier, last = self.lasting
-            reset, *made = last.entries + [*filter(earlier_calls.lasts, calls)]
+            reset, *made = last.entries
+            made += filter(earlier_calls.lasts, calls)
             made = earlier_calls.last_of_each(made) if earlier_calls.are_too_many(made) else made
             self.lasting = [*earlier, Run([reset, *made], None, 1 + len(made))]
 

@@ -7,13 +7,14 @@ its check, the next is tried on a new instance.
 from collections.abc import Iterator
 from enum import Enum, auto
 from itertools import islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
 from envshard.core.history import blobs, earlier_calls
 from envshard.core.history.journal import Journal, Mark, Run
-from envshard.formats.entries import Call
+from envshard.formats import values
+from envshard.formats.entries import Call, Reset
 
 _PIECE_BYTES = 2**23
 
@@ -76,7 +77,7 @@ def _replays(journal: Journal) -> Iterator[Plan]:
     noted = journal.for_replay(with_notes=True)
     first, *later = noted.runs
     if first.is_noted:
-        yield Plan(Way.NOTE, [*_prologue(noted), first.spelt_out(), *map(without_note, later)])
+        yield Plan(Way.NOTE, [*_before_a_note(noted), first.spelt_out(), *map(without_note, later)])
     bare = journal.for_replay(with_notes=False)
     if not (journal.marks and bare.lacks_calls):
         runs = [*_prologue(bare), *map(without_note, bare.runs)]
@@ -85,19 +86,29 @@ def _replays(journal: Journal) -> Iterator[Plan]:
 
 def _fresh(journal: Journal) -> Iterator[Plan]:
     """For a slot whose episode is lost, or that has had none."""
-    calls, lasting = _prologue(journal), journal.lasting
+    calls, lasting = _before_a_note(journal), journal.lasting
     if lasting:
         yield Plan(Way.NOTE, [*calls, *lasting])
     if lasting[1:]:
         later = [entry for run in lasting for entry in run.entries if type(entry) is Call]
         entries = [lasting[0].entries[0], *filter(earlier_calls.lasts, later)]
         yield Plan(Way.NOTE, [*calls, Run(entries, None, len(entries))])
-    yield Plan(Way.BARE, calls, bool(lasting))
+    yield Plan(Way.BARE, _prologue(journal), bool(lasting))
 
 
 def _prologue(journal: Journal) -> list[Run]:
     prologue = journal.prologue
     return [replace(prologue, is_prologue=True)] if prologue and prologue.entries else []
+
+
+def _before_a_note(journal: Journal) -> list[Run]:
+    """An env may need a seed at its first reset. The note then replaces what that has drawn."""
+
+    def seeded(entry: Any) -> Any:
+        is_unseeded = isinstance(entry, Reset) and entry.seed == values.NONE
+        return replace(entry, seed=values.encode(0), drawn=True) if is_unseeded else entry
+
+    return [replace(run, entries=[*map(seeded, run.entries)]) for run in _prologue(journal)]
 
 
 def without_note(run: Run) -> Run:

@@ -13,6 +13,7 @@ import envshard
 from envshard.formats import blobs
 from envshard.sandbox import Sandbox, tree
 from tests.sandbox.images import busybox_image
+from tests.support.faults import OTHER_KEY
 from tests.support.shards import until
 
 TERMINAL = "envshard.sandbox:Terminal"
@@ -76,7 +77,7 @@ async def bash(episode, command):
 
 @pytest.mark.parametrize("flags", [(), ("--isolation=process",)])
 def test_groups_forks_checkpoints_and_recovery_carry_the_files(shards, flags):
-    servers = [shards.start(TERMINAL, "--snapshots=step", *flags) for _ in range(2)]
+    servers = [shards.start(TERMINAL, *flags) for _ in range(2)]
     noise = "head -c 9M /dev/urandom >noise; date +%N >>log; md5sum noise log"
 
     async def play():
@@ -94,6 +95,9 @@ def test_groups_forks_checkpoints_and_recovery_carry_the_files(shards, flags):
             assert [await bash(each, "md5sum noise log") for each in group] == sums
         async with envshard.aio.connect(servers[1].url) as pool:
             assert await bash(await pool.restore(saved), "md5sum noise log") == sums[1]
+        async with envshard.aio.connect(shards.start(TERMINAL, variables=OTHER_KEY).url) as pool:
+            with pytest.raises(envshard.EpisodeLost, match="signed with another key"):
+                await pool.restore(saved)
         assert len(set(sums)) == 3
 
     asyncio.run(play())
@@ -133,7 +137,7 @@ def test_a_background_process_is_never_silently_left_out(shards):
 
 
 def test_without_snapshots_it_is_replayed_and_a_loss_names_the_setting(shards):
-    server = shards.start(TERMINAL)
+    server = shards.start(TERMINAL, "--snapshots=never")
 
     async def play():
         async with envshard.aio.connect(server.url) as pool:
@@ -142,7 +146,7 @@ def test_without_snapshots_it_is_replayed_and_a_loss_names_the_setting(shards):
             await bash(chancy, "date +%N")
             server.kill_worker()
             assert await bash(steady, "cat file") == "kept\n"
-            with pytest.raises(envshard.EpisodeLost, match='Sandbox snapshots="step"'):
+            with pytest.raises(envshard.EpisodeLost, match='snapshots="never"'):
                 await bash(chancy, "true")
 
     asyncio.run(play())

@@ -127,8 +127,8 @@ def test_a_shard_overlaps_calls_and_refuses_by_name():
 
 
 @pytest.mark.timeout(600)
-def test_check_advises_snapshots_and_a_sandbox():
+def test_check_advises_a_sandbox():
     action = json.dumps({"tool": "bash", "arguments": {"command": "echo hi >a"}})
     ran = run_cli("check", "envshard.sandbox:Terminal", "--action-json", action)
     spec = yaml.safe_load(ran.stdout)["spec"]
-    assert (spec["env"]["snapshots"], spec["sandbox"]) == ("EveryStep", {"enabled": True})
+    assert (spec["env"].get("snapshots"), spec["sandbox"]) == (None, {"enabled": True})
