@@ -185,6 +185,18 @@ def test_a_tool_runs_once_through_a_kill_and_a_drain_and_restores_under_another_
             assert other.restore(env.save()).call("sell") == 4
 
 
+def test_a_fork_has_a_folder_of_its_own(home, tmp_path):
+    async def main():
+        async with aio.connect(home.url) as pool:
+            episode = await pool.episode(kwargs={"name": "Scribe", "parent": str(tmp_path)})
+            await episode.step("a")
+            fork = await episode.fork()
+            await episode.step("b")
+            assert (await fork.step("c"))[0] == ["a", "c"]
+
+    asyncio.run(main())
+
+
 def test_a_slow_instance_is_put_back_for_each_episode():
     async def main():
         starts, infos = [], []

@@ -287,5 +287,20 @@ class Tidy:
         return "", 0.0, True, False, {}
 
 
+class Scribe:
+    """It makes a folder of its own name."""
+
+    def __init__(self, parent):
+        self.folder = Path(parent, secrets.token_hex())
+        self.folder.mkdir()
+
+    def reset(self, seed=None):
+        return [], {}
+
+    def step(self, name):
+        (self.folder / name).touch()
+        return sorted(os.listdir(self.folder)), 0.0, False, False, {}
+
+
 def make(name="Curriculum", **kwargs):
     return globals()[name](**kwargs)

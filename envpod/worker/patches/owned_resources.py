@@ -3,7 +3,9 @@
 import multiprocessing.process
 import os
 import subprocess
+import sys
 import tempfile
+import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from functools import wraps
@@ -16,21 +18,25 @@ from envpod.worker.patches import global_random, rebinding
 from envshard.sandbox import Sandbox
 from envshard.sandbox.jail import JailProcess
 
-_PRUNED_EVERY = 256
+_PRUNED_EVERY, _MAX_NAMED = 256, 16
 
 
 class OwnedResources:
     def __init__(self) -> None:
         self.sandboxes: WeakSet[Sandbox] = WeakSet()
         self._folders: list[str] = []
+        self._named: list[str] = []
         self._children: list[psutil.Process] = []
 
     def add_folder(self, path: Any) -> None:
-        if (path := os.fsdecode(path).rstrip("/")) in self._folders[-1:] or "__pycache__" in path:
-            return
-        self._folders.append(path)
+        self._folders.append(os.fsdecode(path))
         if not len(self._folders) % _PRUNED_EVERY:
             self._forget_removed_folders()
+
+    def add_named_folder(self, path: Any) -> None:
+        """One whose name the env chose. A sandbox's are not the env's, nor need all be known."""
+        if len(self._named) < _MAX_NAMED and not _is_ours():
+            self._named.append(os.fsdecode(path))
 
     def add_child(self, pid: int) -> None:
         with suppress(psutil.Error):
@@ -45,7 +51,11 @@ class OwnedResources:
     def folders(self, pickled: bytes) -> list[str]:
         """Those that still exist, and that the pickle names."""
         self._forget_removed_folders()
-        return [path for path in self._folders if os.fsencode(os.path.basename(path)) in pickled]
+        found = [path for path in self._folders if os.fsencode(os.path.basename(path)) in pickled]
+        for path in self._named:  # A `Path` is pickled in parts.
+            if all(part in pickled for part in os.fsencode(path).split(b"/")):
+                found += [path] if os.path.isdir(path) else []
+        return found
 
     def children(self) -> list[str]:
         """Those that are running, each as its name and its pid."""
@@ -82,7 +92,7 @@ def install(with_any_folder: bool) -> None:
     own = of_running_instance
     _after(tempfile, "mkdtemp", lambda path, *_: own().add_folder(path))
     if with_any_folder:  # A replay would make each copy its own.
-        _after(os, "mkdir", lambda _, path="", *__: own().add_folder(path))
+        _after(os, "mkdir", lambda _, path="", *__: own().add_named_folder(path))
     _after(subprocess.Popen, "__init__", _note_child)
     _after(
         multiprocessing.process.BaseProcess, "start", lambda _, child: own().add_child(child.pid)
@@ -106,6 +116,14 @@ def keep_scratch_folders_in(folder: str) -> None:
         make(self, suffix, prefix, dir, *args, **rest)
 
     tempfile.TemporaryDirectory.__init__ = make_there  # type: ignore[method-assign]
+
+
+def _is_ours() -> bool:
+    """Whether a sandbox or `tempfile` is making the folder."""
+    modules = (
+        frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe())
+    )
+    return any(name.startswith(("envshard.sandbox", "tempfile")) for name in modules)
 
 
 def _note_child(_: None, child: "subprocess.Popen[Any]", *__: Any) -> None:
