@@ -51,7 +51,9 @@ def lunar_lander():
 
 
 def bipedal_walker():
-    return cleanrl_mujoco("BipedalWalker-v3")
+    env = cleanrl_mujoco("BipedalWalker-v3")
+    env.count_seen = lambda: env.get_wrapper_attr("obs_rms").count
+    return env
 
 
 def dm_control():

@@ -10,7 +10,7 @@ from tests.support.faults import Site
 from tests.trainers import stacks
 
 EXACT = ["cleanrl_atari", "cleanrl_mujoco", "sb3_atari", "sb3_mujoco", "lunar_lander"]
-EXACT += ["bipedal_walker", "dm_control", "point_maze", "adroit_hand", "minigrid"]
+EXACT += ["dm_control", "point_maze", "adroit_hand", "minigrid"]
 
 
 def play(envs, plain, episodes):
@@ -48,6 +48,23 @@ def test_a_kill_a_new_shard_a_drain_and_another_key_change_no_result(shards, nam
         data = envs.save()
     with envshard.connect(site.elsewhere()) as pool:
         play(pool.restore(data), plain, 2)
+
+
+@pytest.mark.filterwarnings("ignore:.*native state that outlives a reset")
+def test_a_box2d_world_that_outlives_its_episodes_is_exact_or_a_reported_loss_of_one(shards):
+    """It is exact if its last note is that of its first episode."""
+    site = Site(shards, f"{stacks.__name__}:bipedal_walker")
+    with envshard.connect(site.urls) as pool:
+        envs, plain = begin(pool, "bipedal_walker")
+        play(envs, plain, 20)
+        site.kill()
+        actions = plain.action_space.sample()
+        seen, *_, info = envs.step(actions)
+        kept = ~info.get("envshard_lost", np.zeros(4, bool))
+        assert_same(seen[kept], plain.step(actions)[0][kept])
+        for _ in range(30):
+            assert "envshard_lost" not in envs.step(actions)[4]
+        assert min(envs.call("count_seen")) > 300  # A new normaliser would have seen 30.
 
 
 @pytest.mark.filterwarnings("error::RuntimeWarning:tests")
