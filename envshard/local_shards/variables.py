@@ -22,7 +22,7 @@ from envshard.fingerprint import sources
 
 _MAX_BYTES = 2**23  # A larger value is a table that its module loads.
 _PLAIN = (
-    *(Counter, OrderedDict, defaultdict, deque, range, complex, Fraction, PurePath, Enum),
+    *(Counter, OrderedDict, defaultdict, deque, range, slice, complex, Fraction, PurePath, Enum),
     *(SimpleNamespace, argparse.Namespace, random.Random),
 )
 
@@ -74,7 +74,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             self._is_in_script |= obj.__module__ in sources.SCRIPT
             is_allowed = reduced is NotImplemented or self._is_in_script
         else:
-            reduced, package = NotImplemented, str(kind.__module__).partition(".")[0]
+            module = obj.__module__ if kind.__name__.startswith("cython_") else kind.__module__
+            reduced, package = NotImplemented, str(module).partition(".")[0]
             is_plain = issubclass(kind, _PLAIN) or package in ("numpy", "pandas")
             is_plain |= str(kind.__module__).startswith("gymnasium.spaces")
             is_allowed = is_plain or kind.__module__ in self._own or self._is_in_script

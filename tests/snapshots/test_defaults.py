@@ -211,9 +211,10 @@ def test_a_slow_instance_is_put_back_for_each_episode():
     asyncio.run(main())
 
 
-def test_an_instance_that_cannot_be_put_back_whole_is_left_to_its_own_reset():
+@pytest.mark.parametrize("env", [lasting.Tidy, lasting.Ledger])
+def test_an_instance_that_cannot_be_put_back_whole_is_left_to_its_own_reset(env):
     async def main():
-        async with aio.local(lasting.Tidy, shards=1) as pool:
+        async with aio.local(env, shards=1) as pool:
             for name in "abc":
                 async with pool.episode() as episode:
                     assert episode.observation == []

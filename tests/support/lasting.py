@@ -6,6 +6,7 @@ import itertools
 import os
 import random
 import secrets
+import sqlite3
 import tempfile
 import threading
 import time
@@ -284,6 +285,24 @@ class Tidy:
     def step(self, name):
         self.files.append(Path(self.folder.name, name))
         self.files[-1].touch()
+        return "", 0.0, True, False, {}
+
+
+class Ledger:
+    """It is slow to make, and remembers that it has made its table."""
+
+    def __init__(self):
+        time.sleep(0.02)
+        self.base, self.has_table = sqlite3.connect(":memory:"), False
+
+    def reset(self, seed=None):
+        if not self.has_table:
+            self.base.execute("create table sales (name)")
+            self.has_table = True
+        return self.base.execute("delete from sales").fetchall(), {}
+
+    def step(self, name):
+        self.base.execute("insert into sales values (?)", [name])
         return "", 0.0, True, False, {}
 
 

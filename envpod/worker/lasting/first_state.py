@@ -18,7 +18,7 @@ from functools import partial
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from pathlib import Path
-from types import FunctionType, GeneratorType, ModuleType
+from types import BuiltinFunctionType, FunctionType, GeneratorType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -181,12 +181,12 @@ def _is_iterator(kind: type) -> bool:
 @by_class
 def _is_fixed(kind: type) -> bool:
     """Whether an episode leaves nothing in such an object."""
-    is_code = issubclass(kind, type | ModuleType) or "__call__" in dir(kind)
+    is_code = issubclass(kind, (type, ModuleType, FunctionType, BuiltinFunctionType, MethodType))
     is_value = issubclass(
         kind, (tuple, frozenset, range, str, int, Enum, np.generic, np.dtype, Path)
     )
     is_tool = package_of(kind) in ("_thread", "logging", "re", "gymnasium") or kind is object
-    return is_value or is_tool or (is_code and (is_from_python(kind) or issubclass(kind, type)))
+    return is_value or is_tool or is_code
 
 
 @by_class
