@@ -12,6 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from envpod.worker.snapshots import pickling
+from envpod.worker.snapshots.reducers import constants
 from tests.support.compare import assert_same
 
 
@@ -126,3 +127,11 @@ def test_records_masked_arrays_and_columns_beside_objects_stay_views():
     table, record, plain, masked, mixed, names = copied(made)
     table["hp"], plain[:], mixed["name"] = 3, 4, "x"
     assert (record["hp"], masked.tolist(), names.tolist()) == (3, [None, 4], ["x", "x"])
+
+
+def test_a_modules_object_that_hides_its_dict_is_no_obstacle():
+    class Hiding:
+        def __getattribute__(self, name):
+            raise AttributeError(name)
+
+    assert id(hidden := Hiding()) in constants.note({"hiding": {"it": hidden}})

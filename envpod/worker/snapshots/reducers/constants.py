@@ -54,10 +54,10 @@ def _search(prefix: str, space: dict[str, Any]) -> Iterator[tuple[str, Any]]:
         parts = value
         if _may_be_constant(type(value)):
             yield name, value
-            has_fields = type(value).__dictoffset__ and any(
-                "__dict__" in vars(base) for base in type(value).__mro__
-            )
-            parts = vars(value) if has_fields else None
+            try:  # Its class may give its attributes, or even its `__dict__`, by code of its own.
+                parts = object.__getattribute__(value, "__dict__")
+            except AttributeError:
+                parts = None
         if type(parts) in (list, tuple, dict) and len(waiting) + len(parts) < _MAX_SEARCHED:
             items = parts.items() if type(parts) is dict else enumerate(parts)
             for at, (key, part) in enumerate(items):
