@@ -23,7 +23,7 @@ from typing import Any
 
 import numpy as np
 
-from envpod.worker.envs.libraries.base import is_from, package_of
+from envpod.worker.envs.libraries.base import fields_of, is_from, package_of
 from envpod.worker.lasting.parts import (
     SCALARS,
     Changes,
@@ -31,7 +31,6 @@ from envpod.worker.lasting.parts import (
     Large,
     Part,
     by_class,
-    fields_of,
     is_from_python,
     part_for,
 )

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterable
 from itertools import chain
 from operator import is_
+from types import FunctionType, ModuleType
 from typing import Any
 
 from xxhash import xxh3_64_intdigest
@@ -124,10 +125,10 @@ def worth_watching(own: set[str], env_parts: Iterable[Any]) -> set[str]:
         vars(base).get("__module__") for each in env_parts for base in type(each).__mro__
     }
     used = {
-        value.__name__ if type(value) is type(sys) else value.__module__
+        value.__name__ if type(value) is ModuleType else value.__module__
         for name in direct
         for value in vars(sys.modules[name]).values()
-        if type(value) in (type(sys), type(worth_watching))
+        if type(value) in (ModuleType, FunctionType)
     }
     found = {*sources.not_installed(own), *direct, *own & used}
     return {name for name in found if name.partition(".")[0] != "gymnasium"}  # It keeps none.

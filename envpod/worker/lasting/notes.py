@@ -155,10 +155,8 @@ def _pickle(changes: list[Change], first: FirstState) -> bytes | None:
     """None if a copy would lack something of them, or share a folder with its original."""
     with suppress(Exception):
         data = pickling.dumps_changes(changes, first.paths)
-        is_small = len(data) <= _MAX_BYTES
-        return (
-            data if is_small and not owned_resources.of_running_instance().folders(data) else None
-        )
+        folders = owned_resources.has_any() and owned_resources.of_running_instance().folders(data)
+        return data if len(data) <= _MAX_BYTES and not folders else None
     return None
 
 

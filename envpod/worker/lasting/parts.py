@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from envpod.worker.envs.libraries.base import is_from, package_of
+from envpod.worker.envs.libraries.base import fields_of, is_from, package_of
 from envpod.worker.lasting import generators
 
 SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
@@ -284,14 +284,6 @@ def _is_name(key: Any) -> bool:
     if type(key) is tuple:
         return all(map(_is_name, key))
     return type(key) in SCALARS or issubclass(type(key), Enum | np.generic)
-
-
-def fields_of(thing: Any) -> Any:
-    """It runs none of the object's own code, which a proxy would take for a use."""
-    try:
-        return object.__getattribute__(thing, "__dict__")
-    except AttributeError:
-        return {}
 
 
 def is_from_python(kind: type) -> bool:

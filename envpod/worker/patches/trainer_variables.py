@@ -31,6 +31,7 @@ def install(by_module: dict[str, Variables]) -> None:
 
 def _apply(name: str, variables: Variables) -> None:
     module, own = sys.modules[name], None
+    unsent = {variable for (_, variable), pickled in variables.items() if not pickled}
     for members, length in _lists:  # The trainer's have this module's entries already.
         del members[length:]
     for (owner, variable), pickled in variables.items():
@@ -41,7 +42,6 @@ def _apply(name: str, variables: Variables) -> None:
                 continue
             theirs = pickle.loads(pickled)
             if here is _MISSING or objects.of(here) != objects.of(theirs):
-                unsent = {name for (_, name), each in variables.items() if not each}
                 own = _of_this_process(module, unsent) if own is None else own
                 if variable not in own:
                     setattr(space, variable, _merged(here, theirs))

@@ -144,7 +144,7 @@ class Snapshots:
             snapshot.sandboxes, taken.blobs = _save_sandboxes(made.sandboxes, held)
             taken.roots = [root for _, root in snapshot.sandboxes if root]
         body = _encode(snapshot)
-        taken.data = self._sign(body, kwargs) + body
+        taken.data = self._sign(body, kwargs, "snapshot") + body
         return taken
 
     def sign_note(self, body: bytes, kwargs: bytes) -> bytes:
@@ -152,8 +152,7 @@ class Snapshots:
 
     def read_note(self, data: bytes, kwargs: bytes) -> tuple[bytes, bool]:
         """Its body, and whether that is signed with this shard's key."""
-        signature, body = data[:_SIGNATURE_BYTES], data[_SIGNATURE_BYTES:]
-        return body, hmac.compare_digest(signature, self._sign(body, kwargs, "note"))
+        return self._verify(data, kwargs, "note")
 
     def _compress(self, env: Env, pickled: bytes) -> bytes:
         if len(compressed := zlib.compress(pickled, 1)) > MAX_BYTES:
@@ -171,8 +170,8 @@ class Snapshots:
 
     def load(self, data: bytes, kwargs: bytes, held: Blobs) -> tuple[list[Any], Progress]:
         """The list has the env, and then perhaps the links to its first state."""
-        signature, body = data[:_SIGNATURE_BYTES], data[_SIGNATURE_BYTES:]
-        if not hmac.compare_digest(signature, self._sign(body, kwargs)):
+        body, is_signed = self._verify(data, kwargs, "snapshot")
+        if not is_signed:
             raise SnapshotError(
                 "the snapshot does not have this shard's signature: it was altered, is of another "
                 "env or kwargs, or was signed with another key (ENVSHARD_SNAPSHOT_KEY, or a "
@@ -213,7 +212,11 @@ class Snapshots:
             f"{new}; define those at the top of a module"
         )
 
-    def _sign(self, body: bytes, kwargs: bytes, what: str = "snapshot") -> bytes:
+    def _verify(self, data: bytes, kwargs: bytes, what: str) -> tuple[bytes, bool]:
+        signature, body = data[:_SIGNATURE_BYTES], data[_SIGNATURE_BYTES:]
+        return body, hmac.compare_digest(signature, self._sign(body, kwargs, what))
+
+    def _sign(self, body: bytes, kwargs: bytes, what: str) -> bytes:
         signer = self._signer(what, kwargs).copy()
         signer.update(body)
         return signer.digest()

@@ -97,13 +97,14 @@ class Log(Rounds):
         kinds = [*map(_kind, notes)]
         own.begun += kinds.count(_BEGAN)
         starts = [at for at, kind in enumerate(kinds) if kind == _BEGAN]
-        if not own.keeps_few_episodes or _SAVED in kinds or self.lasting:
-            if starts[3:] and _SAVED not in kinds:
-                self._join_short_episodes(notes, starts[:-2], starts[-2])
-        elif len(starts) > journal.MAX_RUNS:
+        has_snapshot = _SAVED in kinds
+        may_skip = own.keeps_few_episodes and not (has_snapshot or self.lasting)
+        if may_skip and len(starts) > journal.MAX_RUNS:
             own.retire_all()
             own.lacks_episodes = True
             del notes[: starts[-journal.MAX_RUNS]]
+        elif starts[3:] and not (may_skip or has_snapshot):
+            self._join_short_episodes(notes, starts[:-2], starts[-2])
         for position, kind, details in notes:
             if kind == _ENDED:
                 own.finish()

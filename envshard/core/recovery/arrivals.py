@@ -122,7 +122,7 @@ def rebuild_failed(slots: Slots, slot: Slot, state: Replaying, problem: str) -> 
     slots.instances.close(state.instance, disowns=state.former is not None)
     enter(slot, state.former or Nowhere.UNPLACED)
     reason = state.rebuild.reason
-    if slot.journal.runs and (slot.journal.unsaved or slot.journal.mode == "never"):
+    if slot.journal.runs:
         problem += slot.journal.why_no_snapshot
     if reason is Reason.MOVE and slot.journal.runs:
         slot.stays, slot.pinned = True, not state.rebuild.has_held_back

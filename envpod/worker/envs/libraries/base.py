@@ -39,6 +39,14 @@ def package_of(kind: type) -> str:
     return str(getattr(kind, "__module__", "")).partition(".")[0]  # SWIG's types may have none.
 
 
+def fields_of(thing: Any) -> Any:
+    """It runs none of the object's own code, which a proxy would take for a use."""
+    try:
+        return object.__getattribute__(thing, "__dict__")
+    except AttributeError:
+        return {}
+
+
 def read_signature(function: Any) -> inspect.Signature:
     if sys.version_info >= (3, 14):  # It would evaluate names that only type checkers import.
         from annotationlib import Format

@@ -10,6 +10,7 @@ from enum import Enum
 from types import SimpleNamespace
 from typing import Any
 
+from envpod.worker.envs.libraries.base import fields_of
 from envpod.worker.snapshots import unpickling
 from envshard.fingerprint import objects
 
@@ -54,10 +55,7 @@ def _search(prefix: str, space: dict[str, Any]) -> Iterator[tuple[str, Any]]:
         parts = value
         if _may_be_constant(type(value)):
             yield name, value
-            try:  # Its class may give its attributes, or even its `__dict__`, by code of its own.
-                parts = object.__getattribute__(value, "__dict__")
-            except AttributeError:
-                parts = None
+            parts = fields_of(value)
         if type(parts) in (list, tuple, dict) and len(waiting) + len(parts) < _MAX_SEARCHED:
             items = parts.items() if type(parts) is dict else enumerate(parts)
             for at, (key, part) in enumerate(items):
