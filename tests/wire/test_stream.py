@@ -3,10 +3,8 @@
 import base64
 import resource
 import secrets
-import socket
 import struct
 from contextlib import ExitStack
-from functools import partial
 
 import msgspec
 import pytest
@@ -223,12 +221,10 @@ def test_a_frame_of_many_rows_stands_for_its_single_requests(shard):
 def test_a_client_that_does_not_read_holds_up_nobody_and_little_memory(shard, bystander):
     peer, before = Peer(shard), shard.metric("resets_total")
     kwargs = pack({"id": "Frames", "size": 1_000_000})
-    cork = partial(peer.socket.socket.setsockopt, socket.IPPROTO_TCP, socket.TCP_CORK)
-    cork(1)  # All go at once, since replies that nobody reads may hold up later requests.
     peer.send(peer.hello, *(["open", slot, kwargs, False] for slot in range(200)))
     for slot in range(200):
         peer.socket.send(request(seq=slot + 1, slots=[slot]))
-    cork(0)
+    # A reply has the spaces too, and takes 3 MB, so the first turn may be this client's last.
     wait_until(lambda: shard.metric("resets_total") > before)
     for _ in range(300):  # Each of these would give the other client a turn.
         bystander.reset()
