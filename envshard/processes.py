@@ -1,42 +1,31 @@
-"""Finds, weighs and ends the processes that an env has started, and removes its folders.
+"""Finds and ends the processes that an env has started, and removes its folders.
 
 It is also the program that does so after a shard was killed outright, so it imports none of ours.
 """
 
 import ctypes
-import mmap
 import os
 import shutil
 import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterable
+import threading
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
 
 import psutil
 
 MARK = "ENVSHARD_WORKER"
 """A variable that names a worker, by which its orphans are known once its supervisor is gone."""
 
-REMOVE = ["/bin/sh", "-c", 'rm -rf "$0" 2>/dev/null || { chmod -R u+rwx "$0"; rm -rf "$0"; }']
-"""Takes a folder. An env may have left some of it read-only."""
+_AS_THEIR_ROOT = str(Path(__file__).with_name("user_ids.py"))
+_REMOVE = 'rm -rf "$2" || "$0" -I -S "$1" rm -rf "$2" || { chmod -R u+rwx "$2"; rm -rf "$2"; }'
+REMOVE = ["/bin/sh", "-c", f"exec 2>/dev/null; {_REMOVE}", sys.executable, _AS_THEIR_ROOT]
+"""Takes a folder. Some of it may belong to a sandbox's users, or be read-only."""
 
 _PR_SET_CHILD_SUBREAPER = 36
 _FOLDERS = "envshard-instances-"
-
-# Two measures of memory, as fields of smaps_rollup.
-PRIVATE = b"Private_Clean:", b"Private_Dirty:"  # What no other process has.
-SHARE = b"Pss_Anon:", b"Pss_Shmem:"  # Pages that several of them have count once.
-
-
-class Process(NamedTuple):
-    pid: int
-    threads: int
-    resident_bytes: int
-    name: str
 
 
 def adopt_orphans() -> None:
@@ -66,7 +55,8 @@ def children(pid: int) -> list[int]:
         if not os.path.exists("/proc/thread-self/children"):
             return [child.pid for child in psutil.Process(pid).children()]
         for thread in os.listdir(f"/proc/{pid}/task"):
-            found += _read(f"/proc/{pid}/task/{thread}/children").split()
+            with suppress(OSError), open(f"/proc/{pid}/task/{thread}/children", "rb") as file:
+                found += file.read().split()
     return [*map(int, found)]
 
 
@@ -77,36 +67,10 @@ def descendants(pid: int) -> list[int]:
     return found
 
 
-def running(pids: Iterable[int]) -> list[Process]:
-    """Those that have not ended. It needs Linux."""
-    found = []
-    for pid in pids:
-        head, _, rest = _read(f"/proc/{pid}/stat").rpartition(b")")
-        if (fields := rest.split()) and (fields[0] not in b"ZX" or int(fields[17]) > 1):
-            name = head.partition(b"(")[2].decode(errors="replace")
-            found.append(Process(pid, int(fields[17]), int(fields[21]) * mmap.PAGESIZE, name))
-    return found
-
-
-def hold_more_than(processes: list[Process], limit: int, measure: tuple[bytes, ...]) -> bool:
-    if sum(each.resident_bytes for each in processes) <= limit:  # Which is far quicker to read.
-        return False
-    total = 0
-    for each in processes:
-        lines = (line.split() for line in _read(f"/proc/{each.pid}/smaps_rollup").splitlines())
-        own = [int(words[1]) for words in lines if words[0] in measure]
-        total += 1024 * sum(own) if own else each.resident_bytes
-    return total > limit
-
-
-def send(pids: Iterable[int], number: signal.Signals) -> None:
+def kill(*pids: int) -> None:
     for pid in pids:
         with suppress(ProcessLookupError, PermissionError):
-            os.kill(pid, number)
-
-
-def kill(*pids: int) -> None:
-    send(pids, signal.SIGKILL)
+            os.kill(pid, signal.SIGKILL)
 
 
 def kill_descendants(pid: int) -> None:
@@ -132,14 +96,25 @@ class Folder:
             with suppress(OSError):
                 os.close(_lock(stale))
                 if stale.stat().st_uid == os.getuid():
-                    remove(stale)
+                    remove_later(stale)
         made = Path(tempfile.mkdtemp())
         self._lock = _lock(made)
         self.path = str(made.rename(made.with_name(_FOLDERS + made.name.removeprefix("tmp"))))
 
     def remove(self) -> None:
-        remove(self.path)
+        remove_later(self.path)
         os.close(self._lock)
+
+
+def remove_later(folder: str | Path) -> None:
+    """A full one may take minutes. The process does not exit before it is gone."""
+    try:
+        os.rmdir(folder)
+    except OSError:
+        try:
+            threading.Thread(target=remove, args=(folder,)).start()
+        except RuntimeError:  # Python is exiting.
+            remove(folder)
 
 
 def remove(folder: str | Path) -> None:
@@ -148,14 +123,6 @@ def remove(folder: str | Path) -> None:
         return shutil.rmtree(folder)
     with suppress(OSError):
         subprocess.run([*REMOVE, folder], check=False)
-
-
-def _read(path: str) -> bytes:
-    try:
-        with open(path, "rb", buffering=0) as file:
-            return file.readall()
-    except OSError:  # The process has just ended.
-        return b""
 
 
 def _lock(folder: Path) -> int:

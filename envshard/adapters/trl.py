@@ -92,6 +92,8 @@ class ShardEnvironment(metaclass=_Factory):
 
     def get_reward(self) -> float | None:
         """None for a lost episode that gets no `fault_reward`. TRL then leaves it out."""
+        if not self._scored and self._batch:
+            self._score_together()
         reward = self._own_reward()
         if self._failure:  # Raised here, because TRL shows a tool's errors to the model.
             raise self._failure
@@ -119,6 +121,15 @@ class ShardEnvironment(metaclass=_Factory):
         self._latest[0].members.add(self)
         return self._latest[0]
 
+    def _score_together(self) -> None:
+        """TRL asks for one reward after another, and each may take a run of tests."""
+        due = [each for each in self._members() if each._env and each._chat.is_scored_at_the_end]
+        [*_threads.map(ShardEnvironment._own_reward, due)]
+
+    def _members(self) -> list["ShardEnvironment"]:
+        joined = [*self._batch.members] if self._batch else []
+        return [each for each in joined if each._batch is self._batch]
+
     def _own_reward(self) -> float | None:
         if not self._scored:
             reward = None if self._info.library == "tools" else self.total_reward
@@ -137,8 +148,7 @@ class ShardEnvironment(metaclass=_Factory):
         if self._batch is None:
             yield lowest_return(self._info.id)
         else:
-            members = (each for each in [*self._batch.members] if each._batch is self._batch)
-            yield from (each._own_reward() or 0.0 for each in members)
+            yield from (each._own_reward() or 0.0 for each in self._members())
 
     async def _use(self, action: Callable[[], Any]) -> Any:
         async with self._turn:  # TRL runs the tool calls of one message concurrently.

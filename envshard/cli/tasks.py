@@ -1,13 +1,20 @@
 """`envshard tasks`."""
 
+import asyncio
+import os
 import sys
+import textwrap
 from enum import StrEnum, auto
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
+import msgspec
 import typer
 
+import envshard.aio
 from envshard.cli.running import new_app, one_line
+
+_TERMINAL = "envshard.sandbox:Terminal"
 
 app = new_app("Prepare tasks in Harbor's format for sandboxes.")
 
@@ -32,13 +39,12 @@ def build(
     paths, maker, failures = tasks.find(folder), building.Builder(builder, registry), 0
     for number, path in enumerate(paths, 1):
         try:
-            if not (task := tasks.Task(path)).needs_a_build:
-                outcome = "names its own image"
-            elif maker.exists(image := task.options(registry)["image"]):
-                outcome = f"has {image}"
-            else:
-                maker.build(task.context, image)
-                outcome = f"built {image}"
+            outcomes = []
+            for context in tasks.Task(path).to_build():
+                if not (exists := maker.exists(image := tasks.built_image(context, registry))):
+                    maker.build(context, image)
+                outcomes.append(f"{'has' if exists else 'built'} {image}")
+            outcome = ", ".join(outcomes) or "names its own image"
         except tasks.Unsupported as error:
             outcome = f"left out, since it needs {error.need}"
         except ValueError as error:
@@ -46,3 +52,65 @@ def build(
         print(one_line(f"[{number}/{len(paths)}] {path.name}: {outcome}"), flush=True)
     if failures:
         sys.exit(f"envshard: {failures} of {len(paths)} tasks failed")
+
+
+@app.command()
+def check(
+    folder: Annotated[Path, typer.Argument(help="A task, or a folder of them.")],
+    registry: Annotated[
+        str | None, typer.Option(envvar="ENVSHARD_REGISTRY", help="The one that `build` got.")
+    ] = None,
+    target: Annotated[
+        str | None,
+        typer.Option(envvar="ENVSHARD_TARGET", help="Shards of Terminal. Default: a local one."),
+    ] = None,
+    parallel: Annotated[
+        int | None, typer.Option(min=1, help="Tasks at once. Default: 2 for each CPU or shard.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print every result as JSON.")] = False,
+) -> None:
+    """List the tasks whose solution does not score 1, or where doing nothing does not score 0."""
+    verdicts = asyncio.run(_check_all(folder, registry, target, parallel))
+    failed = [each for each in verdicts if not each.is_sound]
+    if as_json:
+        print(msgspec.json.encode(verdicts).decode())
+    for each in [] if as_json else failed:
+        print(one_line(f"{each.name}: {_summary(each)}"))
+        for play, wanted in ((each.solution, 1), (each.nothing, 0)):
+            lines = play.output.splitlines()[-15:] if play.reward != wanted else []
+            print(textwrap.indent("".join(f"{one_line(line)}\n" for line in lines), "  "), end="")
+    if failed:
+        sys.exit(f"envshard: {len(failed)} of {len(verdicts)} tasks do not score 1 and 0")
+
+
+async def _check_all(
+    folder: Path, registry: str | None, target: str | None, parallel: int | None
+) -> list[Any]:
+    from envshard.adapters.harbor import checking, tasks
+
+    paths, verdicts = tasks.find(folder), []
+    async with envshard.aio.connect(target) if target else _own_shard() as pool:
+        room = asyncio.Semaphore(
+            parallel or 2 * (len(pool.shards) if target else os.cpu_count() or 1)
+        )
+        started = [
+            asyncio.create_task(checking.check(pool, each, registry, room)) for each in paths
+        ]
+        for number, finished in enumerate(asyncio.as_completed(started), 1):
+            verdicts.append(verdict := await finished)
+            said = f"[{number}/{len(paths)}] {verdict.name}: {_summary(verdict)}"
+            print(one_line(said), file=sys.stderr, flush=True)
+    return sorted(verdicts, key=lambda each: each.name)
+
+
+def _own_shard() -> Any:
+    """It grants a task the sizes that it asks for."""
+    sizes: dict[str, Any] = dict.fromkeys(["sandbox_memory", "sandbox_disk"], "1024Gi")
+    usual = {"memory": "2Gi", "disk": "1Gi"}
+    return envshard.aio.local(_TERMINAL, shards=1, snapshots="never", kwargs=usual, **sizes)
+
+
+def _summary(verdict: Any) -> str:
+    scores = (each.reward for each in (verdict.solution, verdict.nothing))
+    solved, idle = ("no reward" if each is None else f"{each:g}" for each in scores)
+    return str(verdict.problem or f"its solution gets {solved}, and doing nothing {idle}")

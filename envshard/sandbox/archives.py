@@ -1,16 +1,25 @@
-"""Packs files for a sandbox. Its own `tar` unpacks them, so no path can lead outside it."""
+"""Turns the files that users give into a stream for a sandbox, and a stream into a tar file."""
 
 import base64
 import codecs
 import io
 import os
 import posixpath
+import stat
 import tarfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from envshard.sandbox.writing import FIXED_TIME
+from envshard.sandbox.inside.messages import Contents, Item, Stream
+
+MAX_TRANSFER_BYTES = 128 * 2**20
+TAR_KINDS = {
+    stat.S_IFREG: tarfile.REGTYPE,
+    stat.S_IFDIR: tarfile.DIRTYPE,
+    stat.S_IFLNK: tarfile.SYMTYPE,
+    stat.S_IFIFO: tarfile.FIFOTYPE,
+}
 
 Files = Mapping[str, Any]
 """By name: text, bytes, or a dict with a `mode` and `text`, `base64`, `link` or `folder`."""
@@ -41,32 +50,53 @@ def describe(contents: bytes, mode: int) -> dict[str, Any]:
 
 def runnable(name: str, given: Any) -> Any:
     """A script loses its byte-order mark and Windows' line endings, with which it cannot run."""
-    member, contents = _member(name, given, "/")
+    item, contents = _item(name, given, "/")
     contents = contents.removeprefix(codecs.BOM_UTF8)
     is_script = name.endswith((".sh", ".bash")) or contents.startswith(b"#!")
-    if not (member.isfile() and is_script) or b"\0" in contents:  # It may end in an archive.
+    if (
+        not (stat.S_ISREG(item.mode) and is_script) or b"\0" in contents
+    ):  # It may end in an archive.
         return given
-    return describe(contents.replace(b"\r\n", b"\n"), member.mode)
+    return describe(contents.replace(b"\r\n", b"\n"), stat.S_IMODE(item.mode))
 
 
-def pack(files: Files, folder: str) -> bytes:
-    """To be unpacked at /. Names that are not absolute start from `folder`."""
+def stream(files: Files, folder: str) -> list[tuple[Item, Contents]]:
+    """Names that are not absolute start from `folder`."""
     if not isinstance(files, Mapping):
         raise TypeError(f"files must map names to contents, and cannot be {files!r:.80}")
+    # Arrow gives every row the names that any row has.
+    items = (_item(name, given, folder) for name, given in files.items() if given is not None)
+    return [(item, [contents]) for item, contents in items]
+
+
+def as_tar(found: Stream) -> bytes:
     packed = io.BytesIO()
     with tarfile.open(fileobj=packed, mode="w", format=tarfile.GNU_FORMAT) as archive:
-        for name, given in files.items():
-            if given is not None:  # Arrow gives every row the names that any row has.
-                member, contents = _member(name, given, folder)
-                archive.addfile(member, io.BytesIO(contents))
+        for item, contents in found:
+            if kind := TAR_KINDS.get(stat.S_IFMT(item.mode)):
+                member = tarfile.TarInfo(os.fsdecode(b"." + item.path))
+                member.type, member.mode = kind, stat.S_IMODE(item.mode)
+                member.mtime, member.linkname = item.mtime_ns // 10**9, os.fsdecode(item.target)
+                member.uid, member.gid = item.owner or (0, 0)
+                data = bytearray()
+                for piece in contents:
+                    data += bytes(piece)
+                    check_size(packed.tell() + len(data))
+                member.size = len(data)
+                archive.addfile(member, io.BytesIO(data))
     return packed.getvalue()
 
 
-def _member(name: Any, given: Any, folder: str) -> tuple[tarfile.TarInfo, bytes]:
+def check_size(size: int) -> None:
+    if size > MAX_TRANSFER_BYTES:
+        raise OSError(f"it is over {MAX_TRANSFER_BYTES >> 20} MiB")
+
+
+def _item(name: Any, given: Any, folder: str) -> tuple[Item, bytes]:
     is_name = isinstance(name, str) and name and "\0" not in name
     if not (path := is_name and posixpath.normpath(posixpath.join(folder, name)).lstrip("/")):
         raise ValueError(f"{name!r} is no name of a file")
-    member, contents = tarfile.TarInfo(f"./{path}"), b""
+    kind, mode, contents, target = stat.S_IFREG, 0o644, b"", ""
     match given:
         case bytes():
             contents = given
@@ -75,14 +105,13 @@ def _member(name: Any, given: Any, folder: str) -> tuple[tarfile.TarInfo, bytes]
         case {"base64": str(text)}:
             contents = base64.b64decode(text, validate=True)
         case {"link": str(target)}:
-            member.type, member.linkname = tarfile.SYMTYPE, target
+            kind = stat.S_IFLNK
         case {"folder": True}:
-            member.type, member.mode = tarfile.DIRTYPE, 0o755
+            kind, mode = stat.S_IFDIR, 0o755
         case _:
             raise TypeError(f"the file {name!r} must be text or bytes, not {given!r:.80}")
     if isinstance(given, Mapping) and given.get("mode") is not None:
         if type(given["mode"]) is not int:
             raise TypeError(f"the mode of {name!r} must be a number, such as 0o755")
-        member.mode = given["mode"] & 0o777
-    member.size, member.mtime = len(contents), FIXED_TIME // 10**9
-    return member, contents
+        mode = given["mode"] & 0o777
+    return Item(os.fsencode(f"/{path}"), kind | mode, target=os.fsencode(target)), contents

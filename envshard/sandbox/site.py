@@ -1,7 +1,6 @@
 """What the process that holds sandboxes allows them. A shard's worker installs its own."""
 
 import os
-import tempfile
 import weakref
 from collections.abc import Sequence
 from functools import cached_property
@@ -9,8 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from envshard import processes
-
-_NOBODY = 65534
 
 
 class Site:
@@ -21,13 +18,14 @@ class Site:
     memory, disk = "2Gi", "1Gi"
     limits_are_ceilings = False
     has_image_folders = True
+    replays = False  # Whether commands may be run again, to start a copy's background processes.
 
     @cached_property
     def folder(self) -> Path:
         """Holds the sandboxes' files."""
-        made = Path(tempfile.mkdtemp(prefix="envshard-sandboxes-")).resolve()
-        weakref.finalize(self, _remove_if_ours, made, os.getpid())
-        return made
+        made = processes.Folder()
+        weakref.finalize(self, _remove_if_ours, made.path, os.getpid())
+        return Path(made.path).resolve()
 
     def hidden(self) -> list[Path]:
         """What commands must not see of the system's and Python's folders."""
@@ -50,17 +48,6 @@ class Site:
 current = Site()
 
 
-def stand_in() -> int | None:
-    """The user that commands run as, if this process is root."""
-    return _NOBODY if os.geteuid() == 0 else None
-
-
-def hand_over(path: str | bytes | Path) -> None:
-    """Makes it the commands' own."""
-    if user := stand_in():
-        os.chown(path, user, user, follow_symlinks=False)
-
-
-def _remove_if_ours(folder: Path, pid: int) -> None:
+def _remove_if_ours(folder: str, pid: int) -> None:
     if os.getpid() == pid:
         processes.remove(folder)

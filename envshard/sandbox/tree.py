@@ -6,38 +6,42 @@ root names the lists. So a change to one file adds only its changed chunks, a li
 
 import os
 import stat
-import time
 import zlib
 from collections import defaultdict
 from collections.abc import Container, Iterator, Mapping
-from contextlib import ExitStack, suppress
-from pathlib import Path
-from typing import NamedTuple
+from contextlib import suppress
+from typing import IO, NamedTuple
 
 import msgspec
+from msgspec.structs import replace
 
 from envshard.errors import SandboxError
 from envshard.formats import blobs
-from envshard.sandbox.writing import OPAQUE, Writer
+from envshard.sandbox.inside.messages import OPAQUE, Contents, Item, is_kept
+from envshard.sandbox.runtime import Runtime
+
+KEPT = b"kept/start"  # A file that is saved with the others, and that no command can see.
 
 _LISTS = 64
-_TICK_NS = 20 * 10**6  # A file that changes twice within a tick of the clock may keep its times.
-
-_Stamp = tuple[int, int, int, int]  # While a file keeps it, it need not be read again.
-Listing = list[tuple[bytes, os.stat_result]]
-"""Paths from the tree's top, each with what `lstat` gives."""
+_PLACES = {b"root": b"", b"shm": b"/dev/shm"}
+_HOLE, _HOLE_BLOB = blobs.encode([], bytes(blobs.CHUNK_BYTES))
+_LARGEST_FILE = 2**38  # Even if it is all holes, each of its chunks is listed.
 
 
 class Entry(msgspec.Struct, array_like=True, gc=False):
     """Snapshots store it, so it only gains fields."""
 
     path: bytes
-    mode: int  # With its kind.
+    mode: int  # With its kind. A character device is a deletion.
     mtime_ns: int
     chunks: list[bytes] = []
     target: bytes = b""  # Of a symbolic link.
     first: bytes = b""  # If it is a hard link: the first path to the same file.
     attributes: dict[str, bytes] = {}
+    owner: tuple[int, int] = 0, 0
+
+
+Entries = dict[bytes, Entry]
 
 
 class Saved(NamedTuple):
@@ -46,155 +50,197 @@ class Saved(NamedTuple):
     fresh: dict[bytes, bytes]  # Those that were not known. Each comes after its children.
 
 
-def disk_bytes(listing: Listing) -> int:
-    """A file with holes counts in full, since a snapshot would read it all."""
-    return sum({s.st_ino: max(s.st_size, 512 * s.st_blocks, 512) for _, s in listing}.values())
-
-
 class Tree:
-    def __init__(self, folder: Path) -> None:
-        self._top = os.fsencode(folder) + b"/"
-        self._entries: dict[bytes, tuple[_Stamp, Entry]] = {}
-        self._listing: Listing | None = None  # Only while it is whole, and nothing runs.
-        self._listed_at = 0
-
-    def will_change(self) -> None:
-        self._listing = None
-
-    def measure(self, is_still: bool) -> int:
-        """The tree `is_still` if no process runs in it."""
-        with ExitStack() as undo:
-            listing, is_whole = self._list(undo if is_still else None)
-        self._listing = listing if is_still and is_whole else None
-        return disk_bytes(listing)
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._lists: dict[int, Entries] = defaultdict(dict)
+        self._heads: dict[int, tuple[bytes, set[bytes]]] = {}  # Of a list, and of its chunks.
+        self._items: dict[bytes, Item] = {}
+        self._inodes: dict[bytes, int] = {}  # Of the files that have several names.
 
     def save(self, known: Container[bytes], most_bytes: int) -> Saved:
-        """No process may run in it. `most_bytes` bounds the blobs that are not `known`."""
+        """`most_bytes` bounds the blobs that are not `known`."""
         saving = _Saving(known, most_bytes)
-        with ExitStack() as undo:
-            listing = self._listing or self._list(undo, is_strict=True)[0]
-            lists: dict[int, list[Entry]] = defaultdict(list)
-            for entry in self._read_entries(listing, saving, undo):
-                lists[zlib.crc32(entry.path) % _LISTS].append(entry)
-        heads = []
-        for _, entries in sorted(lists.items()):
+        self._update(saving)
+        unsent = [n for n in self._lists if n not in self._heads or self._heads[n][0] not in known]
+        lacking = [e for n in unsent for e in self._lists[n].values() if not saving.has(e.chunks)]
+        sizes = {tuple(each.chunks): self._weight(each) for each in lacking}
+        saving.check(sum(sizes.values()))
+        for entry in lacking:
+            self._read(entry.path, saving)
+        for number in unsent:
+            entries = [entry for _, entry in sorted(self._lists[number].items())]
             chunks = [chunk for entry in entries for chunk in entry.chunks]
-            saving.digests.update(chunks)
-            heads.append(saving.add(chunks, msgspec.msgpack.encode(entries)))
-        return Saved(saving.add(heads, b""), saving.digests, saving.fresh)
+            head = saving.add([*dict.fromkeys(chunks)], msgspec.msgpack.encode(entries))
+            self._heads[number] = head, {head, *chunks}
+        heads = [self._heads[number] for number in sorted(self._lists)]
+        root = saving.add([head for head, _ in heads], b"")
+        saving.check(0)
+        return Saved(root, {root}.union(*(digests for _, digests in heads)), saving.fresh)
 
-    def _list(self, undo: ExitStack | None, is_strict: bool = False) -> tuple[Listing, bool]:
-        """With `undo`, a folder that is closed to its owner is opened until that ends."""
-        self._listed_at, top = time.time_ns(), len(self._top)
-        found: Listing = []
-        unread, is_whole = [self._top], True
-        while unread:
-            try:
-                for each in list(os.scandir(unread.pop())):
-                    found.append((each.path[top:], status := each.stat(follow_symlinks=False)))
-                    if stat.S_ISDIR(status.st_mode):
-                        unread.append(each.path)
-                        is_whole &= not (undo and _open_up(each.path, status, 0o500, undo))
-            except OSError:  # It has just gone, or it is closed.
-                if is_strict:
-                    raise
-                is_whole = False
-        return found, is_whole
+    def entries(self) -> Entries:
+        self._update(_Saving((), 0))
+        return {path: entry for each in self._lists.values() for path, entry in each.items()}
 
-    def _read_entries(self, listing: Listing, saving: "_Saving", undo: ExitStack) -> list[Entry]:
-        entries, remembered = [], {}
+    def make_equal(self, wanted: Entries, stored: Mapping[bytes, bytes]) -> None:
+        """It writes as a command would, so processes may be running."""
+        now = self.entries()
+        self._runtime.before_writing()
+        self._runtime.files.put(_steps(now, wanted, stored), is_exact=True)
+        self._runtime.after_writing(is_own=True)
+        if extra := now.keys() - wanted.keys() - {b"root", b"shm", b"kept", KEPT}:
+            for path in sorted(extra & self.entries().keys()):
+                if not _is_covered(path, wanted):
+                    name = os.fsdecode(place_of(path))
+                    raise SandboxError(f"a command that was run again has changed {name}")
+
+    def _update(self, saving: "_Saving") -> None:
+        changes, inodes = self._runtime.changes(), self._inodes
+        if not changes:
+            return
+        paths = {change.path for change in changes}
+        touched = {inodes.pop(path, 0) for path in paths} | {change.inode for change in changes}
+        for path, item, inode in changes:
+            self._items.pop(path, None)
+            if item:
+                self._items[path] = item
+            if inode:
+                inodes[path] = inode
+        paths |= {path for path, inode in inodes.items() if inode in touched}
         firsts: dict[int, bytes] = {}
-        for path, status in sorted(listing):
-            mode, changed = status.st_mode, status.st_ctime_ns
-            is_shared = status.st_nlink > 1 and not (stat.S_ISDIR(mode) or stat.S_ISCHR(mode))
-            if is_shared and (first := firsts.setdefault(status.st_ino, path)) != path:
-                entries.append(Entry(path, mode, 0, first=first))
-                continue
-            state = status.st_ino, status.st_size, status.st_mtime_ns, changed
-            before, entry = self._entries.get(path, (None, None))
-            if entry is None or before != state or not saving.knows(entry.chunks):
-                entry = _read(self._top + path, path, status, saving, undo)
-            if changed < self._listed_at - _TICK_NS:
-                remembered[path] = state, entry
-            entries.append(entry)
-        self._entries = remembered
-        return entries
+        for path in sorted(paths):
+            if path in inodes and (first := firsts.setdefault(inodes[path], path)) != path:
+                self._set(path, Entry(path, self._items[path].mode, 0, first=first))
+            else:
+                self._read(path, saving)
+
+    def _read(self, path: bytes, saving: "_Saving") -> None:
+        entry = None
+        if item := self._items.get(path):
+            entry = Entry(path, stat.S_IFCHR, 0)
+        if item and not stat.S_ISCHR(item.mode):
+            kept = {k: v for k, v in (item.attributes or {}).items() if is_kept(k) or k == OPAQUE}
+            owner = item.owner if item.owner and not path.startswith(b"kept") else (0, 0)
+            entry = Entry(path, item.mode, item.mtime_ns, [], item.target, b"", kept, owner)
+            if item.size > _LARGEST_FILE:
+                entry.chunks = [b""]  # No save can send that.
+            elif item.size:
+                with suppress(FileNotFoundError), self._runtime.open_changed(path) as file:
+                    entry.chunks = [*map(saving.add_chunk, _chunks(file, item.size))]
+        self._set(path, entry)
+
+    def _set(self, path: bytes, entry: Entry | None) -> None:
+        self._heads.pop(number := zlib.crc32(path) % _LISTS, None)
+        if entry:
+            self._lists[number][path] = entry
+        else:
+            self._lists[number].pop(path, None)
+
+    def _weight(self, entry: Entry) -> int:
+        return self._items[entry.path].size - entry.chunks.count(_HOLE) * blobs.CHUNK_BYTES
 
 
 class _Saving:
     def __init__(self, known: Container[bytes], most_bytes: int) -> None:
-        self.digests: set[bytes] = set()
         self.fresh: dict[bytes, bytes] = {}
         self._known, self._most_bytes, self._size = known, most_bytes, 0
 
-    def knows(self, digests: list[bytes]) -> bool:
-        return all(map(self._known.__contains__, digests))
+    def has(self, digests: list[bytes]) -> bool:
+        return all(each in self._known or each in self.fresh for each in digests)
+
+    def add_chunk(self, chunk: bytes | None) -> bytes:
+        return self._keep(_HOLE, _HOLE_BLOB) if chunk is None else self.add([], chunk)
 
     def add(self, children: list[bytes], payload: bytes) -> bytes:
-        digest, blob = blobs.encode(children, payload)
-        self.digests.add(digest)
-        if digest not in self._known and digest not in self.fresh:
-            self.fresh[digest] = blob
+        return self._keep(*blobs.encode(children, payload))
+
+    def check(self, more: int) -> None:
+        if self._size + more > self._most_bytes:
+            raise SandboxError(
+                f"over {self._most_bytes >> 20} MiB of its sandbox's files are new since its "
+                "last snapshot; put large files in the image"
+            )
+
+    def _keep(self, digest: bytes, blob: bytes) -> bytes:
+        """Past the limit it still gives digests, so that the next save need not read all again."""
+        if not self.has([digest]):
             self._size += len(blob)
-            if self._size > self._most_bytes:
-                raise SandboxError(
-                    f"over {self._most_bytes >> 20} MiB of its sandbox's files are new since its "
-                    "last snapshot; put large files in the image"
-                )
+            if self._size <= self._most_bytes:
+                self.fresh[digest] = blob
         return digest
 
 
-def restore(folder: Path, root: bytes, stored: Mapping[bytes, bytes]) -> None:
-    def payload(digest: bytes) -> bytes:
-        return blobs.decode(stored[digest]).payload
+def read_entries(root: bytes, stored: Mapping[bytes, bytes]) -> Entries:
+    lists = (blobs.decode(stored[each]).payload for each in blobs.decode(stored[root]).children)
+    return {e.path: e for each in lists for e in msgspec.msgpack.decode(each, type=list[Entry])}
 
-    lists = (payload(each) for each in blobs.decode(stored[root]).children)
-    entries = [e for each in lists for e in msgspec.msgpack.decode(each, type=list[Entry])]
-    writer = Writer(folder)
-    for entry in sorted(entries, key=lambda each: each.path):
-        path, mode, mtime = entry.path, entry.mode, entry.mtime_ns
-        if entry.first:
-            writer.hard_link(path, entry.first)
-        elif stat.S_ISDIR(mode):
-            made = writer.folder(path, mode, mtime)
-            for key, value in entry.attributes.items():
-                os.setxattr(made, key, value)
-        elif stat.S_ISREG(mode):
-            writer.file(path, map(payload, entry.chunks), mode, mtime, entry.attributes)
-        elif stat.S_ISLNK(mode):
-            writer.symlink(path, entry.target, mtime)
+
+def contents_of(entry: Entry, stored: Mapping[bytes, bytes]) -> bytes:
+    return b"".join(blobs.decode(stored[each]).payload for each in entry.chunks)
+
+
+def place_of(path: bytes) -> bytes:
+    """Where commands find it."""
+    top, slash, rest = path.partition(b"/")
+    return _PLACES[top] + slash + rest
+
+
+def item_of(entry: Entry) -> Item:
+    mode = 0 if stat.S_ISCHR(entry.mode) else entry.mode
+    first = entry.first and place_of(entry.first)
+    rest = entry.mtime_ns, entry.owner, entry.target, first, entry.attributes
+    return Item(place_of(entry.path), mode, *rest)
+
+
+def _chunks(file: IO[bytes], size: int) -> Iterator[bytes | None]:
+    """None stands for a whole chunk of a hole."""
+    fd, whole = file.fileno(), blobs.CHUNK_BYTES
+    for at in range(0, size, whole):
+        try:
+            is_hole = size - at >= whole and os.lseek(fd, at, os.SEEK_DATA) >= at + whole
+        except OSError:  # No data follows.
+            is_hole = True
+        yield None if is_hole else os.pread(fd, min(whole, size - at), at)
+
+
+def _steps(
+    now: Entries, wanted: Entries, stored: Mapping[bytes, bytes]
+) -> Iterator[tuple[Item, Contents]]:
+    extra = [path for path in now.keys() - wanted.keys() if _is_seen(path) and b"/" in path]
+    due = {path for path, entry in wanted.items() if entry.first or entry != now.get(path)}
+    due |= {above for path in (*due, *extra) for above in _folders_of(path) if above in wanted}
+    names = defaultdict(list)
+    for path in wanted:
+        names[path.rpartition(b"/")[0]].append(path.rpartition(b"/")[2])
+    for path in sorted(extra, reverse=True):
+        if not stat.S_ISCHR(now[path].mode):
+            yield Item(place_of(path), 0), ()
+    for path in sorted(filter(_is_seen, due)):
+        item, entry, old = item_of(wanted[path]), wanted[path], now.get(path)
+        if stat.S_ISDIR(entry.mode):
+            is_whole = OPAQUE in entry.attributes or _is_covered(path, wanted)
+            yield item._replace(only=names[path] if is_whole else None), ()
+        elif old and _without_status(old) == _without_status(entry):
+            yield item._replace(keeps_contents=True), ()
         else:
-            writer.node(path, mode, mtime)
-    writer.finish()
+            pieces = (blobs.decode(stored[each]).payload for each in entry.chunks)
+            yield item, (piece if piece.strip(b"\0") else len(piece) for piece in pieces)
 
 
-def _read(
-    whole: bytes, path: bytes, status: os.stat_result, saving: _Saving, undo: ExitStack
-) -> Entry:
-    entry = Entry(path, mode := status.st_mode, status.st_mtime_ns)
-    if stat.S_ISLNK(mode):
-        entry.target = os.readlink(whole)
-    elif stat.S_ISREG(mode) or stat.S_ISDIR(mode):
-        _open_up(whole, status, 0o500 if stat.S_ISDIR(mode) else 0o400, undo)
-        entry.attributes = dict(_attributes(whole))
-    if stat.S_ISREG(mode):
-        with open(whole, "rb", buffering=0) as file:
-            chunks = iter(lambda: file.read(blobs.CHUNK_BYTES), b"")
-            entry.chunks = [saving.add([], chunk) for chunk in chunks]
-    return entry
+def _without_status(entry: Entry) -> Entry:
+    return replace(entry, mode=stat.S_IFMT(entry.mode), mtime_ns=0, attributes={}, owner=(0, 0))
 
 
-def _attributes(path: bytes) -> Iterator[tuple[str, bytes]]:
-    """The overlay's other notes are about this one mount."""
-    with suppress(OSError):
-        for key in sorted(os.listxattr(path)):
-            if key == OPAQUE or (key.startswith("user.") and not key.startswith("user.overlay.")):
-                yield key, os.getxattr(path, key)
+def _is_seen(path: bytes) -> bool:
+    return path.partition(b"/")[0] in _PLACES
 
 
-def _open_up(path: bytes, status: os.stat_result, needed: int, undo: ExitStack) -> bool:
-    """Returns whether it had to."""
-    if is_closed := status.st_mode & needed != needed and os.geteuid() != 0:
-        os.chmod(path, stat.S_IMODE(status.st_mode) | needed)
-        undo.callback(os.chmod, path, stat.S_IMODE(status.st_mode))
-    return is_closed
+def _folders_of(path: bytes) -> Iterator[bytes]:
+    while path := path.rpartition(b"/")[0]:
+        yield path
+
+
+def _is_covered(path: bytes, entries: Entries) -> bool:
+    """Whether something above it hides what the image has there."""
+    above = (entries[each] for each in _folders_of(path) if each in entries)
+    return any(OPAQUE in each.attributes or not stat.S_ISDIR(each.mode) for each in above)

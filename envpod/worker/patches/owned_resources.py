@@ -16,7 +16,7 @@ import psutil
 
 from envpod.worker.patches import global_random, rebinding
 from envshard.sandbox import Sandbox
-from envshard.sandbox.jail import JailProcess
+from envshard.sandbox.native.warden import WardenProcess
 
 _PRUNED_EVERY, _MAX_NAMED = 256, 16
 
@@ -127,7 +127,7 @@ def _is_ours() -> bool:
 
 
 def _note_child(_: None, child: "subprocess.Popen[Any]", *__: Any) -> None:
-    if not isinstance(child, JailProcess):
+    if not isinstance(child, WardenProcess):
         of_running_instance().add_child(child.pid)
 
 

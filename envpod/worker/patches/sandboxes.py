@@ -9,6 +9,7 @@ from envpod.settings import Settings
 from envpod.worker.patches import global_random, owned_resources
 from envshard.fingerprint.own_code import OwnCode
 from envshard.sandbox import Sandbox, site
+from envshard.sandbox.native import warden
 
 log = logging.getLogger("envpod")
 
@@ -20,6 +21,7 @@ class ShardSite(site.Site):
         self.images, self.hosts = settings.sandbox_images, settings.sandbox_hosts
         self.memory, self.disk = settings.sandbox_memory, settings.sandbox_disk
         self.has_image_folders, self._own_code = settings.is_from_a_script, own_code
+        self.replays = settings.snapshot_mode == "auto"
         self._warning: str | None = None
         if settings.folder:
             self.folder = Path(settings.folder).resolve()
@@ -27,6 +29,8 @@ class ShardSite(site.Site):
     def prove(self) -> None:
         """Raises if this machine cannot make a sandbox."""
         Sandbox().close()
+        if self.images:
+            warden.require_range("an image")
 
     def hidden(self) -> list[Path]:
         return self._own_code.paths()
@@ -40,8 +44,8 @@ class ShardSite(site.Site):
 
     def note_refusal(self, address: str) -> None:
         self._warning = warning = (
-            f"a sandbox was refused the host {address[:300]!r}; if a task's tests need it, they "
-            "fail until it is in sandbox_hosts (--sandbox-hosts, spec.sandbox.hosts)"
+            f"a sandbox was refused the host {address[:300]!r}; if a task needs it, add "
+            "it to sandbox_hosts (--sandbox-hosts, spec.sandbox.hosts)"
         )
         log.warning("%s", warning)
 

@@ -253,3 +253,5 @@ def _restore_sandboxes(snapshot: _Snapshot, held: Blobs) -> list[Sandbox]:
         return [box.restore(spec, root, stored) for spec, root in snapshot.sandboxes]
     except KeyError:
         raise SnapshotError("the snapshot lacks some of its sandbox's files") from None
+    except SandboxError as error:
+        raise SnapshotError(str(error)) from None

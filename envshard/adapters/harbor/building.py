@@ -43,7 +43,8 @@ class Builder:
             self._run("push", image)
         else:
             own = f"localhost/envshard-task:{image.rpartition(':')[2]}"
-            self._run("build", "--layers", "--tag", own, str(context))
+            # In its own format, buildah drops SHELL and HEALTHCHECK.
+            self._run("build", "--layers", "--format=docker", "--tag", own, str(context))
             self._run("push", *self._plain, own, self._address(image))
 
     def _address(self, image: str) -> str:

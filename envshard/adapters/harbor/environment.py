@@ -12,6 +12,7 @@ from contextlib import AsyncExitStack, suppress
 from pathlib import Path
 from typing import Any
 
+import msgspec
 from harbor.environments.base import BaseEnvironment, ExecResult
 from harbor.environments.capabilities import EnvironmentCapabilities
 
@@ -21,7 +22,11 @@ from envshard.adapters.rules import target_or_default
 from envshard.errors import UsageError
 from envshard.sandbox import archives
 
-_LOGS = "/logs/agent", "/logs/verifier", "/logs/artifacts"
+# Harbor scores with commands, which the agent could reach. `Terminal` does that in their place.
+_TESTS, _REWARDS = "/tests", "/logs/verifier"
+_PREPARING = f"rm -f -- {_REWARDS}/reward.txt {_REWARDS}/reward.json", f"chmod +x {_TESTS}/test.sh"
+_TESTING = f"({_TESTS}/test.sh) > {_REWARDS}/test-stdout.txt 2>&1"
+_UNTIMED = 10**6  # Harbor times the tests itself.
 _TURN_SECONDS, _LONGEST_TURN_SECONDS = 20, 600
 # An episode makes one call at a time, and Harbor runs the tests while a command that it has given
 # up on still runs. So a command runs in the background, and is waited for in turns.
@@ -47,6 +52,8 @@ class ShardEnvironment(BaseEnvironment):  # type: ignore[misc]
         self._registry = registry or os.environ.get("ENVSHARD_REGISTRY")
         self._opened, self._turn = AsyncExitStack(), asyncio.Lock()
         self._episode: envshard.aio.Episode | None = None
+        self._tests: dict[str, Any] = {}
+        self._verdict: dict[str, Any] | None = None
         super().__init__(*args, **kwargs)
 
     @staticmethod
@@ -55,26 +62,32 @@ class ShardEnvironment(BaseEnvironment):  # type: ignore[misc]
 
     @property
     def capabilities(self) -> EnvironmentCapabilities:
-        return EnvironmentCapabilities(disable_internet=True)
+        kinds = "hostnames wildcard_hostnames ipv4_addresses ipv6_addresses ipv4_cidrs ipv6_cidrs"
+        lists = {f"network_allowlist_{kind}": True for kind in kinds.split()}
+        return EnvironmentCapabilities(
+            disable_internet=True, network_allowlist=True, dynamic_network_policy=True, **lists
+        )
 
     def _validate_definition(self) -> None:
-        if tasks.has_compose(self.environment_dir):
-            raise tasks.Unsupported(self.environment_name, "Docker Compose")
+        tasks.check(self.environment_name, self._as_ours({}), self.environment_dir)
+
+    def _as_ours(self, changes: dict[str, Any]) -> tasks.Environment:
+        return msgspec.convert(
+            self.task_env_config.model_dump(mode="json") | changes, tasks.Environment
+        )
 
     async def start(self, force_build: bool) -> None:
-        config = self.task_env_config
-        options = {
-            "image": config.docker_image or tasks.built_image(self.environment_dir, self._registry),
-            "workdir": config.workdir,
-            "env": self._startup_env(),
-            "network": not self._network_disabled,
-            "memory": tasks.size(self._effective_memory_mb),
-            "disk": tasks.size(self._effective_storage_mb),
-        }
+        limits = {"memory_mb": self._effective_memory_mb, "storage_mb": self._effective_storage_mb}
+        policy = self._network_policy.model_dump(mode="json")
+        given = self._as_ours({"env": self._startup_env(), **limits, **policy})
+        has_files = self._enable_environment_dir_upload
+        options = tasks.place(given, self.environment_dir, self._registry, has_files)
         pool = await self._opened.enter_async_context(envshard.aio.connect(self._target))
         self._episode = await self._opened.enter_async_context(pool.episode(options=options))
-        await self.ensure_dirs(_LOGS)
-        await self._upload_environment_dir_after_start()
+
+    async def _apply_network_policy(self, network_policy: Any) -> None:
+        policy = msgspec.convert(network_policy.model_dump(mode="json"), tasks.Policy)
+        await self._call("set_network", policy.network())
 
     async def stop(self, delete: bool) -> None:
         self._episode = None
@@ -88,21 +101,26 @@ class ShardEnvironment(BaseEnvironment):  # type: ignore[misc]
         timeout_sec: float | None = None,
         user: str | int | None = None,
     ) -> ExecResult:
-        if not tasks.is_root(self._resolve_user(user)):
-            raise tasks.Unsupported(self.environment_name, "another user than root")
-        variables = (self._merge_env(env) or {}).items()
-        lines = [f"export {shlex.quote(f'{name}={value}')}" for name, value in variables]
+        user, given = self._resolve_user(user), self._merge_env(env) or {}
+        if command in _PREPARING:
+            return ExecResult(return_code=0)
+        if command == _TESTING:
+            options = {"tests": self._tests, "test_env": given, "test_user": user}
+            options |= {"test_timeout": _UNTIMED, "keep_processes": True}
+            self._verdict, self._tests = await self._call("verify", options), {}
+            return ExecResult(return_code=0)
+        lines = [f"export {shlex.quote(f'{name}={value}')}" for name, value in given.items()]
         lines += [f"cd -- {shlex.quote(cwd)} || exit"] if cwd else []
         job = f"/dev/shm/.harbor-{secrets.token_hex(8)}"
         script = _START.format(job=job, command=shlex.quote("\n".join([*lines, command])))
         deadline = time.monotonic() + (timeout_sec or math.inf)
         while (left := deadline - time.monotonic()) > 0:
             script += _AWAIT.format(job=job, looks=math.ceil(20 * min(left, _TURN_SECONDS)))
-            done, script = await self._call("execute", script, _LONGEST_TURN_SECONDS), ""
+            done, script = await self._call("execute", script, _LONGEST_TURN_SECONDS, user), ""
             if done["stdout"] != job:
                 outputs = {name: done[name] for name in ("stdout", "stderr")}
                 return ExecResult(return_code=done["exit_code"], **outputs)
-        await self._call("execute", f"kill -9 -$(cat {job}.pid); rm {job}.*", _TURN_SECONDS)
+        await self._call("execute", f"kill -9 -$(cat {job}.pid); rm {job}.*", _TURN_SECONDS, user)
         raise RuntimeError(f"the command timed out after {timeout_sec} seconds")
 
     async def upload_file(self, source_path: Path | str, target_path: str) -> None:
@@ -111,7 +129,11 @@ class ShardEnvironment(BaseEnvironment):  # type: ignore[misc]
         await self._call("upload", {str(target_path): described})
 
     async def upload_dir(self, source_dir: Path | str, target_dir: str) -> None:
-        await self._call("upload", archives.read_folder(Path(source_dir)), str(target_dir))
+        files = archives.read_folder(Path(source_dir))
+        if str(target_dir) == _TESTS:
+            self._tests |= files
+        else:
+            await self._call("upload", files, str(target_dir))
 
     async def download_file(self, source_path: str, target_path: Path | str) -> None:
         contents = await self._call("download", str(source_path))
@@ -119,15 +141,29 @@ class ShardEnvironment(BaseEnvironment):  # type: ignore[misc]
         Path(target_path).write_bytes(contents)
 
     async def download_dir(self, source_dir: str, target_dir: Path | str) -> None:
-        packed = await self._call("download", str(source_dir), True)
-        Path(target_dir).mkdir(parents=True, exist_ok=True)
-        with tarfile.open(fileobj=io.BytesIO(packed)) as archive:
-            for member in archive:
-                with suppress(tarfile.FilterError):  # A device, or a link that leads outside.
-                    archive.extract(member, target_dir, filter="data")
+        (target := Path(target_dir)).mkdir(parents=True, exist_ok=True)
+        if str(source_dir) != _REWARDS or not (verdict := self._verdict):
+            return _unpack(await self._call("download", str(source_dir), True), target)
+        if verdict["logs"]:
+            _unpack(verdict["logs"], target)
+        else:  # The agent has kept its tests from giving a reward.
+            (target / "reward.txt").write_text(str(verdict["reward"]))
+        (target / "test-stdout.txt").write_text(verdict["output"], "utf-8")
+
+    async def download_dir_filtered(self, *, source_dir: str, target_dir: Any, **rest: Any) -> None:
+        if str(source_dir) == _REWARDS:  # Harbor would filter with the sandbox's own programs.
+            return await self.download_dir(source_dir, target_dir)
+        await super().download_dir_filtered(source_dir=source_dir, target_dir=target_dir, **rest)
 
     async def _call(self, name: str, *arguments: Any) -> Any:
         async with self._turn:
             if self._episode is None:
                 raise UsageError("the environment is not running")
             return await self._episode.call(name, *arguments)
+
+
+def _unpack(packed: bytes, target: Path) -> None:
+    with tarfile.open(fileobj=io.BytesIO(packed)) as archive:
+        for member in archive:
+            with suppress(tarfile.FilterError):  # A device, or a link that leads outside.
+                archive.extract(member, target, filter="data")

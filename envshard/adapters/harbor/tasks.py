@@ -9,16 +9,19 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import msgspec
+from msgspec.structs import asdict, replace
 
 from envshard.sandbox import archives
 from envshard.sandbox.images import names
+from envshard.sandbox.spec import MAX_PROCESSES
 
 Network = Literal["public", "no-network", "allowlist"]
 _Megabytes = Annotated[int, msgspec.Meta(gt=0)]
 
 _CANARIES = re.compile(r"\A(?:[ \t]*(?:<!--.*canary.*-->|#.*canary.*)[ \t]*\n)*(?:\s*\n)?", re.I)
 _FROM_THE_HOST = re.compile(r"\$\{([^}:]+)(?::-(.*))?\}")
-_ROOT = None, 0, "0", "root"
+_UNTIMED_SECONDS = 3600  # For one command of an agent that has no timeout.
+_BUILT_FROM = "Dockerfile", "docker-compose.yaml"
 _UNITS = {"K": 2**-10, "M": 1, "G": 2**10}
 
 
@@ -30,37 +33,72 @@ class Unsupported(ValueError):
         self.need = need
 
 
-class _Environment(msgspec.Struct):
+class _Healthcheck(msgspec.Struct):
+    command: str
+    interval_sec: float = 5
+    timeout_sec: float = 30
+    start_period_sec: float = 0
+    retries: int = 3
+
+
+class Policy(msgspec.Struct):
+    network_mode: Network | None = None
+    allowed_hosts: list[str] | None = None
+
+    def network(self) -> bool | list[str] | None:
+        if self.network_mode == "allowlist":
+            return [each.strip().rstrip(".") for each in self.allowed_hosts or []]
+        if self.allowed_hosts:
+            raise ValueError('allowed_hosts needs network_mode = "allowlist"')
+        return self.network_mode and self.network_mode == "public"
+
+
+class Environment(Policy):
     docker_image: str | None = None
     workdir: str | None = None
     env: dict[str, str] = {}
-    network_mode: Network | None = None
     memory_mb: _Megabytes | None = None
     storage_mb: _Megabytes | None = None
     os: str = "linux"
-    gpus: int = 0
+    gpus: int | None = None
     tpu: Any = None
     mcp_servers: list[Any] = []
-    healthcheck: Any = None
+    skills_dir: str | None = None
+    healthcheck: _Healthcheck | None = None
     # Older tasks have these.
-    allow_internet: bool = True
+    allow_internet: bool | None = None
     memory: str | None = None
     storage: str | None = None
 
 
-class _Phase(msgspec.Struct):
-    timeout_sec: Annotated[float, msgspec.Meta(gt=0)] = 600
+class _Hook(msgspec.Struct):
+    command: str
+    service: str = "main"
+    timeout_sec: float = 60
     user: str | int | None = None
-    network_mode: Network | None = None
+
+
+class _Artifact(msgspec.Struct):
+    source: str
+    exclude: list[str] = []
+    service: str = "main"
+
+
+class _Phase(Policy):
+    timeout_sec: Annotated[float, msgspec.Meta(gt=0)] | None = None
+    user: str | int | None = None
     env: dict[str, str] = {}
-    environment: Any = None
-    environment_mode: str | None = None
+    environment: Environment | None = None
+    environment_mode: Literal["shared", "separate"] | None = None
+    collect: list[_Hook] = []
 
 
 class _Config(msgspec.Struct):
-    environment: _Environment = msgspec.field(default_factory=_Environment)
+    environment: Environment = msgspec.field(default_factory=Environment)
     agent: _Phase = msgspec.field(default_factory=_Phase)
     verifier: _Phase = msgspec.field(default_factory=_Phase)
+    solution: _Phase = msgspec.field(default_factory=_Phase)
+    artifacts: list[str | _Artifact] = []
     steps: list[Any] = []
 
 
@@ -94,15 +132,44 @@ def built_image(context: Path, registry: str | None) -> str:
     return f"{registry}:{tag}" if is_folder else f"{registry.rstrip('/')}/task:{tag}"
 
 
-def has_compose(context: Path) -> bool:
-    return any(context.glob("docker-compose.y*ml"))
+def check(name: str, given: Environment, context: Path) -> None:
+    """Raises if a sandbox cannot be that environment."""
+    for need, is_needed in (
+        ("Docker Compose", any(context.glob("docker-compose.y*ml"))),
+        ("a GPU or a TPU", given.gpus or given.tpu),
+        ("another system than Linux", given.os.lower() != "linux"),
+    ):
+        if is_needed:
+            raise Unsupported(name, need)
+
+
+def place(
+    given: Environment, context: Path, registry: str | None, has_files: bool
+) -> dict[str, Any]:
+    """The options that make a `Terminal`'s sandbox that environment, for rows and `harbor run`."""
+    has_dockerfile = (context / "Dockerfile").is_file()
+    if not (given.docker_image or has_dockerfile):
+        raise ValueError(f"it has neither a docker_image nor a {context.name}/Dockerfile")
+    has_files = has_files and context.is_dir() and not has_dockerfile
+    network = given.network()
+    return _given(
+        image=given.docker_image or built_image(context, registry),
+        files=archives.read_folder(context) if has_files else None,
+        workdir=given.workdir,
+        env=given.env,
+        network=given.allow_internet is not False if network is None else network,
+        memory=_size(given.memory_mb or _megabytes(given.memory)),
+        disk=_size(given.storage_mb or _megabytes(given.storage)),
+        processes=MAX_PROCESSES,
+        entrypoint=True,
+    )
 
 
 class Task:
     def __init__(self, folder: Path) -> None:
         self.name, self.context, self._folder = folder.name, folder / "environment", folder
         # Or a downloaded task could put any file of this machine into a prompt or a sandbox.
-        for part in ("instruction.md", "tests", "environment"):
+        for part in ("instruction.md", "tests", "environment", "solution"):
             if not (folder / part).resolve().is_relative_to(folder.resolve()):
                 raise ValueError(
                     f"{part} of the task {self.name!r} is a link out of its folder; "
@@ -115,16 +182,27 @@ class Task:
             raise ValueError(f"the task {self.name!r} has a broken task.toml: {error}") from None
         if need := next((need for need, is_needed in self._needs() if is_needed), None):
             raise Unsupported(self.name, need)
+        for given, context in self._environments():
+            check(self.name, given, context)
 
-    @property
-    def needs_a_build(self) -> bool:
-        return not self._config.environment.docker_image
+    def to_build(self) -> list[Path]:
+        """The folders whose Dockerfiles it needs built."""
+        return [*dict.fromkeys(f for given, f in self._environments() if not given.docker_image)]
+
+    def solution(self) -> tuple[dict[str, Any], dict[str, str]]:
+        """Its files, and its variables."""
+        if not (folder := self._folder / "solution").joinpath("solve.sh").is_file():
+            raise ValueError("it has no solution/solve.sh")
+        files = archives.read_folder(folder)
+        files["solve.sh"] = archives.describe((folder / "solve.sh").read_bytes(), 0o755)
+        mended = {name: archives.runnable(name, given) for name, given in files.items()}
+        return mended, self._variables(self._config.solution.env)
 
     def caution(self) -> str | None:
         """Git on Windows converts all text. Scripts of the tests are mended, but data cannot be,
         since nothing tells whether its line endings are meant."""
-        tests = archives.read_folder(self._folder / "tests")
-        if not _has_crlf(tests["test.sh"]):
+        tests = self._tests()
+        if not _has_crlf(tests.get("test.sh", {})):
             return None
         files = {f"tests/{name}": archives.runnable(name, given) for name, given in tests.items()}
         if self.context.is_dir():
@@ -146,57 +224,64 @@ class Task:
             raise ValueError(f"the task {self.name!r} cannot be used: {error}") from None
 
     def _options(self, registry: str | None) -> dict[str, Any]:
-        given, verifier = self._config.environment, self._config.verifier
-        has_dockerfile = (self.context / "Dockerfile").is_file()
-        if self.needs_a_build and not has_dockerfile:
-            raise ValueError("it has neither a docker_image nor an environment/Dockerfile")
-        if "test.sh" not in (tests := archives.read_folder(self._folder / "tests")):
+        config, tests = self._config, self._tests()
+        agent, verifier, health = config.agent, config.verifier, config.environment.healthcheck
+        own, *apart = (
+            place(replace(given, env=self._variables(given.env)), at, registry, at == self.context)
+            for given, at in self._environments()
+        )
+        has_own_tests = self._environments()[-1][1] != self.context  # Its image has them.
+        if "test.sh" not in tests and not has_own_tests:
             raise ValueError("it has no tests/test.sh")
-        has_files = self.context.is_dir() and not has_dockerfile
-        options = {
-            "instruction": _CANARIES.sub("", self._text("instruction.md")),
-            "image": given.docker_image or built_image(self.context, registry),
-            "files": archives.read_folder(self.context) if has_files else None,
-            "workdir": given.workdir,
-            "env": self._variables(given.env),
-            "network": self._networks() == {"public"},
-            "memory": size(given.memory_mb or _megabytes(given.memory)),
-            "disk": size(given.storage_mb or _megabytes(given.storage)),
-            "tests": tests,
-            "test_timeout": verifier.timeout_sec,
-            "test_env": self._variables(verifier.env),
-            "keep_processes": True,  # A task may ask for a server, and its tests call that.
-        }
-        return {name: value for name, value in options.items() if value is not None}
+        artifacts = [
+            each if isinstance(each, str) else {"source": each.source, "exclude": each.exclude}
+            for each in config.artifacts
+        ]
+        hooks = [
+            _given(command=h.command, timeout=h.timeout_sec, user=h.user) for h in verifier.collect
+        ]
+        return own | _given(
+            instruction=_CANARIES.sub("", self._text("instruction.md")),
+            user=agent.user,
+            agent_timeout=agent.timeout_sec,
+            command_timeout=None if agent.timeout_sec else _UNTIMED_SECONDS,
+            agent_network=agent.network(),
+            healthcheck=health and {k.removesuffix("_sec"): v for k, v in asdict(health).items()},
+            tests=None if has_own_tests else tests,
+            test_timeout=verifier.timeout_sec,
+            test_env=self._variables(verifier.env),
+            test_user=verifier.user,
+            test_network=verifier.network(),
+            keep_processes=True,  # A task may ask for a server, and its tests call that.
+            verifier=apart[0] if apart else None,
+            artifacts=artifacts if apart else None,
+            collect=hooks or None,
+        )
+
+    def _tests(self) -> dict[str, Any]:
+        return archives.read_folder(tests) if (tests := self._folder / "tests").is_dir() else {}
+
+    def _environments(self) -> list[tuple[Environment, Path]]:
+        """The agent's, and then that of a separate verifier, each with its folder."""
+        own, verifier, tests = (
+            self._config.environment,
+            self._config.verifier,
+            self._folder / "tests",
+        )
+        if not (verifier.environment or verifier.environment_mode == "separate"):
+            return [(own, self.context)]
+        apart = verifier.environment or replace(own, docker_image=None)
+        if apart.docker_image or any((tests / name).is_file() for name in _BUILT_FROM):
+            return [(own, self.context), (apart, tests)]
+        return [(own, self.context), (replace(apart, docker_image=own.docker_image), self.context)]
 
     def _needs(self) -> Iterator[tuple[str, Any]]:
         config, given = self._config, self._config.environment
-        verifier = config.verifier
-        yield "Docker Compose", has_compose(self.context)
-        yield "a GPU or a TPU", given.gpus or given.tpu
-        yield "another system than Linux", given.os.lower() != "linux"
-        yield "an allow-list of hosts", "allowlist" in self._networks()
-        yield "a network that changes between phases", len(self._networks()) > 1
-        users = config.agent.user, verifier.user, self._last_user()
-        yield "another user than root", not all(map(is_root, users))
+        parts = *config.verifier.collect, *config.artifacts
+        yield "Docker Compose", any(getattr(each, "service", "main") != "main" for each in parts)
         yield "an MCP server", given.mcp_servers
-        yield "a service with a health check", given.healthcheck
+        yield "an agent's skills", given.skills_dir
         yield "several steps", config.steps
-        is_apart = verifier.environment is not None or verifier.environment_mode == "separate"
-        yield "a separate container for its tests", is_apart
-
-    def _last_user(self) -> str | None:
-        """The one that the last stage of its Dockerfile ends with."""
-        if not (self.needs_a_build and (path := self.context / "Dockerfile").is_file()):
-            return None
-        stage = re.split(r"(?m)^\s*FROM\s", path.read_text(errors="replace"))[-1]
-        users: list[str] = re.findall(r"(?m)^\s*USER\s+([^\s:]+)", stage)
-        return users[-1] if users else None
-
-    def _networks(self) -> set[Network]:
-        config, given = self._config, self._config.environment
-        usual: Network = given.network_mode or ("public" if given.allow_internet else "no-network")
-        return {phase.network_mode or usual for phase in (config.agent, config.verifier)}
 
     def _variables(self, given: dict[str, str]) -> dict[str, str]:
         """A row is stored and shared, so it never takes a value from this machine."""
@@ -215,11 +300,11 @@ class Task:
             raise ValueError(f"its {name} is not UTF-8: {error}") from None
 
 
-def is_root(user: str | int | None) -> bool:
-    return user in _ROOT
+def _given(**options: Any) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None}
 
 
-def size(megabytes: int | None) -> str | None:
+def _size(megabytes: int | None) -> str | None:
     return f"{megabytes}Mi" if megabytes else None
 
 

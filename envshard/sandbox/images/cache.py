@@ -1,40 +1,37 @@
 """The cache of unpacked images, which all of a user's processes on a machine share.
 
-An image's record lists its layers. Whoever uses the image holds a shared lock on that record, and
-whoever adds or removes anything holds the cache's own lock.
+An image's record lists its layers. Whoever uses the image holds a shared lock on that record.
+Whoever pulls holds a shared lock on the cache, and whoever removes anything holds that alone.
 """
 
 import fcntl
 import hashlib
 import os
-import tarfile
 import time
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 from typing import IO, Any
 
 import msgspec
 
-from envshard import processes
+from envshard import user_ids
+from envshard.errors import SandboxError
 from envshard.sandbox import site
-from envshard.sandbox.images import layers, names
-from envshard.sandbox.images.skopeo import Source
+from envshard.sandbox.images import config, layers, names, skopeo
+from envshard.sandbox.inside.layers import CANNOT_STAND_ALONE
+from envshard.sandbox.native import warden
 
 MAX_IMAGE_BYTES = 10 * 2**30
 MAX_CACHE_BYTES = 20 * 2**30
 
 
-class _Layer(msgspec.Struct):
-    folder: str  # Named after the layers up to this one.
-    archive: str  # Kept, so that an image with the same base need not download it.
-
-
 class _Record(msgspec.Struct):
-    layers: list[_Layer]
-    variables: list[str]
-    workdir: str
+    folders: list[str]  # Each is named after the layers up to it.
+    archives: list[str]  # Kept, so that an image with the same base need not download them.
+    config: config.Config
 
 
 class Image:
@@ -42,26 +39,24 @@ class Image:
 
     def __init__(self, file: IO[bytes]) -> None:
         record, self.release = msgspec.json.decode(file.read(), type=_Record), file.close
-        self.layers = [_cache() / "layers" / each.folder / "fs" for each in record.layers]
-        self.variables = {k: v for k, _, v in (each.partition("=") for each in record.variables)}
-        self.workdir = record.workdir or "/"
+        self.layers = [_cache() / "layers" / each / "fs" for each in record.folders]
+        self.config = record.config
 
 
 def pin(image: str) -> str:
     """The image's digest. A tag is looked up once for each worker."""
+    if not image.startswith(names.FOLDER) and (digest := names.parse(image).digest):
+        return digest
     note = site.current.folder / f"tag-{_hash(image)}"
-    with suppress(FileNotFoundError):
-        return os.readlink(note)
-    digest = Source(image).resolve()
-    with suppress(FileExistsError):
-        os.symlink(digest, note)  # The one way to make a name and its contents at once.
+    if not note.is_symlink():
+        with _locked(note.with_suffix(".lock")):
+            if not note.is_symlink():  # A link has its name and its contents at once.
+                note.symlink_to(_pull(image, None))
     return os.readlink(note)
 
 
 def use(image: str, digest: str) -> Image:
-    # With the repository, or a digest alone would open an image that is not allowed.
-    where = image if image.startswith(names.FOLDER) else names.parse(image).repository
-    path = _cache() / "records" / _hash(f"{where}@{digest}")
+    path = _record_of(image, digest)
     while True:
         with suppress(FileNotFoundError):
             file = path.open("rb")
@@ -70,55 +65,78 @@ def use(image: str, digest: str) -> Image:
                 os.utime(file.fileno())
                 return Image(file)
             file.close()
-        with _whole_cache():
+        with _locked(site.current.folder / f"{path.name}.lock"):
             if not path.exists():
-                try:
-                    _pull(image, digest, path)
-                finally:
-                    _evict(sparing=path)
+                _pull(image, digest)
 
 
-def _pull(image: str, digest: str, path: Path) -> None:
-    source = Source(image)
+def _record_of(image: str, digest: str) -> Path:
+    # With the repository, or a digest alone would open an image that is not allowed.
+    where = image if image.startswith(names.FOLDER) else names.parse(image).repository
+    return _cache() / "records" / _hash(f"{where}@{digest}")
+
+
+def _pull(image: str, digest: str | None) -> str:
+    path, top = None, warden.make_own(_cache())
+    for name in ("records", "layers", "blobs"):
+        (top / name).mkdir(exist_ok=True)
     try:
-        if source.download_bytes(digest) > MAX_IMAGE_BYTES:
-            raise OverflowError
-        config, archives = source.download(digest, _cache() / "blobs")
-        found = _unpack(archives)
+        with _locked(top / "lock", fcntl.LOCK_SH):
+            found = skopeo.download(image, digest, top / "blobs", MAX_IMAGE_BYTES)
+            if not (path := _record_of(image, digest or found.digest)).exists():
+                settings, archives = config.read(image, found.config), found.archives
+                record = _Record(_unpack(image, archives), [a.name for a in archives], settings)
+                (new := path.with_suffix(f".{os.getpid()}.new")).write_bytes(
+                    msgspec.json.encode(record)
+                )
+                with suppress(FileExistsError):  # Its users have locks on the first.
+                    os.link(new, path)
+                new.unlink(missing_ok=True)
+        return digest or found.digest
     except OverflowError:
         limit = MAX_IMAGE_BYTES / 2**30
         raise ValueError(f"the image {image!r} is too large: the limit is {limit:g} GiB") from None
-    except (tarfile.TarError, zlib.error, EOFError, FileExistsError, FileNotFoundError) as error:
-        why = f"a layer is no sound tar or gzip file ({error})"
-        raise ValueError(f"the image {image!r} cannot be unpacked: {why}") from None
-    record = _Record(found, config.get("Env") or [], config.get("WorkingDir") or "")
-    path.with_suffix(".new").write_bytes(msgspec.json.encode(record))
-    path.with_suffix(".new").rename(path)
+    finally:
+        with (top / "lock").open("w") as lock, suppress(BlockingIOError):
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # Or the last puller sees to it.
+            _evict(sparing=path)
 
 
-def _unpack(archives: list[Path]) -> list[_Layer]:
-    found: list[_Layer] = []
-    below: list[Path] = []
-    chain, left = "", MAX_IMAGE_BYTES
-    for archive in archives:
-        folder = _cache() / "layers" / (chain := _hash(chain + archive.name))
-        if not (folder / "size").is_symlink():  # It is made last.
-            processes.remove(folder)
-            folder.mkdir()
-            size = layers.unpack(archive, folder / "fs", below, left)
-            (folder / "size").symlink_to(str(size))
-        left -= _size_of(folder)
-        found.append(_Layer(chain, archive.name))
-        below.append(folder / "fs")
-    if left < 0:
-        raise OverflowError
+def _unpack(image: str, archives: list[Path]) -> list[str]:
+    try:
+        try:
+            return _unpack_groups([[each] for each in archives])
+        except OSError as error:
+            if error.errno != CANNOT_STAND_ALONE:
+                raise
+            return _unpack_groups([archives])
+    except (*layers.BROKEN, zlib.error, EOFError, OSError) as error:
+        kind = SandboxError if "space left" in str(error) else ValueError
+        raise kind(f"the image {image!r} cannot be unpacked: {error}") from None
+
+
+def _unpack_groups(groups: list[list[Path]]) -> list[str]:
+    """Each group gets one folder."""
+    found: list[str] = []
+    left = MAX_IMAGE_BYTES
+    for group in groups:
+        found.append(_hash("".join([*found[-1:], *(each.name for each in group)])))
+        (folder := _cache() / "layers" / found[-1]).mkdir(exist_ok=True)
+        with _locked(folder / "lock"):
+            if not (folder / "size").is_symlink():  # It is made last.
+                _remove(folder / "fs")
+                size, is_flat = 0, len(groups) == 1
+                for archive in group:
+                    size += layers.unpack(archive, folder / "fs", is_flat, left - size)
+                (folder / "size").symlink_to(str(size))
+        if (left := left - _size_of(folder)) < 0:
+            raise OverflowError
     return found
 
 
-def _evict(sparing: Path) -> None:
+def _evict(sparing: Path | None) -> None:
     """The images that were used longest ago go first, and none that is in use."""
-    cache = _cache()
-    paths = sorted((cache / "records").glob("*[0-9a-f]"), key=os.path.getmtime)
+    paths = sorted((_cache() / "records").glob("*[0-9a-f]"), key=os.path.getmtime)
     records = {path: msgspec.json.decode(path.read_bytes(), type=_Record) for path in paths}
     size = _remove_unused(records)
     for path in paths:
@@ -132,14 +150,14 @@ def _evict(sparing: Path) -> None:
 
 def _remove_unused(records: dict[Any, _Record]) -> int:
     """Returns the size of what is left."""
-    used = [layer for record in records.values() for layer in record.layers]
-    folders, archives, size = {each.folder for each in used}, {each.archive for each in used}, 0
+    folders = {each for record in records.values() for each in record.folders}
+    archives, size = {each for record in records.values() for each in record.archives}, 0
     for folder in (_cache() / "layers").iterdir():
         if folder.name in folders:
             size += _size_of(folder)
         else:
             (folder / "size").unlink(missing_ok=True)
-            processes.remove(folder)
+            _remove(folder)
     for archive in (_cache() / "blobs").glob("*/*"):
         if archive.name in archives:
             size += archive.stat().st_size
@@ -148,18 +166,21 @@ def _remove_unused(records: dict[Any, _Record]) -> int:
     return size
 
 
+def _remove(folder: Path) -> None:
+    if folder.exists():
+        warden.current().do(("remove", str(folder)))
+
+
 def _size_of(layer: Path) -> int:
     return int(os.readlink(layer / "size"))
 
 
 @contextmanager
-def _whole_cache() -> Iterator[None]:
-    for name in ("records", "layers", "blobs"):
-        (_cache() / name).mkdir(parents=True, exist_ok=True)
-    with (_cache() / "lock").open("w") as lock:
+def _locked(path: Path, kind: int = fcntl.LOCK_EX) -> Iterator[None]:
+    with path.open("w") as lock:
         while True:
             with suppress(BlockingIOError):
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                fcntl.flock(lock, kind | fcntl.LOCK_NB)
                 break
             site.current.extend_deadline()
             time.sleep(0.05)
@@ -167,10 +188,16 @@ def _whole_cache() -> Iterator[None]:
 
 
 def _cache() -> Path:
-    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return home.resolve() / "envshard" / "images"
+    home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    return _cache_in(home, not warden.current().why_no_range)
+
+
+@cache
+def _cache_in(home: str | Path, has_range: bool) -> Path:
+    """Its files belong to the ids of one range."""
+    ids = _hash(str(user_ids.find()))[:8] if has_range else "own"
+    return Path(home).resolve() / "envshard" / "images" / f"ids-{ids}"
 
 
 def _hash(text: str) -> str:
-    """Short, since all the paths of an overlay's layers must fit one page."""
     return hashlib.sha256(text.encode()).hexdigest()[:24]

@@ -1,65 +1,66 @@
-"""Unpacks an image's layer into a folder that an overlay can stack."""
+"""Reads an image's layer, for the warden to write."""
 
 import os
+import posixpath
 import stat
-import tarfile
-from collections.abc import Iterator, Sequence
+import sys
+from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
-from typing import IO
 
-from envshard.sandbox import site
-from envshard.sandbox.writing import Writer, inside
+from envshard.sandbox.archives import TAR_KINDS
+from envshard.sandbox.inside.messages import Contents, Item
+from envshard.sandbox.native import warden
 
-_DELETED, _EMPTIED = b".wh.", b".wh..wh..opq"
-_SET_ID = stat.S_ISUID | stat.S_ISGID
+if sys.version_info >= (3, 14):
+    import tarfile
+
+    from compression.zstd import ZstdError
+else:
+    from backports.zstd import ZstdError, tarfile
+
+BROKEN = tarfile.TarError, ZstdError
+
+_KINDS = {kind: mode for mode, kind in TAR_KINDS.items()}
+_ATTRIBUTE = "SCHILY.xattr."
 
 
-def unpack(archive: Path, folder: Path, below: Sequence[Path], most_bytes: int) -> int:
-    """`below` are the earlier layers, the lowest first. Returns the bytes that it has written."""
-    writer, size = Writer(folder), 0
-    with tarfile.open(archive) as members:
-        for member in members:
-            size += member.size + 512
-            if size > most_bytes:
-                raise OverflowError
-            site.current.extend_deadline()
-            _add(writer, member, members, below)
-    writer.finish()
+def unpack(archive: Path, folder: Path, is_flat: bool, most_bytes: int) -> int:
+    """Returns the bytes that it has written."""
+    size, has_owners = 0, not warden.current().why_no_range
+
+    def items() -> Iterator[tuple[Item, Contents]]:
+        nonlocal size
+        with tarfile.open(archive) as members:
+            for member in members:
+                if (size := size + member.size + 512) > most_bytes:
+                    raise OverflowError
+                if not (member.ischr() or member.isblk()):
+                    file = members.extractfile(member) if member.isfile() else None
+                    contents = iter(partial(file.read, 2**20), b"") if file else ()
+                    item = _item(member)
+                    yield item if has_owners else item._replace(owner=None, attributes={}), contents
+
+    warden.current().feed(("unpack", str(folder), is_flat), (), items())
     return size
 
 
-def _add(
-    writer: Writer, member: tarfile.TarInfo, members: tarfile.TarFile, below: Sequence[Path]
-) -> None:
-    name, target = inside(os.fsencode(member.name)), os.fsencode(member.linkname)
-    parent, last = os.path.split(name)
-    mode, mtime = member.mode & ~_SET_ID, int(member.mtime * 10**9)
-    if last == _EMPTIED:
-        writer.make_opaque(parent)
-    elif last.startswith(_DELETED):
-        writer.node(os.path.join(parent, last.removeprefix(_DELETED)), stat.S_IFCHR)
-    elif member.isdir():
-        writer.folder(name, mode | 0o700, mtime)  # Root in a container is bound by no mode.
-    elif member.issym():
-        writer.symlink(name, target, mtime)
-    elif member.islnk() and not writer.has_file(target) and (path := _find(target, below)):
-        with open(path, "rb") as file:
-            writer.file(name, _chunks(file), mode | 0o400, mtime)
-    elif member.islnk():
-        writer.hard_link(name, target)
-    elif member.isfile():
-        contents = members.extractfile(member)
-        assert contents is not None
-        writer.file(name, _chunks(contents), mode | 0o400, mtime)
-    elif member.isfifo():
-        writer.node(name, stat.S_IFIFO | mode, mtime)
+def _item(member: tarfile.TarInfo) -> Item:
+    attributes = {
+        key.removeprefix(_ATTRIBUTE): os.fsencode(value)
+        for key, value in member.pax_headers.items()
+        if key.startswith(_ATTRIBUTE)
+    }
+    return Item(
+        _inside(member.name),
+        _KINDS.get(member.type, stat.S_IFREG) | stat.S_IMODE(member.mode),
+        int(member.mtime * 10**9),
+        (member.uid, member.gid),
+        os.fsencode(member.linkname) if member.issym() else b"",
+        _inside(member.linkname) if member.islnk() else b"",
+        attributes or None,
+    )
 
 
-def _find(name: bytes, below: Sequence[Path]) -> Path | None:
-    """A file of an earlier layer, reached by no link."""
-    paths = (layer / os.fsdecode(inside(name)) for layer in reversed(below))
-    return next((path for path in paths if path.resolve() == path and path.is_file()), None)
-
-
-def _chunks(file: IO[bytes]) -> Iterator[bytes]:
-    return iter(lambda: file.read(2**20), b"")
+def _inside(name: str) -> bytes:
+    return os.fsencode(posixpath.normpath("/" + name.lstrip("/")).rstrip("/"))

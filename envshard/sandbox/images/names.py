@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from fnmatch import fnmatch
 from typing import NamedTuple
 
 FOLDER = "oci:"
@@ -49,6 +50,14 @@ def check_allowed(image: str, allowed: Sequence[str], has_folders: bool) -> None
         f"the image {image!r} is not among the allowed ones, {[*allowed]}; add its repository to "
         "sandbox_images (--sandbox-images, spec.sandbox.images)"
     )
+
+
+def is_within(repository: str, place: str) -> bool:
+    """`place` is a key of a pull secret, such as https://index.docker.io/v1/ or *.gcr.io/team."""
+    host, _, path = re.sub(r"^https?://|/v[12]/?$", "", place).partition("/")
+    own_host, _, own_path = repository.partition("/")
+    host = _HUB if host in ("index.docker.io", "registry-1.docker.io") else host
+    return fnmatch(own_host, host) and f"{own_path}/".startswith(f"{path.rstrip('/')}/".lstrip("/"))
 
 
 def _with_registry(name: str) -> str:

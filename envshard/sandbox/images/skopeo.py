@@ -1,17 +1,15 @@
-"""Asks a registry, or a folder, about an image, and downloads it."""
+"""Downloads an image from a registry, or from a folder."""
 
-import hashlib
+import base64
 import json
 import os
-import platform
 import shutil
 import subprocess
 import tempfile
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from envshard.errors import SandboxError
 from envshard.sandbox import site
@@ -20,103 +18,91 @@ from envshard.sandbox.images import names
 SECRETS_VARIABLE = "ENVSHARD_PULL_SECRETS"  # A folder of files in the form of Docker's config.json.
 
 _PULL_SECONDS = 1800
-_ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
-_MISSING = "manifest unknown", "name unknown", "denied", "unauthorized", "no such file", "no descr"
+_PAUSES = 0.5, 1, 2, 4  # Before each further try.
+_DENIED = "denied", "unauthorized", "invalid username"
+_MISSING = *_DENIED, "manifest unknown", "name unknown", "no such file", "no descr"
+_OTHER_PLATFORM = "no image found in"
 
 
-class Source:
-    def __init__(self, image: str) -> None:
-        self._image = image
-        self._name = None if image.startswith(names.FOLDER) else names.parse(image)
+class Download(NamedTuple):
+    digest: str  # Of this machine's build.
+    config: dict[str, Any]
+    archives: list[Path]
 
-    def resolve(self) -> str:
-        """The digest that the name stands for now."""
-        if self._name and self._name.digest:
-            return self._name.digest
-        return "sha256:" + hashlib.sha256(self._inspect(None)).hexdigest()
 
-    def download_bytes(self, digest: str) -> int:
-        manifest = json.loads(self._inspect(digest))
-        if "manifests" in manifest and self._name:
-            return self.download_bytes(self._for_this_machine(manifest["manifests"]))
-        return sum(layer["size"] for layer in manifest.get("layers", []))
+def download(image: str, digest: str | None, blobs: Path, most_bytes: int) -> Download:
+    """It asks for the manifest once, since Docker Hub counts that, and skips what `blobs` has."""
 
-    def download(self, digest: str, blobs: Path) -> tuple[Any, list[Path]]:
-        """Returns its config, and its layers' archives. It skips those that `blobs` has."""
-        if self._name is None and self.resolve() != digest:
-            raise ValueError(f"the image {self._image!r} is no longer {digest}")
+    def path_of(part: Any) -> Path:
+        return blobs.joinpath(*part["digest"].split(":"))
 
-        def path_of(part: Any) -> Path:
-            return blobs.joinpath(*part["digest"].split(":"))
+    if not (program := shutil.which("skopeo")):
+        raise SandboxError("an image needs skopeo; install it, as with apt install skopeo")
+    command = [program, "copy", "--quiet", "--remove-signatures", "--preserve-digests"]
+    command += "--dest-shared-blob-dir", str(blobs)
+    address, logins = image, []
+    if not image.startswith(names.FOLDER):
+        name = names.parse(image)
+        command += ["--src-tls-verify=false"] if name.is_on_this_machine else []
+        address = f"docker://{name.repository}" + (f"@{digest}" if digest else f":{name.tag}")
+        logins = _logins(name.repository)
+    with tempfile.TemporaryDirectory(dir=blobs.parent) as layout:
+        _copy(image, [*command, address, f"oci:{layout}"], logins, Path(layout), most_bytes)
+        (described,) = json.loads(Path(layout, "index.json").read_bytes())["manifests"]
+    if address == image and digest not in (None, described["digest"]):
+        raise ValueError(f"the image {image!r} is no longer {digest}")
+    manifest = json.loads(path_of(described).read_bytes())
+    config = json.loads(path_of(manifest["config"]).read_bytes())
+    return Download(described["digest"], config, [*map(path_of, manifest["layers"])])
 
-        with tempfile.TemporaryDirectory(dir=blobs.parent) as layout:
-            options = "--quiet", "--remove-signatures", "--dest-shared-blob-dir", str(blobs)
-            self._run("copy", "--src-", *options, self._address(digest), f"oci:{layout}")
-            (described,) = json.loads(Path(layout, "index.json").read_bytes())["manifests"]
-        manifest = json.loads(path_of(described).read_bytes())
-        config = json.loads(path_of(manifest["config"]).read_bytes())
-        return config.get("config") or {}, [*map(path_of, manifest["layers"])]
 
-    def _for_this_machine(self, manifests: list[Any]) -> str:
-        ours = _ARCHITECTURES.get(platform.machine(), platform.machine())
-        for each in manifests:
-            if {"os": "linux", "architecture": ours}.items() <= each.get("platform", {}).items():
-                return str(each["digest"])
-        raise ValueError(f"the image {self._image!r} has no build for linux/{ours}")
-
-    def _address(self, digest: str | None) -> str:
-        if (name := self._name) is None:
-            return self._image
-        return f"docker://{name.repository}" + (f"@{digest}" if digest else f":{name.tag}")
-
-    def _inspect(self, digest: str | None) -> bytes:
-        return self._run("inspect", "--", "--raw", self._address(digest))
-
-    def _run(self, verb: str, prefix: str, *arguments: str) -> bytes:
-        if not (program := shutil.which("skopeo")):
-            raise SandboxError("an image needs skopeo; install it, as with apt install skopeo")
-        is_plain = self._name and self._name.is_on_this_machine
-        options = [f"{prefix}tls-verify=false"] if is_plain else []
-        deadline = time.monotonic() + _PULL_SECONDS
-        with (
-            _credentials() as variables,
-            _start([program, verb, *options, *arguments], variables) as run,
-        ):
-            while time.monotonic() < deadline:
+def _copy(image: str, command: list[str], logins: list[Any], layout: Path, most: int) -> None:
+    pauses = [*_PAUSES]
+    while why := _run(image, command, logins[0] if logins else None, layout, most):
+        if logins[1:] and any(sign in why.lower() for sign in _DENIED):
+            logins = logins[1:]
+        elif _OTHER_PLATFORM in why:
+            raise ValueError(f"the image {image!r} has no build for this machine: {why}")
+        elif any(sign in why.lower() for sign in _MISSING):
+            raise ValueError(f"the image {image!r} was not found, or needs a login: {why}")
+        elif pauses and not image.startswith(names.FOLDER):
+            for _ in range(int(10 * pauses.pop(0))):
                 site.current.extend_deadline()
-                with suppress(subprocess.TimeoutExpired):
-                    printed, complaint = run.communicate(timeout=0.1)
-                    break
-            else:
-                raise SandboxError(f"the image {self._image!r} took over {_PULL_SECONDS} s to pull")
-        if not run.returncode:
-            return printed
-        why = complaint.decode(errors="replace").strip().rpartition("msg=")[2][-600:]
-        if any(sign in why.lower() for sign in _MISSING):
-            raise ValueError(f"the image {self._image!r} was not found, or needs a login: {why}")
-        raise SandboxError(f"the image {self._image!r} could not be pulled: {why}")
+                time.sleep(0.1)
+        else:
+            raise SandboxError(f"the image {image!r} could not be pulled: {why}")
 
 
-@contextmanager
-def _start(command: list[str], variables: dict[str, str]) -> Iterator["subprocess.Popen[bytes]"]:
-    pipe = subprocess.PIPE
-    with subprocess.Popen(command, stdout=pipe, stderr=pipe, env=os.environ | variables) as process:
-        try:
-            yield process
-        finally:
-            process.kill()
-
-
-@contextmanager
-def _credentials() -> Iterator[dict[str, str]]:
-    """skopeo reads one file, and a pod may have several pull secrets."""
-    if not (folder := os.environ.get(SECRETS_VARIABLE)):
-        yield {}
-        return
-    logins = [
-        json.loads(path.read_bytes())["auths"] for path in sorted(Path(folder).glob("*.json"))
-    ]
+def _run(image: str, command: list[str], login: Any, layout: Path, most_bytes: int) -> str:
+    """Returns what went wrong."""
+    deadline = time.monotonic() + _PULL_SECONDS
     with tempfile.NamedTemporaryFile("w") as file:
-        json.dump({"auths": {host: v for each in logins for host, v in each.items()}}, file)
+        json.dump({"auths": login}, file)
         file.flush()
-        yield {"REGISTRY_AUTH_FILE": file.name}
+        variables = os.environ | ({"REGISTRY_AUTH_FILE": file.name} if login else {})
+        with subprocess.Popen(command, stderr=subprocess.PIPE, env=variables) as process:
+            try:
+                while time.monotonic() < deadline:
+                    site.current.extend_deadline()
+                    with suppress(subprocess.TimeoutExpired):
+                        said = process.communicate(timeout=0.1)[1].decode(errors="replace")
+                        why = said.strip().rpartition("msg=")[2][-600:] or "skopeo was ended"
+                        return why if process.returncode else ""
+                    with suppress(FileNotFoundError):  # It holds the layers that are under way.
+                        if sum(each.stat().st_size for each in layout.iterdir()) > most_bytes:
+                            raise OverflowError
+            finally:
+                process.kill()
+    raise SandboxError(f"the image {image!r} took over {_PULL_SECONDS} s to pull")
+
+
+def _logins(repository: str) -> list[Any]:
+    """Those of the pod's pull secrets that are for it. The kubelet tries each in turn too."""
+    folder, found = os.environ.get(SECRETS_VARIABLE), []
+    for path in sorted(Path(folder).glob("*.json")) if folder else ():
+        for place, login in json.loads(path.read_bytes())["auths"].items():
+            if names.is_within(repository, place):
+                pair = f"{login.get('username')}:{login.get('password')}".encode()
+                auth = login.get("auth") or base64.b64encode(pair).decode()
+                found.append({repository.partition("/")[0]: login | {"auth": auth}})
+    return found

@@ -1,7 +1,9 @@
 """Decides where a sandbox's proxy may connect. It does no I/O."""
 
 import ipaddress
+import re
 from collections.abc import Sequence
+from contextlib import suppress
 
 _TRANSLATED = ipaddress.ip_network("64:ff9b::/96")  # Its last bytes are an IPv4 address.
 
@@ -17,6 +19,35 @@ def is_named(host: str, port: int, allowed: Sequence[str]) -> bool:
     return False
 
 
+def is_entry(entry: str) -> bool:
+    """Of a task's own list."""
+    return _range(entry) is not None or bool(re.fullmatch(r"(\*\.)?[-\w.]+(:\d+)?", entry))
+
+
+def in_ranges(addresses: Sequence[str], allowed: Sequence[str]) -> bool:
+    """Whether each is among the entries that are addresses or ranges of them."""
+    ranges = [found for found in map(_range, allowed) if found is not None]
+    inside = (any(ipaddress.ip_address(each) in r for r in ranges) for each in addresses)
+    return bool(addresses) and all(inside)
+
+
+def has_ranges(allowed: Sequence[str]) -> bool:
+    return any(_range(entry) is not None for entry in allowed)
+
+
+def as_address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    with suppress(ValueError):
+        return ipaddress.ip_address(host)
+    return None
+
+
+def is_own(host: str) -> bool:
+    """Whether it stands for the machine that asks."""
+    if address := as_address(host):
+        return address.is_loopback or address.is_unspecified
+    return f".{host}".endswith(".localhost")
+
+
 def is_public(address: str) -> bool:
     found = ipaddress.ip_address(address)
     if isinstance(found, ipaddress.IPv6Address):
@@ -27,3 +58,9 @@ def is_public(address: str) -> bool:
         else:
             found = found.ipv4_mapped or found.sixtofour or found
     return found.is_global and not (found.is_multicast or found.is_reserved)
+
+
+def _range(entry: str) -> ipaddress.IPv4Network | ipaddress.IPv6Network | None:
+    with suppress(ValueError):
+        return ipaddress.ip_network(entry)
+    return None

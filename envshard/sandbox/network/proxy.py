@@ -1,44 +1,61 @@
 """A sandbox's only way out: an HTTP and HTTPS proxy, served by the process that holds it."""
 
-import re
 import select
 import socket
-import subprocess
-import sys
 import threading
+import time
 from collections.abc import Sequence
 from contextlib import suppress
-from pathlib import Path
-from urllib.parse import urlsplit
+from http import HTTPStatus
+from typing import Any
+from urllib.parse import SplitResult, urlsplit
+
+import h11
+import psutil
 
 from envshard.errors import SandboxError
 from envshard.sandbox import site
-from envshard.sandbox.network import hosts
+from envshard.sandbox.network import dialing, hosts
+from envshard.sandbox.network.dialing import Link
+from envshard.sandbox.runtime import Runtime
 
 PORT = 3128
 VARIABLES = {
     **dict.fromkeys(["http_proxy", "https_proxy"], f"http://127.0.0.1:{PORT}"),
-    "no_proxy": "localhost,127.0.0.1,::1,sandbox",
+    "no_proxy": "localhost,127.0.0.1,::1,0.0.0.0,sandbox",
 }
 VARIABLES |= {name.upper(): value for name, value in VARIABLES.items()}
 
-_MAX_CONNECTIONS, _MAX_HEAD_BYTES = 64, 2**16
-_CONNECT_SECONDS, _IDLE_SECONDS = 30, 600
-_HOP_HEADER = re.compile(rb"(proxy-[-a-z]+|connection|keep-alive|host):", re.IGNORECASE)
+_MAX_CONNECTIONS, _IDLE_SECONDS = 64, 600
+_PAUSES = 0.2, 0.8  # Before the tests' request is tried again.
+_OF_ONE_HOP = b"proxy-", b"connection", b"keep-alive", b"expect", b"upgrade"
+
+
+class _NoServer(Exception):
+    """Nothing listens at one of the sandbox's own addresses."""
+
+
+class _Peer:
+    def __init__(self, sock: socket.socket, role: Any) -> None:
+        self.sock, self.http = sock, h11.Connection(role)
+        sock.settimeout(_IDLE_SECONDS)
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+
+    def next(self) -> Any:
+        while (event := self.http.next_event()) is h11.NEED_DATA:
+            self.http.receive_data(self.sock.recv(2**18))
+        return event
+
+    def send(self, *events: Any) -> None:
+        for event in events:
+            self.sock.sendall(self.http.send(event))
 
 
 class Proxy:
-    def __init__(self, pid: int, allowed: Sequence[str]) -> None:
-        """It listens in the network of the process `pid`."""
-        ours, theirs = socket.socketpair()
-        program = Path(__file__).with_name("listener.py")
-        with ours, theirs:
-            command = [sys.executable, "-I", "-S", str(program), str(pid), str(PORT)]
-            done = subprocess.run(command, stdin=theirs.fileno(), capture_output=True, text=True)
-            if done.returncode:
-                raise SandboxError(f"the sandbox cannot be given a network: {done.stderr[-300:]}")
-            self._listener = socket.socket(fileno=socket.recv_fds(ours, 1, 1)[1][0])
-        self._listener.set_inheritable(False)
+    def __init__(self, runtime: Runtime, allowed: Sequence[str]) -> None:
+        self.wanted: bool | list[str] = True  # What the task allows, of what the shard does.
+        self.failures: dict[str, str] | None = None  # While tests run: ours, by the address.
+        self._runtime, self._listener = runtime, runtime.listen(PORT)
         self._allowed, self._room = allowed, threading.Semaphore(_MAX_CONNECTIONS)
         threading.Thread(target=self._accept, daemon=True).start()
 
@@ -52,74 +69,152 @@ class Proxy:
                 client = self._listener.accept()[0]
                 threading.Thread(target=self._serve, args=(client,), daemon=True).start()
 
-    def _serve(self, client: socket.socket) -> None:
-        with client, suppress(OSError):
-            client.settimeout(_IDLE_SECONDS)
+    def _serve(self, sock: socket.socket) -> None:
+        with sock, suppress(OSError, h11.ProtocolError, SandboxError, _NoServer):
+            client = _Peer(sock, h11.SERVER)
             try:
-                server = self._open(client)
+                while isinstance(request := client.next(), h11.Request):
+                    self._pass_on(client, request)
+                    client.http.start_next_cycle()  # It raises unless both may go on.
             except PermissionError as error:
-                _refuse(client, "403 Forbidden", error)
-            except ValueError as error:
-                _refuse(client, "400 Bad Request", error)
+                _refuse(client, 403, error)
+            except (ValueError, h11.RemoteProtocolError) as error:
+                _refuse(client, 400, error)
             except OSError as error:
-                _refuse(client, "502 Bad Gateway", error)
-            else:
-                with server:
-                    _relay(client, server)
+                _refuse(client, 502, error)
         self._room.release()
 
-    def _open(self, client: socket.socket) -> socket.socket:
-        head, rest = _read_head(client)
-        first, *headers = head.split(b"\r\n")
-        method, target, version = first.decode("ascii").split(" ")
-        url = urlsplit(f"//{target}" if method == "CONNECT" else target)
+    def _pass_on(self, client: _Peer, request: h11.Request) -> None:
+        target, is_tunnel = request.target.decode(), request.method == b"CONNECT"
+        url = urlsplit(f"//{target}" if is_tunnel else target)
         if not url.hostname or url.scheme not in ("", "http"):
             raise ValueError(f"{target} is no address for a proxy")
+        host, port = url.hostname.removesuffix("."), url.port or 80
+        link = None if hosts.is_named(host, port, self._allowed) else self._to_own(host, port)
+        if link is None and not self._is_wanted(host, port):
+            raise PermissionError(f"{host} is not among the task's hosts")
         try:
-            server = connect(url.hostname, url.port or 80, self._allowed)
-        except PermissionError:
-            site.current.note_refusal(f"{url.hostname}:{url.port or 80}")
+            with (outer := link or self._to_outside(host, port, is_tunnel)).sock:
+                server = _Peer(outer.sock, h11.CLIENT)
+                if is_tunnel:
+                    _tunnel(client, server, request, outer)
+                else:
+                    _exchange(client, server, _for_the_server(request, url, outer))
+        except _ServerFailed as error:
+            if link is None:
+                self._note(host, port, error)
             raise
-        if method == "CONNECT":
-            client.sendall(b"HTTP/1.1 200 OK\r\n\r\n")
-        else:
-            path = (url.path or "/") + (f"?{url.query}" if url.query else "")
-            own = f"{method} {path} {version}", f"Host: {url.netloc.rpartition('@')[2]}"
-            kept = (each for each in headers if not _HOP_HEADER.match(each))
-            rest = b"\r\n".join([*map(str.encode, own), *kept, b"Connection: close", b"", rest])
-        server.sendall(rest)
-        return server
 
+    def _to_own(self, host: str, port: int) -> Link | None:
+        address, sock = self._runtime.own_socket(host)
+        if not hosts.is_own(address):
+            sock.close()
+            return None
+        sock.settimeout(dialing.CONNECT_SECONDS)
+        if not sock.connect_ex((address if hosts.as_address(address) else "127.0.0.1", port)):
+            return Link(sock)
+        sock.close()
+        if _is_a_server_of_this_machine(host, port):  # Then that was meant, and is not allowed.
+            return None
+        raise _NoServer
 
-def connect(host: str, port: int, allowed: Sequence[str]) -> socket.socket:
-    """To the very addresses that it has checked, since a name may give others the next time."""
-    refusal = f"{host}:{port} is not among the sandbox's hosts (sandbox_hosts), {[*allowed]}"
-    is_named = hosts.is_named(host, port, allowed)
-    if not (is_named or "*" in allowed):
-        raise PermissionError(refusal)
-    addresses = [str(each[4][0]) for each in socket.getaddrinfo(host, port, 0, socket.SOCK_STREAM)]
-    if not (is_named or all(map(hosts.is_public, addresses))):
-        raise PermissionError(f"{refusal}, and * stands only for public addresses")
-    for address in addresses[:-1]:
+    def _is_wanted(self, host: str, port: int) -> bool:
+        if isinstance(wanted := self.wanted, bool):
+            return wanted
+        if hosts.is_named(host, port, wanted):
+            return True
         with suppress(OSError):
-            return socket.create_connection((address, port), _CONNECT_SECONDS)
-    return socket.create_connection((addresses[-1], port), _CONNECT_SECONDS)
+            has_ranges = hosts.has_ranges(wanted)
+            return has_ranges and hosts.in_ranges(dialing.addresses_of(host, port), wanted)
+        return False
+
+    def _to_outside(self, host: str, port: int, is_tunnel: bool) -> Link:
+        pauses = [] if self.failures is None else [*_PAUSES]
+        while True:
+            try:
+                return dialing.connect(host, port, self._allowed, "https" if is_tunnel else "http")
+            except OSError as error:
+                if isinstance(error, PermissionError):
+                    site.current.note_refusal(f"{host}:{port}")
+                elif pauses:
+                    time.sleep(pauses.pop(0))
+                    continue
+                self._note(host, port, error)
+                raise
+
+    def _note(self, host: str, port: int, error: OSError) -> None:
+        if (failures := self.failures) is not None and len(failures) < 1000:
+            failures[f"{host}:{port}"] = str(error)
 
 
-def _read_head(client: socket.socket) -> tuple[bytes, bytes]:
-    data = b""
-    while b"\r\n\r\n" not in data:
-        if len(data) > _MAX_HEAD_BYTES or not (more := client.recv(4096)):
-            raise ValueError("the request has no end")
-        data += more
-    head, _, rest = data.partition(b"\r\n\r\n")
-    return head, rest
+class _ServerFailed(OSError):
+    """Unlike a client's going away."""
 
 
-def _refuse(client: socket.socket, status: str, error: Exception) -> None:
+def _is_a_server_of_this_machine(host: str, port: int) -> bool:
+    sockets = psutil.net_connections("tcp") if hosts.as_address(host) else []
+    is_any = host in ("0.0.0.0", "::")
+    return not is_any and any(e.status == "LISTEN" and e.laddr == (host, port) for e in sockets)
+
+
+def _for_the_server(request: h11.Request, url: SplitResult, link: Link) -> h11.Request:
+    path = (url.path or "/") + (f"?{url.query}" if url.query else "")
+    headers = [(b"Host", url.netloc.rpartition("@")[2].encode()), (b"Connection", b"close")]
+    headers += (each for each in _end_to_end(request) if each[0].lower() != b"host")
+    target = path.encode() if link.onward is None else request.target
+    return h11.Request(method=request.method, target=target, headers=headers + (link.onward or []))
+
+
+def _end_to_end(message: h11.Request | h11.Response) -> list[tuple[bytes, bytes]]:
+    return [
+        each for each in message.headers.raw_items() if not each[0].lower().startswith(_OF_ONE_HOP)
+    ]
+
+
+def _heard_from(server: _Peer) -> Any:
+    try:
+        while isinstance(event := server.next(), h11.InformationalResponse):
+            pass
+        return event
+    except (OSError, h11.RemoteProtocolError) as error:
+        raise _ServerFailed(f"the server broke off: {error}") from None
+
+
+def _exchange(client: _Peer, server: _Peer, request: h11.Request) -> None:
+    if client.http.they_are_waiting_for_100_continue:
+        client.send(h11.InformationalResponse(status_code=100, headers=[]))
+    server.send(request)
+    while server.http.our_state is h11.SEND_BODY:
+        server.send(client.next())
+    head = _heard_from(server)
+    client.send(
+        h11.Response(status_code=head.status_code, reason=head.reason, headers=_end_to_end(head))
+    )
+    while client.http.our_state is h11.SEND_BODY:
+        client.send(_heard_from(server))
+
+
+def _tunnel(client: _Peer, server: _Peer, request: h11.Request, link: Link) -> None:
+    client.next()  # The end of the request.
+    early = b""
+    if link.onward is not None:
+        headers = [(b"Host", request.target), *link.onward]
+        server.send(h11.Request(method=b"CONNECT", target=request.target, headers=headers))
+        server.send(h11.EndOfMessage())
+        if (code := _heard_from(server).status_code) != 200:
+            raise _ServerFailed(f"the shard's own proxy answered {code}")
+        early = server.http.trailing_data[0]
+    client.send(h11.Response(status_code=200, reason=b"OK", headers=[]))
+    client.sock.sendall(early)
+    server.sock.sendall(client.http.trailing_data[0])
+    _relay(client.sock, server.sock)
+
+
+def _refuse(client: _Peer, status: int, error: Exception) -> None:
     body = f"{error}\n".encode()
-    head = f"HTTP/1.1 {status}\r\nContent-Type: text/plain\r\nContent-Length: {len(body)}"
-    client.sendall(f"{head}\r\nConnection: close\r\n\r\n".encode() + body)
+    headers = [("Content-Length", str(len(body))), ("Connection", "close")]
+    head = h11.Response(status_code=status, reason=HTTPStatus(status).phrase, headers=headers)
+    client.send(head, h11.Data(body), h11.EndOfMessage())
 
 
 def _relay(client: socket.socket, server: socket.socket) -> None:

@@ -24,6 +24,14 @@ _EXIT_SECONDS = 10
 _SECOND_TOKEN = "second-token"
 # The cluster autoscaler would otherwise keep a node for the sake of a pod's emptyDir.
 _EVICTABLE = {"cluster-autoscaler.kubernetes.io/safe-to-evict": "true"}
+# An image's files have several owners. These capabilities go to newuidmap alone, which is set-id.
+_WITH_A_RANGE = {
+    "name": "envpod",
+    "securityContext": {
+        "allowPrivilegeEscalation": True,
+        "capabilities": {"add": ["SETGID", "SETUID"]},
+    },
+}
 # The flag that each field of a spec is given to. One for a field that is false begins with "no-".
 _FLAGS = {
     "slotsPerShard": "slots",
@@ -128,11 +136,17 @@ def shard_template(
         template = merge(template, {"spec": _pull_secrets(merge(template, spec["podTemplate"]))})
     if "code" in spec:
         template = merge(template, {"spec": _code(spec["code"], template["spec"]["containers"][0])})
+    if needs_a_range(spec):  # After the init container has taken the plain context.
+        template = merge(template, {"spec": {"containers": [_WITH_A_RANGE]}})
     return _finish(template, spec["podTemplate"], selector)
 
 
 def has_sandboxes(spec: Object) -> bool:
     return bool(spec.get("sandbox", {}).get("enabled"))
+
+
+def needs_a_range(spec: Object) -> bool:
+    return has_sandboxes(spec) and bool(spec["sandbox"].get("images"))
 
 
 def _pull_secrets(template: Object) -> Object:

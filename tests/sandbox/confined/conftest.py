@@ -10,7 +10,9 @@ from envshard.sandbox import Sandbox
 
 def pytest_collection_modifyitems():
     is_read_only = os.statvfs("/").f_flag & os.ST_RDONLY
-    if not (os.getuid() == 54321 and is_read_only and psutil.Process(1).name() == "bwrap"):
+    if not (
+        os.getuid() == 54321 and is_read_only and "hack/confine" in psutil.Process(1).cmdline()
+    ):
         pytest.exit("run these through hack/confine, as make test-sandbox does", 2)
 
 

@@ -23,7 +23,7 @@ from envpod.worker.calls.served import Served
 from envpod.worker.envs.factories import Maker
 from envpod.worker.hosts.process import child, forks
 from envpod.worker.hosts.process.channel import SHARED_BYTES, Begin, Channel
-from envshard import processes
+from envshard import processes, procfs
 from envshard.local_shards import trainer_state
 from envshard.net.stream import close_in_forks
 
@@ -47,8 +47,8 @@ class Process:
 
     def holds_more_than(self, limit: int) -> bool:
         """With its descendants, and without the pages that it still shares with the worker."""
-        tree = processes.running([self.pid, *processes.descendants(self.pid)])
-        return processes.hold_more_than(tree, limit, processes.PRIVATE)
+        tree = procfs.running([self.pid, *processes.descendants(self.pid)])
+        return procfs.hold_more_than(tree, limit, procfs.PRIVATE)
 
 
 class Processes:

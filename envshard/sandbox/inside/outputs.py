@@ -2,9 +2,6 @@
 
 import os
 import time
-from pathlib import Path
-
-from envshard.sandbox import site
 
 _READ_BYTES = 2**16
 _SLOWED_FROM = 2**26  # Of bytes that are thrown away.
@@ -13,10 +10,10 @@ _SLOWED_FROM = 2**26  # Of bytes that are thrown away.
 class Output:
     """A pipe of its own, so that a process which an earlier command left cannot write into it."""
 
-    def __init__(self, path: Path, most_bytes: int) -> None:
-        os.mkfifo(path, 0o600)
-        site.hand_over(path)
-        self.fileno = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+    def __init__(self, most_bytes: int) -> None:
+        self.fileno, self.other_end = os.pipe()
+        os.fchmod(self.other_end, 0o666)  # Any user may open it again, as /dev/stdout.
+        os.set_blocking(self.fileno, False)
         self.left_out = 0
         self._half = most_bytes // 2
         self._kept = bytearray()

@@ -1,0 +1,90 @@
+"""Turns a fork of the first process into a command."""
+
+import errno
+import os
+import resource
+from typing import NoReturn
+
+from envshard.sandbox.inside import linux, users
+from envshard.sandbox.inside.messages import Order
+from envshard.sandbox.inside.walls import Walls
+
+_NICENESS = 10  # Commands give way to their shard.
+_SPARE_PROCESSES = 16  # Beyond the limit, so that a look finds it passed.
+_LONGEST_ARGUMENT = 2**17 - 64
+_SHELLS = "/bin/bash", "/usr/bin/bash", "/usr/local/bin/bash", "/bin/sh"
+_OWN = 3  # The descriptor of a long command, or of the program to run.
+
+
+def become(
+    order: Order, walls: Walls, outputs: list[int], most_processes: int, of_tests: list[int]
+) -> NoReturn:
+    """`of_tests` has the tests' mounts, and perhaps the program that is to run them."""
+    code = 126
+    try:
+        os.setsid()
+        for number, fd in enumerate([outputs[0], outputs[-1]], 1):
+            os.dup2(fd, number)
+        os.nice(_NICENESS)
+        _lower(resource.RLIMIT_CORE, 0)
+        _lower(resource.RLIMIT_NPROC, most_processes + _SPARE_PROCESSES)
+        has_range = os.getuid() != 0
+        if of_tests:
+            linux.enter(of_tests[0])
+        linux.enter(walls.tests if of_tests else walls.commands)
+        # Before any path is followed, since one could lead through /proc to what we have open.
+        if of_tests[1:]:
+            os.dup2(of_tests[1], _OWN, inheritable=False)
+        os.closerange(_OWN + len(of_tests[1:]), 2**31 - 1)
+        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+        linux.confine()
+        _run(order, walls.has_own_proc, has_range, bool(of_tests[1:]))
+    except (OSError, OverflowError) as error:
+        code = 127 if isinstance(error, FileNotFoundError) else code
+        os.write(2, f"{error}\n".encode(errors="replace"))
+    finally:
+        os._exit(code)
+
+
+def _run(order: Order, has_own_proc: bool, has_range: bool, has_program: bool) -> None:
+    os.setresgid(0, 0, 0)
+    os.setresuid(0, 0, 0)
+    user = users.find(order.user)
+    if has_range:
+        os.setgroups(user.groups)
+    os.setresgid(user.gid, user.gid, user.gid)
+    os.setresuid(user.uid, user.uid, user.uid)
+    try:
+        os.chdir(order.workdir)
+    except OSError as error:
+        os.chdir("/")
+        os.write(2, f"cd: {order.workdir}: {error.strerror}\n".encode(errors="replace"))
+    variables = {"HOME": user.home, "HOSTNAME": "sandbox", **order.variables}
+    if isinstance(command := order.command, list):
+        if has_program:
+            os.execve(_OWN, command, variables)
+        _find_and_run(command, variables)
+    if len(encoded := os.fsencode(command)) > _LONGEST_ARGUMENT:
+        os.write(fd := os.memfd_create("command", 0), encoded)
+        command = f". /dev/fd/{fd}"
+    elif not has_own_proc:  # Then other sandboxes can read its arguments.
+        variables["ENVSHARD_COMMAND"] = command
+        command = '__=$ENVSHARD_COMMAND; unset ENVSHARD_COMMAND; eval "$__"'
+    shell = next((each for each in _SHELLS if os.access(each, os.X_OK)), _SHELLS[-1])
+    os.execve(shell, [os.path.basename(shell), "-c", command], variables)
+
+
+def _find_and_run(command: list[str], variables: dict[str, str]) -> NoReturn:
+    """`os.execvpe` would import a module."""
+    program = command[0]
+    folders = [""] if "/" in program else variables.get("PATH", "").split(":")
+    for path in (os.path.join(folder, program) for folder in folders):
+        if os.path.isfile(path):
+            os.execve(path, command, variables)
+    raise OSError(errno.ENOENT, os.strerror(errno.ENOENT), program)
+
+
+def _lower(kind: int, most: int) -> None:
+    hard = resource.getrlimit(kind)[1]
+    most = most if hard == resource.RLIM_INFINITY else min(most, hard)
+    resource.setrlimit(kind, (most, most))

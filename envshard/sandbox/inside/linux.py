@@ -1,0 +1,129 @@
+"""The system calls that Python 3.11 lacks."""
+
+import ctypes
+import errno
+import os
+import signal
+import struct
+from typing import Any
+
+from envshard import procfs
+from envshard.user_ids import NEW_USERS
+
+NEW_MOUNTS, NEW_NAME, NEW_IPC, NEW_PIDS, NEW_NETWORK = 1 << 17, 1 << 26, 1 << 27, 1 << 29, 1 << 30
+READ_ONLY, NO_SET_ID, NO_DEVICES, NO_PROGRAMS, REMOUNT, BIND = 1, 2, 4, 8, 32, 1 << 12
+RECURSIVE, PRIVATE = 1 << 14, 1 << 18
+FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+
+# Docker's: CHOWN, DAC_OVERRIDE, FOWNER, FSETID, KILL, SETGID, SETUID, SETPCAP, NET_BIND_SERVICE,
+# NET_RAW, SYS_CHROOT, MKNOD, AUDIT_WRITE and SETFCAP.
+_CAPABILITIES = 0, 1, 3, 4, 5, 6, 7, 8, 10, 13, 18, 27, 29, 31
+_SHARED_MEMORY, _DETACH, _NO_LINK = 0x100, 2, 8
+_SET_DUMPABLE, _SET_NAME, _SET_SECCOMP, _HAS_CAPABILITY, _DROP_CAPABILITY = 4, 15, 22, 23, 24
+
+# By the architecture of the call: the number of clone, and then those of unshare, setns, add_key,
+# request_key, keyctl, bpf, perf_event_open and userfaultfd.
+_CALLS = {
+    0xC000003E: (56, 272, 308, 248, 249, 250, 321, 298, 323),  # x86-64
+    0x40000003: (120, 310, 346, 286, 287, 288, 357, 336, 374),  # x86
+    0xC00000B7: (220, 97, 268, 217, 218, 219, 280, 241, 282),  # ARM64
+    0x40000028: (120, 337, 375, 309, 310, 311, 386, 364, 388),  # ARM
+}
+_IO_URING, _CLONE3, _X32 = 425, 435, 0x40000000
+_PIVOT_ROOT = {"x86_64": 155, "aarch64": 41}.get(os.uname().machine, -1)
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_stack = ctypes.create_string_buffer(2**14)
+
+
+def call(name: str, *arguments: Any) -> int:
+    if (result := int(getattr(_libc, name)(*arguments))) < 0:
+        number = ctypes.get_errno()
+        raise OSError(number, f"{name}: {os.strerror(number)}")
+    return result
+
+
+def mount(source: str, target: str, kind: str = "", flags: int = 0, options: str = "") -> None:
+    texts = map(os.fsencode, (source, target, kind))
+    try:
+        call("mount", *texts, ctypes.c_ulong(flags), options.encode())
+    except OSError as error:
+        raise OSError(error.errno, f"mounting {kind or source}: {error.strerror}", target) from None
+
+
+def bind_read_only(source: str, target: str) -> None:
+    mount(source, target, "", BIND | RECURSIVE)
+    locked = os.statvfs(target).f_flag & (NO_DEVICES | NO_PROGRAMS)
+    mount("", target, "", REMOUNT | BIND | READ_ONLY | NO_SET_ID | locked)
+
+
+def make_root(folder: str) -> None:
+    os.chdir(folder)
+    call("syscall", _PIVOT_ROOT, b".", b".")
+    unmount(".")
+    os.chdir("/")
+
+
+def unmount(target: str) -> None:
+    call("umount2", target.encode(), _DETACH | _NO_LINK)
+
+
+def enter(namespace: int) -> None:
+    call("setns", namespace, 0)
+
+
+def clone(function: str, flags: int = 0) -> int:
+    """A child that only calls that function of libc. It shares our memory, so it costs little."""
+    top = ctypes.c_void_p(ctypes.addressof(_stack) + len(_stack))
+    return call("clone", getattr(_libc, function), top, flags | _SHARED_MEMORY | signal.SIGCHLD, 0)
+
+
+def set_open_to_its_user(is_open: bool) -> None:
+    _prctl(_SET_DUMPABLE, is_open)
+
+
+def set_name(name: bytes) -> None:
+    """As `ps` shows it. A search for the sandbox's own Python must not find ours."""
+    call("prctl", _SET_NAME, name)
+    start, end = map(int, procfs.read("self/stat").rpartition(b")")[2].split()[45:47])
+    ctypes.memmove(start, name.ljust(end - start, b"\0"), end - start)
+
+
+def confine() -> None:
+    """The next program gets no more than a container's, in capabilities and in system calls."""
+    _prctl(_SET_SECCOMP, 2, ctypes.addressof(_filter))
+    for capability in _DROPPED:
+        _prctl(_DROP_CAPABILITY, capability)
+
+
+def _prctl(option: int, first: int, second: int = 0) -> None:
+    call("prctl", option, ctypes.c_ulong(first), ctypes.c_ulong(second), None, None)
+
+
+def _seccomp_program() -> bytes:
+    """With a user namespace of its own, a command would have every capability again."""
+    load, if_equal, if_at_least, if_any, give = 0x20, 0x15, 0x35, 0x45, 0x06
+    allow, refuse, lack = 0x7FFF0000, 0x50000 | errno.EPERM, 0x50000 | errno.ENOSYS
+    lines: list[tuple[int, int, int, int]] = []
+    for architecture, (clone, *refused) in _CALLS.items():
+        own = [(load, 0, 0, 0), (if_at_least, 0, 1, _X32), (give, 0, 0, lack)]
+        for number, verdict in [
+            *((n, refuse) for n in refused),
+            (_IO_URING, lack),
+            (_CLONE3, lack),
+        ]:
+            own += (if_equal, 0, 1, number), (give, 0, 0, verdict)
+        own += (if_equal, 0, 3, clone), (load, 0, 0, 16), (if_any, 0, 1, NEW_USERS)
+        own += (give, 0, 0, refuse), (give, 0, 0, allow)
+        lines += (load, 0, 0, 4), (if_equal, 0, len(own), architecture), *own
+    return b"".join(struct.pack("HBBI", *line) for line in [*lines, (give, 0, 0, lack)])
+
+
+_program = ctypes.create_string_buffer(_seccomp_program())
+_filter = ctypes.create_string_buffer(
+    struct.pack("HP", len(_program) // 8, ctypes.addressof(_program))
+)
+_KNOWN = (n for n in range(64) if _libc.prctl(_HAS_CAPABILITY, ctypes.c_ulong(n)) >= 0)
+_DROPPED = [n for n in _KNOWN if n not in _CAPABILITIES]
+for _name in ("mount", "umount2", "syscall", "setns", "unshare", "clone", "pause", "_exit"):
+    getattr(_libc, _name)  # Looked up once, and not in every fork.

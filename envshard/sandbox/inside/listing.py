@@ -1,0 +1,218 @@
+"""Knows the files that a sandbox has changed: their size, and which are new since the last time.
+
+It reads beneath the overlay, where a command may be putting links meanwhile. So it follows none.
+"""
+
+import os
+import stat
+import struct
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+from envshard.sandbox.inside import files, linux
+
+_TICK_NS = 20 * 10**6  # A file that changes twice within a tick of the clock may keep its times.
+_LONGEST_PATH = 2**13
+_NEVER_LINKED = stat.S_IFDIR, stat.S_IFCHR
+_WATCHED_FROM = 500  # A user may have only 128 sets of watches, so small trees take none.
+_WRITTEN, _CREATED, _MOVED_OR_GONE = 0x2 | 0x4 | 0x8, 0x100, 0x40 | 0x80 | 0x200
+_LOST_TRACK = _MOVED_OR_GONE | 0x4000
+# Before that, a write through an overlay told no watch beneath it.
+_CAN_WATCH = [int(each) for each in os.uname().release.split(".")[:2] if each.isdecimal()] >= [6, 6]
+
+_Stamp = tuple[int, int, int, int, int, int]  # Inode, links, size, bytes used, and two times.
+
+
+class Listing:
+    def __init__(self, tops: dict[bytes, int]) -> None:
+        """A path begins with the name of one of these folders."""
+        self._tops = tops
+        self._stamps: dict[bytes, _Stamp] = {}
+        self._changed: set[bytes] = set()  # Since `take_changes`.
+        self._unsettled: set[bytes] = set()  # Their stamps prove nothing.
+        self._open: tuple[bytes, int] | None = None
+        self._events: int | None = None
+        self._watched: dict[int, bytes] = {}
+        self._may_watch = _CAN_WATCH
+        self._is_stale = True
+        self.before: dict[bytes, _Stamp | None] = {}  # Of what changed since it was cleared.
+        self.used = 0
+
+    def refresh(self, is_still: bool) -> None:
+        """The tree `is_still` if no process runs in it."""
+        try:
+            if not self._read_events() or self._is_stale or not is_still:
+                self._scan()
+            self._is_stale = not is_still
+        finally:
+            self._close()
+
+    def settle(self) -> None:
+        """Call while no process runs. The last ones may have written since the last look."""
+        if self._is_stale:
+            self.refresh(is_still=True)
+
+    def take_changes(self, mapped: set[bytes]) -> list[tuple[Any, ...]]:
+        """Each is a path and, unless it is gone, its item and any inode that it shares."""
+        live = {_path_of(each) for each in mapped} & self._stamps.keys()
+        self._unsettled |= live
+        found: list[tuple[Any, ...]] = []
+        for path in sorted(self._changed | live):
+            try:
+                found.append((path, *self._describe(path)) if path in self._stamps else (path,))
+            except OSError:  # It has just gone, or become something else.
+                self._stamps.pop(path, None)
+                found.append((path,))
+        self._changed = set()
+        self._close()
+        return found
+
+    def open(self, path: bytes, flags: int = os.O_RDONLY) -> int:
+        folder, _, name = path.rpartition(b"/")
+        try:
+            return files.open_file(name, flags | os.O_NOFOLLOW, self._folder(folder))
+        finally:
+            self._close()
+
+    def growth(self) -> int:
+        return sum(grown for grown, _, _ in self._grown())
+
+    def take_back(self, excess: int) -> None:
+        """Cuts what has grown most, as if the disk had been full. No process may run."""
+        for grown, path, size in sorted(self._grown(), reverse=True):
+            with suppress(OSError):
+                if excess > 0:
+                    fd = self.open(path, os.O_WRONLY)
+                    os.ftruncate(fd, max(size, self._stamps[path][2] - min(excess, grown)))
+                    if (
+                        512 * os.fstat(fd).st_blocks
+                        > self._stamps[path][3] - min(excess, grown) // 2
+                    ):
+                        os.ftruncate(fd, size)  # Its blocks lie before a hole, or past its end.
+                    os.close(fd)
+                    excess -= grown
+        self.refresh(True)
+
+    def _grown(self) -> Iterator[tuple[int, bytes, int]]:
+        """By how much each file has grown, its path, and its former size. A move is no growth."""
+        former = {stamp[0]: stamp for stamp in self.before.values() if stamp}
+        for path in self.before.keys() & self._stamps.keys():
+            now = self._stamps[path]
+            _, _, size, used, _, _ = former.get(now[0], (0, 0, 0, 0, 0, 0))
+            if now[3] > used:
+                yield now[3] - used, path, size
+
+    def _describe(self, path: bytes) -> tuple[tuple[Any, ...], int]:
+        folder, _, name = path.rpartition(b"/")
+        at = self._folder(folder or name)
+        where = b"/proc/self/fd/%d/%s" % (at, name if folder else b".")
+        status = os.lstat(where)
+        is_shared = status.st_nlink > 1 and stat.S_IFMT(status.st_mode) not in _NEVER_LINKED
+        return tuple(files.describe(where, path, status)), _stamp_of(status)[0] if is_shared else 0
+
+    def _scan(self) -> None:
+        if self._events is None and self._may_watch and len(self._stamps) >= _WATCHED_FROM:
+            with suppress(OSError):
+                self._events = linux.call("inotify_init1", os.O_NONBLOCK | os.O_CLOEXEC)
+        old, doubted = self._stamps, self._unsettled
+        self._stamps, self._unsettled = stamps, unsettled = {}, set()
+        settled_before, is_too_deep = time.time_ns() - _TICK_NS, False
+        unread = [(name, os.fstat(fd)) for name, fd in self._tops.items()]
+        while unread:
+            path, status = unread.pop()
+            stamps[path] = stamp = _stamp_of(status)
+            if stamp != old.get(path) or path in doubted:
+                self._note(path, old.get(path))
+            if stamp[5] >= settled_before:
+                unsettled.add(path)
+            if stat.S_ISDIR(status.st_mode):
+                is_too_deep |= len(path) > _LONGEST_PATH
+                unread += self._list(path) if len(path) <= _LONGEST_PATH else ()
+        for path in old.keys() - stamps.keys():
+            self._note(path, old[path])
+        inodes = {s[0]: s[3] for path, s in stamps.items() if not path.startswith(b"kept")}
+        self.used = 2**62 if is_too_deep else sum(inodes.values())
+
+    def _list(self, path: bytes) -> list[tuple[bytes, os.stat_result]]:
+        found = []
+        with suppress(OSError):  # It has just gone.
+            self._watch(path, fd := self._folder(path))
+            for name in map(os.fsencode, os.listdir(fd)):
+                with suppress(FileNotFoundError):
+                    found.append((path + b"/" + name, os.lstat(name, dir_fd=fd)))
+        return found
+
+    def _note(self, path: bytes, old: _Stamp | None) -> None:
+        self._changed.add(path)
+        self.before.setdefault(path, old)
+
+    def _watch(self, path: bytes, fd: int) -> None:
+        if self._events is None:
+            return
+        try:
+            where, kinds = b"/proc/self/fd/%d" % fd, _WRITTEN | _CREATED | _MOVED_OR_GONE
+            self._watched[linux.call("inotify_add_watch", self._events, where, kinds)] = path
+        except OSError:
+            os.close(self._events)
+            self._events, self._may_watch = None, False
+
+    def _read_events(self) -> bool:
+        """Returns whether they have told all. They tell of only one of a file's names."""
+        if self._events is None:
+            return False
+        paths, is_all = set(), True
+        with suppress(BlockingIOError):
+            while data := os.read(self._events, 2**16):
+                at = 0
+                while at < len(data):
+                    watch, kinds, _, length = struct.unpack_from("iIII", data, at)
+                    name, at = data[at + 16 : at + 16 + length].rstrip(b"\0"), at + 16 + length
+                    if kinds & _LOST_TRACK or watch not in self._watched:
+                        is_all = False
+                    elif is_all:
+                        folder = self._watched[watch]
+                        paths |= {folder, folder + b"/" + name if name else folder}
+        return is_all and not self._is_stale and all(map(self._look_at, sorted(paths)))
+
+    def _look_at(self, path: bytes) -> bool:
+        folder, _, name = path.rpartition(b"/")
+        try:
+            status = os.lstat(name if folder else b".", dir_fd=self._folder(folder or name))
+        except OSError:
+            return False
+        old, is_folder = self._stamps.get(path), stat.S_ISDIR(status.st_mode)
+        if old is None if is_folder else status.st_nlink > 1:
+            return False
+        self._stamps[path] = stamp = _stamp_of(status)
+        self._note(path, old)
+        self._unsettled.add(path)
+        self.used += 0 if path.startswith(b"kept") else stamp[3] - (old[3] if old else 0)
+        return True
+
+    def _folder(self, path: bytes) -> int:
+        """It stays open until the next call, which is most often for a folder inside it."""
+        if not (self._open and (path + b"/").startswith(self._open[0] + b"/")):
+            self._close()
+            top = path.partition(b"/")[0]
+            self._open = top, os.open(".", linux.FOLDER, dir_fd=self._tops[top])
+        for name in path[len(self._open[0]) :].split(b"/")[1:]:
+            above, fd = self._open
+            self._open = above + b"/" + name, os.open(name, linux.FOLDER, dir_fd=fd)
+            os.close(fd)
+        return self._open[1]
+
+    def _close(self) -> None:
+        if self._open:
+            os.close(self._open[1])
+        self._open = None
+
+
+def _stamp_of(s: os.stat_result) -> _Stamp:
+    inode = s.st_ino ^ s.st_dev << 64
+    return inode, s.st_nlink, s.st_size, 512 * (s.st_blocks or 1), s.st_mtime_ns, s.st_ctime_ns
+
+
+def _path_of(inside: bytes) -> bytes:
+    return inside.removeprefix(b"/dev/") if inside.startswith(b"/dev/shm/") else b"root" + inside

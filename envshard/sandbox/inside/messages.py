@@ -1,0 +1,142 @@
+"""What a sandbox's holder and its helpers send each other. Both run the same Python."""
+
+import marshal
+import os
+import socket
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import IO, Any, Literal, NamedTuple
+
+Exceeded = Literal["timeout", "memory", "disk", "processes"]
+
+OPAQUE = "user.overlay.opaque"
+"""On a folder: it hides what the layers below have in it. A character device hides one name."""
+
+FIXED_TIME = 1_577_836_800 * 10**9  # For what has no time of its own, so that a replay agrees.
+IDLE = "sh", "-c", "sleep infinity"  # What Harbor gives an image's entrypoint to run.
+
+_MOST_FDS = 4
+
+
+class Layout(NamedTuple):
+    """What a sandbox is made of."""
+
+    folder: str  # For its own files.
+    layers: list[str]  # The lowest first.
+    shown: list[str]  # Paths of this machine, which it may read.
+    hidden: list[str]  # Of those.
+    memory: int
+    disk: int
+    processes: int
+
+
+class Order(NamedTuple):
+    command: str | list[str]  # For a shell, or else a program and its arguments.
+    variables: dict[str, str]
+    workdir: str
+    user: str
+    timeout: float | None
+    most_bytes: int
+    is_merged: bool = False  # Both outputs go to the first.
+    is_entrypoint: bool = False
+    pid: int = 0  # The one that it had, in a replay.
+
+
+class Finished(NamedTuple):
+    exit_code: int  # Below zero for a signal.
+    stdout: bytes = b""
+    stderr: bytes = b""
+    truncated: bool = False
+    exceeded: Exceeded | None = None
+    pid: int = 0
+    has_background: bool = False
+    has_stirred: bool = False  # Whether any of that has begun or has run meanwhile.
+    met_a_full_disk: bool = False
+
+
+class Item(NamedTuple):
+    """A file, folder or link. A stream has a file's contents after it, as bytes and holes."""
+
+    path: bytes
+    mode: int  # With its kind. 0 stands for a deletion.
+    mtime_ns: int = FIXED_TIME
+    owner: tuple[int, int] | None = None
+    target: bytes = b""  # Of a symbolic link.
+    first: bytes = b""  # If it is a hard link: another path to the same file.
+    attributes: dict[str, bytes] | None = None
+    only: list[bytes] | None = None  # If given, a folder loses all other names.
+    keeps_contents: bool = False
+    size: int = 0
+
+
+Contents = Iterable[bytes | int]
+Stream = Iterable[tuple[Item, Contents]]
+
+
+def is_kept(attribute: str) -> bool:
+    """The overlay's notes are about one mount, and a security module's labels about one machine."""
+    kinds = "user.", "system.posix_acl_", "security.capability"
+    return attribute.startswith(kinds) and not attribute.startswith("user.overlay.")
+
+
+def write_stream(file: IO[bytes], stream: Stream) -> None:
+    for item, contents in stream:
+        marshal.dump(tuple(item), file)
+        for piece in contents:
+            marshal.dump(piece, file)
+        marshal.dump(None, file)
+    marshal.dump(None, file)
+
+
+def read_stream(file: IO[bytes]) -> Iterator[tuple[Item, Contents]]:
+    while fields := marshal.load(file):
+        yield Item(*fields), (contents := iter(lambda: marshal.load(file), None))
+        for _ in contents:
+            pass
+
+
+def send(sock: socket.socket, message: Any, fds: Sequence[int] = ()) -> None:
+    body = marshal.dumps(message)
+    whole = len(body).to_bytes(4) + body
+    if rest := whole[socket.send_fds(sock, [whole], fds) :]:
+        sock.sendall(rest)
+
+
+def receive(sock: socket.socket) -> tuple[Any, list[int]]:
+    """Raises EOFError once the other side is gone."""
+    head, fds, _, _ = socket.recv_fds(sock, 4, _MOST_FDS)
+    for fd in fds:
+        os.set_inheritable(fd, False)
+    body, size = bytearray(), int.from_bytes(head)
+    while len(body) < size and (more := sock.recv(size - len(body))):
+        body += more
+    if not size or len(body) < size:
+        raise EOFError
+    return marshal.loads(body), fds
+
+
+class WithFds(NamedTuple):
+    """A result whose descriptors go to the asker."""
+
+    value: Any
+    fds: list[int]
+
+
+def answer(sock: socket.socket, work: Callable[..., Any], *arguments: Any) -> None:
+    try:
+        result = work(*arguments)
+    except OSError as error:
+        name = error.filename
+        name = os.fsdecode(name) if isinstance(name, bytes) else name
+        return send(sock, (None, (error.errno, error.strerror or str(error), name)))
+    value, fds = result if isinstance(result, WithFds) else (result, [])
+    send(sock, (value, None), fds)
+    for fd in fds:
+        os.close(fd)
+
+
+def result(sock: socket.socket) -> WithFds:
+    """Raises the OSError that the other side met."""
+    (value, error), fds = receive(sock)
+    if error:
+        raise OSError(*error) if error[0] else OSError(error[1])
+    return WithFds(value, fds)

@@ -1,0 +1,187 @@
+"""Forks for each job that needs power over the range of ids. A holder has one warden.
+
+It is the first process of a PID namespace that all its sandboxes lie in, so they end with it.
+"""
+
+import gc
+import os
+import select
+import signal
+import socket
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, NoReturn
+
+from envshard import user_ids
+from envshard.sandbox.inside import files, layers, linux, messages, users, walls
+from envshard.sandbox.inside.first import First
+from envshard.sandbox.inside.messages import Layout, WithFds
+
+
+def main() -> None:
+    control, holder = socket.socket(fileno=os.dup(0)), os.pidfd_open(os.getppid())
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}:
+        signal.signal(number, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+    os.umask(0o022)
+    messages.answer(control, _enter)
+    if os.getpid() != 1:
+        return
+    os.environ.clear()
+    sys.meta_path.clear()
+    gc.freeze()
+    own = os.open("/proc/self/ns/pid", os.O_RDONLY)
+    events, folders = select.poll(), dict[int, tuple[int, str]]()
+    for fd in (control.fileno(), holder):
+        events.register(fd, select.POLLIN)
+    with suppress(EOFError):
+        while (fd := events.poll()[0][0]) != holder:
+            if fd in folders:  # A job has ended.
+                events.unregister(fd)
+                os.close(fd)
+                pid, folder = folders.pop(fd)
+                os.waitpid(pid, 0)
+                job: Any = ("remove", folder) if folder else None
+                fds: list[int] = []
+            else:
+                job, fds = messages.receive(control)
+            with suppress(OSError):  # With no room for a process, the asker sees its socket close.
+                if job:
+                    folder = job[1] if job[0] == "first" else ""
+                    pid = _fork(job, fds, own if folder else None)
+                    folders[ended := os.pidfd_open(pid)] = pid, folder
+                    events.register(ended, select.POLLIN)
+            for each in fds:
+                os.close(each)
+
+
+def _enter() -> str:
+    """Returns why there is no range of ids, if so."""
+    problem = user_ids.enter()
+    linux.call("unshare", linux.NEW_PIDS)
+    if os.fork():
+        os.closerange(0, 2**31 - 1)
+        os.wait()
+        os._exit(0)
+    linux.set_name(b"envshard-warden")
+    return problem
+
+
+def _fork(job: tuple[Any, ...], fds: list[int], own_pids: int | None) -> int:
+    if own_pids is not None:
+        linux.call("unshare", linux.NEW_PIDS)
+    pid = -1
+    try:
+        if not (pid := os.fork()):
+            _work(job, fds)
+        return pid
+    finally:
+        if own_pids is not None:
+            linux.enter(own_pids)
+
+
+def _work(job: tuple[Any, ...], fds: list[int]) -> NoReturn:
+    """The first descriptor is the socket for its answer."""
+    try:
+        for low, high in zip([2, *sorted(fds)], [*sorted(fds), 2**31 - 1], strict=True):
+            os.closerange(low + 1, high)
+        name, *arguments = job
+        if name == "first":
+            linux.set_name(b"init")
+            First(*(socket.socket(fileno=fd) for fd in fds)).serve()
+        elif fds:
+            messages.answer(socket.socket(fileno=fds[0]), _JOBS[name], *arguments, *fds[1:])
+        else:
+            _JOBS[name](*arguments)
+    except (EOFError, ConnectionError):
+        pass
+    except BaseException:
+        sys.excepthook(*sys.exc_info())
+    finally:
+        os._exit(0)
+
+
+def _go_in(mounts: int, tests: int) -> None:
+    """From outside its PID namespace, where no command can see or signal this process."""
+    linux.enter(mounts)
+    walls.become_root(tests)
+    os.close(mounts)
+    os.close(tests)
+
+
+def _put(user: str, is_exact: bool, mounts: int, tests: int, pipe: int) -> None:
+    _go_in(mounts, tests)
+    with open(pipe, "rb") as file:
+        files.put(messages.read_stream(file), users.find(user)[:2], is_exact)
+
+
+def _write(user: str, mounts: int, tests: int, pipe: int) -> None:
+    _go_in(mounts, tests)
+    with open(pipe, "rb") as file:
+        for item, contents in messages.read_stream(file):
+            files.write(item.path, contents, users.find(user)[:2])
+
+
+def _get(path: bytes, mounts: int, tests: int, pipe: int) -> None:
+    _go_in(mounts, tests)
+    with open(pipe, "wb") as file:
+        messages.write_stream(file, files.get(path))
+
+
+def _open(paths: list[bytes], mounts: int, tests: int) -> WithFds:
+    """The first of them that exists."""
+    _go_in(mounts, tests)
+    path = next(filter(os.path.exists, paths), paths[-1])
+    return WithFds(path, [files.open_file(path)])
+
+
+def _stat(paths: list[bytes], mounts: int, tests: int) -> list[tuple[int, ...] | None]:
+    _go_in(mounts, tests)
+    found: list[tuple[int, ...] | None] = []
+    for path in paths:
+        try:
+            s = os.lstat(path)
+            found.append((s.st_ctime_ns, s.st_mtime_ns, s.st_dev, s.st_ino, s.st_size))
+        except OSError:
+            found.append(None)
+    return found
+
+
+def _new_mounts(make: Callable[[], None]) -> WithFds:
+    own = os.open("/proc/self/ns", linux.FOLDER & ~os.O_NOFOLLOW)
+    make()
+    return WithFds(None, [os.open("mnt", os.O_RDONLY, dir_fd=own)])
+
+
+def _mounts_for_tests(size: int, mounts: int) -> WithFds:
+    def make() -> None:
+        linux.enter(mounts)
+        walls.enter_for_tests(size)
+
+    return _new_mounts(make)
+
+
+def _after_tests(mounts: int) -> None:
+    linux.enter(mounts)
+    walls.leave_tests()
+
+
+def _unpack(folder: str, is_flat: bool, pipe: int) -> None:
+    with open(pipe, "rb") as file:
+        layers.unpack(folder, messages.read_stream(file), is_flat)
+
+
+_JOBS: dict[str, Callable[..., Any]] = {
+    "put": _put,
+    "write": _write,
+    "get": _get,
+    "open": _open,
+    "stat": _stat,
+    "untouched": lambda fields: _new_mounts(lambda: walls.enter_untouched(Layout(*fields))),
+    "for tests": _mounts_for_tests,
+    "after tests": _after_tests,
+    "unpack": _unpack,
+    "remove": lambda folder: files.remove(os.fsencode(folder)),
+}

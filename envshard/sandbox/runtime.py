@@ -1,0 +1,85 @@
+"""All that a sandbox needs of what runs it. `native` does it with the kernel's namespaces."""
+
+import socket
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from typing import IO, NamedTuple, Protocol
+
+from envshard.sandbox.inside.messages import Contents, Exceeded, Finished, Item, Order, Stream
+
+
+class Status(NamedTuple):
+    ctime_ns: int
+    mtime_ns: int
+    device: int
+    inode: int
+    size: int
+
+
+class Change(NamedTuple):
+    path: bytes  # It begins with root, shm or kept.
+    item: Item | None = None  # None if it has gone.
+    inode: int = 0  # If it has several names.
+
+
+class Background(NamedTuple):
+    tops: dict[int, str]  # The names of those that have no parent, by their number.
+    names: list[str]
+
+
+class Files(Protocol):
+    """Reached as root, but with none of the sandbox's programs. Each may raise OSError."""
+
+    def put(self, stream: Stream, user: str = "", is_exact: bool = False) -> None: ...
+
+    def write(self, path: bytes, data: bytes, user: str) -> None: ...
+
+    def get(self, path: bytes) -> Iterator[tuple[Item, Contents]]: ...
+
+    def open(self, *paths: bytes) -> tuple[bytes, IO[bytes]]:
+        """The first that exists."""
+
+    def stat(self, paths: list[bytes]) -> list[Status | None]: ...
+
+
+class Tests(Files, Protocol):
+    """The sandbox's files, with a /tests and a /logs/verifier that no command can reach."""
+
+    def run(self, order: Order, program: IO[bytes] | None) -> Finished: ...
+
+
+class Runtime(Protocol):
+    """Only `interrupt` and `own_socket` may be called while another call is under way."""
+
+    @property
+    def files(self) -> Files: ...
+
+    def run(self, order: Order) -> Finished: ...
+
+    def before_writing(self) -> None: ...
+
+    def after_writing(self, is_own: bool = False) -> tuple[Exceeded | None, bool]:
+        """The limit that it has passed, and whether the shard's disk was full."""
+
+    def untouched(self) -> AbstractContextManager[Files]: ...
+
+    def for_tests(self) -> AbstractContextManager[Tests]: ...
+
+    def changes(self) -> list[Change]:
+        """Since the last call."""
+
+    def open_changed(self, path: bytes) -> IO[bytes]: ...
+
+    def background(self) -> Background: ...
+
+    def catch_up(self, names: list[str], seconds: float) -> None: ...
+
+    def end(self, spared: list[int]) -> None: ...
+
+    def interrupt(self) -> None: ...
+
+    def listen(self, port: int) -> socket.socket: ...
+
+    def own_socket(self, host: str) -> tuple[str, socket.socket]: ...
+
+    def close(self) -> None: ...
