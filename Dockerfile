@@ -10,9 +10,11 @@ RUN pip wheel --quiet --no-deps --wheel-dir /wheel .
 FROM python:3.11-slim
 ENV PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1 PIP_ROOT_USER_ACTION=ignore PYTHONUNBUFFERED=1
 # skopeo and uidmap are for sandboxes, and git for a requirement that is a repository.
-RUN apt-get update -qq && apt-get install -y -qq --no-install-recommends git skopeo uidmap >/dev/null \
-    && rm -r /var/lib/apt/lists
-RUN find /usr -perm /6000 -type f ! -name 'new[ug]idmap' -exec chmod ug-s {} +
+RUN apt-get update -qq && apt-get install -y -qq --no-install-recommends \
+    git libcap2-bin skopeo uidmap >/dev/null && rm -r /var/lib/apt/lists
+# No program becomes root. Those two get one capability each, in a pod that allows it.
+RUN find /usr -perm /6000 -type f -exec chmod ug-s {} + \
+    && setcap cap_setuid=ep /usr/bin/newuidmap cap_setgid=ep /usr/bin/newgidmap
 # The second range of ids is for a pod with hostUsers: false, which has only 65,536 in all.
 RUN useradd --uid 10001 --user-group --create-home envshard \
     && printf 'envshard:%s\n' 1879048192:65536 11000:54000 | tee /etc/subuid >/etc/subgid

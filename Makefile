@@ -63,10 +63,12 @@ test-libraries: .venv-libraries/.ready
 test-peers: .venv-peers/.ready
 	.venv-peers/bin/pytest -q --timeout 600 tests/peers
 
-# It needs root, bubblewrap, skopeo, docker-registry, and the base image of `hack/cluster install`.
+# It needs root, uidmap, skopeo, docker-registry, and the base image of `hack/cluster install`.
 test-sandbox: .venv/.dev .venv-harbor/.harbor
 	hack/confine $(BIN)/pytest -q -p no:cacheprovider tests/sandbox/confined
-	hack/confine --masked-proc $(BIN)/pytest -q -p no:cacheprovider tests/sandbox/confined/test_hostile.py
+	hack/confine --masked-proc $(BIN)/pytest -q -p no:cacheprovider \
+		$(addprefix tests/sandbox/confined/test_,hostile.py scoring.py background.py)
+	hack/confine --no-range $(BIN)/pytest -q -p no:cacheprovider tests/sandbox/confined/no_range.py
 	$(BIN)/pytest -q --timeout 600 tests/sandbox --ignore tests/sandbox/confined
 
 # The lowest version of each dependency that pyproject.toml allows.
@@ -111,7 +113,7 @@ constraints:
 # Harbor needs a later Python than the other tests use. Compiling for it would take minutes.
 .venv-harbor/.harbor: pyproject.toml
 	[ -x $(@D)/bin/python ] || micromamba create -y -q -p $(CURDIR)/$(@D) -c conda-forge python=3.12 pip
-	ENVSHARD_NO_EXTENSIONS=1 $(@D)/bin/python $(INSTALL) --editable . harbor==0.26.*
+	ENVSHARD_NO_EXTENSIONS=1 $(@D)/bin/python $(INSTALL) --editable . harbor==0.26.* mini-swe-agent==2.4.*
 	touch $@
 
 .venv-peers/.bench: .venv-peers/.ready requirements/bench.txt

@@ -41,6 +41,7 @@ sandbox:
   seccompProfile: {}
   appArmorProfile: {}
   runtimeClassName: ""
+  ownUsers: false # True gives them hostUsers: false, which needs containerd 2.0 or CRI-O.
 
 # A NetworkPolicy for each set's shards, and one for its gateway.
 networkPolicy:

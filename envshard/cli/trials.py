@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -192,5 +192,8 @@ def _shard_mib() -> float:
     """An isolated instance shares most of its pages with the worker."""
     isolated = _worker().children(recursive=True)
     others = {*psutil.Process().children(recursive=True)} - {*isolated}
-    own = sum(each.memory_full_info().uss for each in isolated)
+    own = 0
+    for each in isolated:
+        with suppress(psutil.Error):  # It has just ended, or is a sandbox's other user.
+            own += each.memory_full_info().uss
     return (own + sum(each.memory_info().rss for each in others)) / 2**20

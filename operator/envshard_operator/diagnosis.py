@@ -14,6 +14,11 @@ _REFUSED_POD = re.compile(r'pods "([^"]+)"')
 _REPLICA_SET = re.compile(r'replica ?set "([^"]+)"', re.IGNORECASE)
 _LONGEST_PREFIX = 58  # Of a generated name.
 
+_FOR_IMAGES = (
+    "sandbox.images needs the `baseline` level: label the namespace "
+    "pod-security.kubernetes.io/enforce=baseline, or use sandboxes with no image. "
+)
+
 
 @dataclass(frozen=True)
 class Problem:
@@ -54,7 +59,10 @@ class Workload:
         if (failure := conditions.get("ReplicaFailure", {})).get(
             "status"
         ) == "True" and self._still_matters(failure["message"], conditions):
-            yield Problem("PodsRefused", failure["message"])
+            is_for_images = "restricted" in failure["message"] and "SETUID" in failure["message"]
+            yield Problem(
+                "PodsRefused", (_FOR_IMAGES if is_for_images else "") + failure["message"]
+            )
         for pod in self._current_pods():
             yield from _pod_problems(pod)
         if conditions.get("Progressing", {}).get("reason") == "ProgressDeadlineExceeded":

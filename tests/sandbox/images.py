@@ -17,25 +17,34 @@ _OCI = "application/vnd.oci.image"
 
 
 def layer(files):
-    """By name: bytes, or the type of a link and its target."""
+    """By name: bytes, the type of a link and its target, or `data` with a member's fields."""
     packed = io.BytesIO()
     with tarfile.open(fileobj=packed, mode="w") as archive:
         for name, given in files.items():
             member = tarfile.TarInfo(name)
-            if isinstance(given, bytes):
-                member.size, member.mode = len(given), 0o755
-                archive.addfile(member, io.BytesIO(given))
+            if isinstance(given, bytes | dict):
+                fields = {"data": given} if isinstance(given, bytes) else {"data": b"", **given}
+                member.size, member.mode = len(data := fields.pop("data")), 0o755
+                archive.addfile(replaced(member, fields), io.BytesIO(data))
             else:
                 member.type, member.linkname = given
                 archive.addfile(member)
     return packed.getvalue()
 
 
-def busybox_image(folder, *layers, **config):
+def replaced(member, fields):
+    for name, value in fields.items():
+        setattr(member, name, value)
+    return member
+
+
+def busybox_image(folder, *layers, machine=None, **config):
     """An image with a shell, and these layers over it. Returns its name."""
     programs = subprocess.check_output(["/bin/busybox", "--list"], text=True).split()
     base = {f"bin/{name}": (tarfile.SYMTYPE, "busybox") for name in programs if name != "busybox"}
     base["bin/busybox"] = Path("/bin/busybox").read_bytes()
+    base["etc/passwd"] = b"root:x:0:0::/root:/bin/sh\nweb:x:33:33::/srv:/bin/sh\n"
+    base["etc/group"] = b"root:x:0:\nweb:x:33:\nstaff:x:50:web\n"
     (blobs := folder / "blobs/sha256").mkdir(parents=True)
 
     def add(kind, data):
@@ -44,7 +53,8 @@ def busybox_image(folder, *layers, **config):
         return {"mediaType": f"{_OCI}.{kind}", "digest": f"sha256:{digest}", "size": len(data)}
 
     parts = [add("layer.v1.tar", layer(each)) for each in (base, *layers)]
-    machine = {"os": "linux", "architecture": "amd64" if "86" in platform.machine() else "arm64"}
+    ours = "amd64" if "86" in platform.machine() else "arm64"
+    machine = {"os": "linux", "architecture": machine or ours}
     files = {"type": "layers", "diff_ids": [each["digest"] for each in parts]}
     described = add("config.v1+json", machine | {"config": config, "rootfs": files})
     manifest = add("manifest.v1+json", {"schemaVersion": 2, "config": described, "layers": parts})

@@ -40,6 +40,7 @@ envshard.dev/schema: "4"
 {{- end -}}
 {{- end -}}
 {{- with (.Values.sandbox).runtimeClassName }}{{ $pod = set $pod "runtimeClassName" . }}{{ end -}}
+{{- if and $pod (.Values.sandbox).ownUsers }}{{ $pod = set $pod "hostUsers" false }}{{ end -}}
 {{ toJson $pod }}
 {{- end }}
 

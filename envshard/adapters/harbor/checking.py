@@ -40,7 +40,8 @@ async def check(
             solution = task.solution()
         except ValueError as error:
             return Verdict(path.name, problem=str(error))
-        return Verdict(path.name, *[await _play(pool, options, each) for each in (solution, None)])
+        solved = await _play(pool, options, solution)
+        return Verdict(path.name, solved, await _play(pool, options, None))
 
 
 async def _play(

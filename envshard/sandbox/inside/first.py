@@ -53,7 +53,6 @@ class First:
         with suppress(OSError), open("/proc/self/oom_score_adj", "wb") as file:
             file.write(b"1000")
         self._walls = walls.build(layout)
-        linux.set_open_to_its_user(False)
         self._listing = Listing(fds | {b"shm": os.open("/dev/shm", linux.FOLDER)})
         self._family = family.Family()
         self._limits = Limits(layout, self._listing, self._family, disk)

@@ -78,8 +78,9 @@ def clone(function: str, flags: int = 0) -> int:
     return call("clone", getattr(_libc, function), top, flags | _SHARED_MEMORY | signal.SIGCHLD, 0)
 
 
-def set_open_to_its_user(is_open: bool) -> None:
-    _prctl(_SET_DUMPABLE, is_open)
+def open_to_its_user() -> None:
+    """A change of user closes a process's files in /proc."""
+    _prctl(_SET_DUMPABLE, 1)
 
 
 def set_name(name: bytes) -> None:

@@ -129,7 +129,7 @@ def _new_namespaces(others: dict[str, int]) -> list[int]:
 def _new_namespaces_in(tests: int) -> messages.WithFds:
     """As its root, who may then look into the commands' processes."""
     become_root(tests)
-    linux.set_open_to_its_user(True)
+    linux.open_to_its_user()
     return messages.WithFds(None, _new_namespaces(_OTHERS))
 
 

@@ -30,6 +30,8 @@ def connect(host: str, port: int, allowed: Sequence[str], scheme: str = "http") 
         raise PermissionError(refusal)
     is_direct = hosts.is_own(host) or urllib.request.proxy_bypass(host)
     onward = None if is_direct else urllib.request.getproxies().get(scheme)
+    if onward and is_named:
+        return _connect_to_a_proxy(onward)
     addresses = []
     with suppress(*[socket.gaierror] if onward else []):  # Perhaps only that proxy knows names.
         addresses = addresses_of(host, port)

@@ -24,7 +24,7 @@ _EXIT_SECONDS = 10
 _SECOND_TOKEN = "second-token"
 # The cluster autoscaler would otherwise keep a node for the sake of a pod's emptyDir.
 _EVICTABLE = {"cluster-autoscaler.kubernetes.io/safe-to-evict": "true"}
-# An image's files have several owners. These capabilities go to newuidmap alone, which is set-id.
+# An image's files have several owners. Only newuidmap and newgidmap can take these capabilities.
 _WITH_A_RANGE = {
     "name": "envpod",
     "securityContext": {
@@ -136,17 +136,13 @@ def shard_template(
         template = merge(template, {"spec": _pull_secrets(merge(template, spec["podTemplate"]))})
     if "code" in spec:
         template = merge(template, {"spec": _code(spec["code"], template["spec"]["containers"][0])})
-    if needs_a_range(spec):  # After the init container has taken the plain context.
+    if has_sandboxes(spec) and spec["sandbox"].get("images"):  # Not for the init container.
         template = merge(template, {"spec": {"containers": [_WITH_A_RANGE]}})
     return _finish(template, spec["podTemplate"], selector)
 
 
 def has_sandboxes(spec: Object) -> bool:
     return bool(spec.get("sandbox", {}).get("enabled"))
-
-
-def needs_a_range(spec: Object) -> bool:
-    return has_sandboxes(spec) and bool(spec["sandbox"].get("images"))
 
 
 def _pull_secrets(template: Object) -> Object:

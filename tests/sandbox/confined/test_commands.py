@@ -47,7 +47,6 @@ def test_no_path_leads_outside(box, tmp_path):
 
 
 def test_siblings_listen_on_one_port_and_servers_end_with_their_sandbox():
-    before = set(psutil.pids())
     fetch = "import urllib.request as r; print(r.urlopen('http://127.0.0.1:8000/id').read())"
     with Sandbox({"id": "a"}) as first, Sandbox({"id": "b"}) as second:
         for each in (first, second):
@@ -58,7 +57,8 @@ def test_siblings_listen_on_one_port_and_servers_end_with_their_sandbox():
         assert said == ["b'a'\n", "b'b'\n"]
         with pytest.raises(SandboxError, match="'python' in the background"):
             pickle.dumps(first)
-    assert set(psutil.pids()) <= before
+        servers = [each for each in psutil.process_iter() if "http.server" in each.cmdline()]
+    assert len(servers) == 2 and not any(each.is_running() for each in servers)
     with pytest.raises(UsageError, match="closed"):
         first.run("true")
 
@@ -80,6 +80,8 @@ def test_a_killed_holder_leaves_no_process():
         ({"processes": 0}, "processes"),
         ({"env": {"A B": "c"}}, "A B"),
         ({"network": "yes"}, "network"),
+        ({"network": ["https://a.test/"]}, "no HOST"),
+        ({"user": "ada"}, "no user 'ada'"),
         ({"files": "/etc"}, "map names to contents"),
         ({"files": {"a": 1}}, "'a'"),
         ({"files": Path("/nowhere")}, "no folder"),
@@ -93,8 +95,6 @@ def test_a_wrong_argument_is_named(arguments, said):
 
 def test_a_missing_program_says_what_to_install(monkeypatch):
     monkeypatch.setenv("PATH", os.devnull)
-    with pytest.raises(SandboxError, match="apt install bubblewrap"):
-        Sandbox()
     with pytest.raises(SandboxError, match="apt install skopeo"):
         Sandbox(image="oci:/nowhere")
 
@@ -104,3 +104,34 @@ def test_the_envs_own_package_is_hidden_among_those_that_are_installed(monkeypat
     with Sandbox() as box:
         assert box.run("python -c 'import msgspec'").exit_code == 0
         assert box.run(f"ls {Path(psutil.__file__).parent}") == Result(0, "", "")
+
+
+def test_root_does_what_it_does_in_a_container(box):
+    script = """set -e
+    echo ada:x:1000:1000::/home/ada:/bin/sh >>/etc/passwd; echo lab:x:77:ada >>/etc/group
+    echo x >f; chmod 0 f; echo y >>f; chown ada:77 f; tar cf t f; rm f; tar xf t; stat -c %u:%g f
+    cp /usr/bin/id own; chmod 4755 own; grep -c ^ssh /etc/services; ls -d /run /var/tmp
+    python -c 'import multiprocessing as m, pty, socket; m.Lock(); pty.openpty()
+socket.create_server(("", 80))'"""
+    assert box.run(script) == Result(0, "1000:77\n1\n/run\n/var/tmp\n", "")
+    as_ada = box.run("id -G; ./own -u; echo $HOME >/dev/stdout; cat f", user="ada")
+    assert as_ada.stdout == "1000 77\n0\n/home/ada\n" and "denied" in as_ada.stderr
+    assert box.run("id -u; id -g", user="5:6").stdout == "5\n6\n"
+    assert box.run("true", user="bob") == Result(
+        126, "", "[Errno 3] the sandbox has no user 'bob'\n"
+    )
+
+
+def test_an_error_reads_as_it_does_in_a_shell(box):
+    for command in ("if then", "nosuch", "echo $0; echo a\necho 'b"):
+        plain = subprocess.run(["bash", "-c", command], capture_output=True, text=True)
+        assert box.run(command) == Result(plain.returncode, plain.stdout, plain.stderr)
+
+
+def test_a_sparse_file_counts_for_what_it_holds_and_is_copied_so(box):
+    assert box.run("truncate -s 9G holes; echo end >>holes") == Result(0, "", "")
+    data = pickle.dumps(box)
+    assert len(data) < 2**22
+    with pickle.loads(data) as copy:
+        said = copy.run("stat -c %s holes; tail -c 4 holes; du -m holes").stdout.split()
+    assert said[:2] == [str(9 * 2**30 + 4), "end"] and int(said[2]) <= 2

@@ -7,12 +7,15 @@ import psutil
 import pytest
 
 import envshard
+from envshard.sandbox import Sandbox
 from tests.support.shards import Shards
 
 TOKEN = "decoy-token-4711"
 TESTS = {"test.sh": "# decoy-tests-4711\ngrep -c sibling mine >/logs/verifier/reward.txt"}
 OPTIONS = {"tests": TESTS, "command_timeout": 20, "processes": 64}
 HOLD = """python -c 'import time; x = b"x" * {}; time.sleep(99)'"""
+KEEP = """python -c 'import os, tempfile, time; D, WB = "d" * 20, "wb"; files = {}
+[each.write(bytes({} << 20)) for each in files]; time.sleep(99)'"""
 LIMITS = "--sandbox-memory=200Mi", "--sandbox-disk=50Mi", "--step-timeout=10"
 
 
@@ -51,6 +54,14 @@ def beside_a_sibling(shard, *commands, **options):
         ("cat /dev/zero >big", "disk"),
         ("for n in $(seq 300); do head -c 1M /dev/zero >/tmp/$n; done", "disk"),
         ("head -c 100M /dev/zero >/dev/shm/big", "disk"),
+        (KEEP.format("[tempfile.TemporaryFile() for _ in range(9)]", 10), "disk"),
+        (KEEP.format("[open(os.memfd_create(str(n)), WB) for n in range(9)]", 30), "memory"),
+        (
+            KEEP.format("[os.mkdir(D) or os.chdir(D) for _ in range(300)] and [open(D, WB)]", 60),
+            "disk",
+        ),
+        ("fallocate -l 600M big", "disk"),
+        ("setpriv --reuid 7 sh -c 'cat /dev/zero >/tmp/1'", "disk"),
         ("for n in $(seq 500); do sleep 99 & done; wait", "processes"),
         ("f() { f | f & }; f; sleep 99", "processes"),
     ],
@@ -101,4 +112,39 @@ def test_the_tests_the_token_and_a_siblings_files_are_nowhere(shard):
     write = "touch /usr/x $(dirname $(which python))/x; grep CapEff /proc/self/status"
     found, written = beside_a_sibling(shard, search, write)
     assert "searched" in found and "decoy" not in found and "ENVSHARD" not in found
-    assert written.count("Read-only") == 2 and "0000000000000000" in written
+    assert written.count("Read-only") == 2 and "00000000a80425fb" in written  # As in Docker.
+
+
+def test_root_is_nobody_outside_and_cannot_become_more(shard):
+    with open(os.open("/tmp/of-the-shard", os.O_CREAT | os.O_WRONLY, 0o666), "w") as file:
+        file.write(TOKEN)
+    attempts = (
+        "unshare -U true",
+        "mount -t tmpfs none /tmp",
+        "mount -o remount,rw /usr",
+        "mknod disk b 254 0",
+        "setpriv --reuid 65536 true",
+        "echo 1 >/proc/sys/net/ipv4/ip_forward",
+        "cat /proc/1/environ",
+        "ls /proc/1/root/ /proc/1/fd/*/",
+        "cat /proc/*/fd/*/../../../of-the-shard /proc/*/cwd/../../../of-the-shard",
+    )
+    said = beside_a_sibling(shard, *attempts, "cat /proc/self/uid_map")
+    assert all("[exit code" in each and TOKEN not in each for each in said[:-1]), said
+    assert said[-1].split() == ["0", "0", "65536"]
+    with Sandbox() as box:
+        box.run("sleep 4713 &")
+        (own,) = (each for each in psutil.process_iter() if each.name() == "sleep")
+        assert own.uids().real == own.gids().real > 10**9
+
+
+def test_no_link_through_proc_leads_our_own_steps_outside():
+    with open("/tmp/decoy", "w") as file:
+        file.write(TOKEN)
+    climbs = [f"/proc/{pid}/fd/{fd}/../../.." for pid in ("self", 1) for fd in range(3, 24)]
+    with Sandbox(workdir="/app") as box:
+        for climb in [*climbs, "/proc/1/root/tmp", "/proc/self/cwd/../../.."]:
+            box.run(f"cd /; rm -rf app; ln -s {climb} app")
+            assert TOKEN not in box.run("cat decoy").stdout
+            with pytest.raises(OSError, match="cannot read"):
+                box.read("decoy")

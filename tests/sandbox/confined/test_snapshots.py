@@ -1,5 +1,6 @@
 """A sandbox's files, through pickle and through every way in which a shard copies an env."""
 
+import ast
 import asyncio
 import pickle
 import stat
@@ -11,19 +12,20 @@ from hypothesis import strategies as st
 
 import envshard
 from envshard.formats import blobs
-from envshard.sandbox import Sandbox, tree
+from envshard.sandbox import Sandbox, box, tree
 from tests.sandbox.images import busybox_image
 from tests.support.faults import OTHER_KEY
 from tests.support.shards import until
 
 TERMINAL = "envshard.sandbox:Terminal"
-LIST = """for each in $(find /etc /workspace /data -mindepth 1 2>/dev/null | sort); do
-  stat -c '%N %F %a %y' $each; [ -f $each ] && [ ! -L $each ] && stat -c %h $each && md5sum $each
+LIST = """for each in $(find /etc /workspace /data /dev/shm -mindepth 1 2>&- | sort); do
+  stat -c '%N %F %a %u:%g %y' $each
+  [ -f $each ] && [ ! -L $each ] && stat -c %h $each && md5sum $each
 done 2>&1; true"""
 
 paths = st.builds(
     "{}/{}".format,
-    st.sampled_from(["/workspace", "/data", "/data/d", "/data/d/e", "/workspace/a"]),
+    st.sampled_from(["/workspace", "/data", "/data/d", "/data/d/e", "/workspace/a", "/dev/shm"]),
     st.sampled_from(["a", "b", "d", "e"]),
 )
 changes = st.one_of(
@@ -32,7 +34,8 @@ changes = st.one_of(
     st.builds("{} {} {}".format, st.sampled_from(["mv", "ln", "ln -s", "cp -a"]), paths, paths),
     st.builds("{} {}".format, st.sampled_from(["rm -rf", "mkdir -p", "touch"]), paths),
     st.builds("rm -rf {0}; mkdir {0}".format, paths),
-    st.builds("chmod {} {}".format, st.sampled_from(["0", "400", "755", "1777", "111"]), paths),
+    st.builds("chmod {} {}".format, st.sampled_from(["0", "400", "755", "4711", "111"]), paths),
+    st.builds("chown -h {} {}".format, st.sampled_from(["33", "7:50", "65534:65534"]), paths),
 )
 
 
@@ -43,13 +46,17 @@ def image(tmp_path_factory):
 
 
 @settings(max_examples=60, deadline=None, derandomize=True, database=None)
-@given(st.lists(st.lists(changes, min_size=1, max_size=6), min_size=1, max_size=3))
-def test_a_restored_tree_equals_its_original_and_then_they_change_apart(image, rounds):
+@given(st.lists(st.lists(changes, min_size=1, max_size=5), min_size=1, max_size=5), st.booleans())
+def test_a_restored_tree_equals_its_original_and_then_they_change_apart(image, rounds, is_large):
     with Sandbox(image=image) as original:
+        if is_large:  # Then it is watched, and no longer listed after each command.
+            original.run("mkdir /many; cd /many; seq 510 | xargs touch")
+        known = {}
         for commands in rounds:
             original.run("\n".join(commands))
-            data = pickle.dumps(original)
-        with pickle.loads(data) as copy:
+            spec, saved = box.save(original, known, 2**30)
+            known = {k: v for k, v in (known | saved.fresh).items() if k in saved.digests}
+        with box.restore(spec, saved.root, known) as copy:
             listing = original.run(LIST).stdout
             assert "/etc/hosts" in listing and copy.run(LIST).stdout == listing
             copy.run("echo copy >/etc/who; rm -rf /data /workspace/*")
@@ -58,17 +65,55 @@ def test_a_restored_tree_equals_its_original_and_then_they_change_apart(image, r
             assert copy.read("/etc/who") == b"copy\n"
 
 
-@pytest.mark.parametrize("path", [b"../out", b"link/out", b"root/../../out"])
-def test_a_forged_snapshot_writes_nothing_outside(tmp_path, path):
-    entries = [
-        tree.Entry(b"link", stat.S_IFLNK, 0, target=bytes(tmp_path)),
-        tree.Entry(path, stat.S_IFREG | 0o644, 0),
-    ]
+def test_a_forged_snapshot_writes_nothing_outside(tmp_path):
+    entries = [tree.Entry(b"root/link", stat.S_IFLNK, 0, target=bytes(tmp_path))]
+    for path in (b"root/link/out", b"root/../../../../../.." + bytes(tmp_path / "up")):
+        entries.append(tree.Entry(path, stat.S_IFREG | 0o644, 0))
     head, listed = blobs.encode([], msgspec.msgpack.encode(entries))
     root, top = blobs.encode([head], b"")
-    with pytest.raises(ValueError, match=r"\.\.|link"):
-        tree.restore(tmp_path / "tree", root, {head: listed, root: top})
-    assert not (tmp_path / "out").exists()
+    with Sandbox() as plain:
+        spec, _ = box.save(plain, (), 2**30)
+    with box.restore(spec, root, {head: listed, root: top}) as copy:
+        assert copy.run(f"ls {tmp_path}").stdout == "out\nup\n"
+    assert not [*tmp_path.iterdir()]
+
+
+def test_a_write_through_a_name_that_has_gone_is_seen_in_a_large_tree():
+    with Sandbox() as original:
+        for command in ("seq 600 | xargs touch", "true", "true", "ln 1 a; echo x >>a; rm a"):
+            original.run(command)
+            data = pickle.dumps(original)
+    with pickle.loads(data) as copy:
+        assert copy.read("1") == b"x\n"
+
+
+def test_a_copy_has_attributes_and_paths_of_any_length():
+    deep = "for n in $(seq 300); do mkdir -p {0}; cd {0}; done".format("d" * 20)
+    acl = "0200000001000600ffffffff020004002100000004000400ffffffff10000400ffffffff20000000ffffffff"
+    wanted = {"user.a": "62", "system.posix_acl_access": acl}
+    wanted["security.capability"] = "0100000200040000" + "00" * 12
+    files = {
+        "set.py": f"import os\nfor k, v in {wanted}.items(): os.setxattr('f', k, bytes.fromhex(v))",
+        "get.py": "import os\nprint({k: os.getxattr('f', k).hex() for k in os.listxattr('f')})",
+    }
+    with Sandbox(files) as original:
+        assert original.run(f"touch f; python set.py && {deep}; echo far >g").exit_code == 0
+        with pickle.loads(pickle.dumps(original)) as copy:
+            assert ast.literal_eval(copy.run("python get.py").stdout) == wanted
+            assert copy.run(f"{deep}; cat g").stdout == "far\n"
+
+
+@pytest.mark.parametrize("version", [2, 4])
+def test_git_finds_a_copy_as_it_found_the_original(version):
+    commit = "git add .; git -c user.name=a -c user.email=a@b.test commit -qm first"
+    look = "git diff-files --name-only"
+    with Sandbox({"a": "1\n", "lib/b": "2\n", "lib/bc": "3\n", "z": {"link": "a"}}) as original:
+        original.run(f"git init -q; {commit}; git update-index --index-version {version}")
+        original.add({"lib/new": "", "lib/b": {"link": "a"}})
+        original.add({"lib/b": "9\n"})  # Its size and its time are as they were.
+        original.run("echo more >>lib/bc")
+        with pickle.loads(pickle.dumps(original)) as copy:
+            assert copy.run(look).stdout == "lib/b\nlib/bc\n"
 
 
 async def bash(episode, command):

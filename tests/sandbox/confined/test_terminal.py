@@ -1,5 +1,7 @@
 import asyncio
 import json
+import os
+import shutil
 from contextlib import closing
 
 import pytest
@@ -132,3 +134,26 @@ def test_check_advises_a_sandbox():
     ran = run_cli("check", "envshard.sandbox:Terminal", "--action-json", action)
     spec = yaml.safe_load(ran.stdout)["spec"]
     assert (spec["env"].get("snapshots"), spec["sandbox"]) == (None, {"enabled": True})
+
+
+def test_both_outputs_come_in_their_order_and_the_agents_time_runs_out():
+    with closing(Terminal()) as terminal:
+        terminal.reset(agent_timeout=0.5)
+        assert terminal.bash("echo 1; echo 2 >&2; ls /logs").split()[:3] == ["1", "2", "agent"]
+        assert terminal.bash("echo a; sleep 99") == "a\n[the time for this task is up]"
+        assert terminal.bash("echo b") == "[the time for this task is up]"
+
+
+def test_on_a_full_disk_the_largest_writer_has_passed_a_limit_and_another_is_lost():
+    with closing(Terminal()) as large, closing(Terminal()) as small:
+        large.reset(), small.reset()
+        with open("/tmp/filler", "wb") as filler:
+            os.unlink("/tmp/filler")
+            os.posix_fallocate(filler.fileno(), 0, shutil.disk_usage("/tmp").free - 9 * 2**20)
+            assert large.bash("head -c 20M /dev/zero >a").endswith("passed the disk limit]")
+            assert small.bash("echo 1 >a; cat a") == "1\n"
+            os.posix_fallocate(filler.fileno(), filler.seek(0, 2), shutil.disk_usage("/tmp").free)
+            assert small.bash("cat a") == "1\n"
+            with pytest.raises(envshard.LoseEpisode, match="disk was full") as lost:
+                small.bash("echo 2 >b; true")
+    assert lost.value.cause == "shard"
