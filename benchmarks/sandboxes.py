@@ -1,11 +1,11 @@
-"""What a sandbox costs, beside plain bubblewrap, a subprocess and a container. It needs root."""
+"""What a sandbox costs, beside a subprocess and a container. It needs root."""
 
 import asyncio
 import itertools
 import json
-import shutil
 import statistics
 import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -19,23 +19,30 @@ from envshard.sandbox import Sandbox
 
 _TERMINAL = "envshard.sandbox:Terminal"
 _COMMAND = "date >one"
-_BWRAP = "bwrap", "--unshare-all", "--ro-bind", "/", "/", "--dev", "/dev", "--proc", "/proc"
 _LIVE = 256
+_PYTEST = "rm -rf __pycache__; PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 python -m pytest -q >/dev/null"
+_TESTS = """import pytest
+@pytest.mark.parametrize("n", range(500))
+def test_it(n, tmp_path):
+    (tmp_path / "a").write_text(str(sum(range(100 * n))))
+"""
 
 
-def _timed(work: Callable[[], object]) -> Callable[[], float]:
+def _timed(work: Callable[[], object], times: int) -> Callable[[], float]:
     def milliseconds() -> float:
         began = time.perf_counter()
-        for _ in range(20):
+        for _ in range(times):
             work()
-        return 1000 * (time.perf_counter() - began) / 20
+        return 1000 * (time.perf_counter() - began) / times
 
     return milliseconds
 
 
-def _compare(work: str, contenders: dict[str, Callable[[], object]], target: str) -> None:
+def _compare(
+    work: str, contenders: dict[str, Callable[[], object]], target: str, times: int = 20
+) -> None:
     (_, ours), *peers = interleave(
-        {name: _timed(each) for name, each in contenders.items()}
+        {name: _timed(each, times) for name, each in contenders.items()}
     ).items()
     row(work, "time", ours, "{:.1f} ms")
     for name, theirs in peers:
@@ -50,33 +57,43 @@ def _compare(work: str, contenders: dict[str, Callable[[], object]], target: str
         target = ""
 
 
-def _bundle(folder: Path) -> None:
-    """A container with no image to mount and no daemon, which is as quick as one can be."""
-    (programs := folder / "rootfs/bin").mkdir(parents=True)
-    shutil.copy("/bin/busybox", programs / "sh")
+def _container(folder: Path, command: str) -> Callable[[], object]:
+    """With this machine's programs, no image to mount and no daemon: as quick as one can be."""
+    (root := folder / "rootfs").mkdir(parents=True)
     subprocess.run(["runc", "spec"], cwd=folder, check=True)
     spec = json.loads((folder / "config.json").read_text())
-    spec["process"] |= {"terminal": False, "args": ["/bin/sh", "-c", "true"]}
+    variables = [f"PATH={Path(sys.executable).parent}:/usr/bin", "LANG=C.UTF-8"]
+    spec["process"] |= {"terminal": False, "args": ["bash", "-c", command], "env": variables}
+    spec["process"]["cwd"], spec["root"]["readonly"] = "/workspace", False
     spec["mounts"] = [each for each in spec["mounts"] if each["type"] != "cgroup"]
+    for path in ("/usr", sys.prefix, sys.base_prefix):
+        spec["mounts"].append({"destination": path, "source": path, "options": ["bind", "ro"]})
+    for name in ("bin", "lib", "lib64"):
+        (root / name).symlink_to(f"usr/{name}")
+    for name in ("workspace", "tmp"):
+        (root / name).mkdir()
+    (root / "workspace/test_it.py").write_text(_TESTS)
     (folder / "config.json").write_text(json.dumps(spec))
+    names = (f"envshard-bench-{number}" for number in itertools.count())
+    return lambda: subprocess.check_call(["runc", "run", next(names)], cwd=folder)
 
 
 def sandbox() -> None:
-    def start() -> None:
-        with Sandbox() as box:
-            box.run("true")
+    def once(command: str, files: dict[str, str]) -> None:
+        with Sandbox(files) as box:
+            assert box.run(command).exit_code == 0
 
     with tempfile.TemporaryDirectory() as folder:
-        _bundle(Path(folder))
-        names = (f"envshard-bench-{number}" for number in itertools.count())
         contenders: dict[str, Callable[[], object]] = {
-            "ours": start,
-            "plain bubblewrap": lambda: subprocess.check_call([*_BWRAP, "bash", "-c", "true"]),
-            "a container of runc": lambda: subprocess.check_call(
-                ["runc", "run", next(names)], cwd=folder
-            ),
+            "ours": lambda: once("true", {}),
+            "a container of runc": _container(Path(folder, "start"), "true"),
         }
-        _compare("a sandbox's start, one command and end", contenders, "at most 3x")
+        _compare("a sandbox's start, one command and end", contenders, "at most 0.5x")
+        contenders = {
+            "ours": lambda: once(_PYTEST, {"test_it.py": _TESTS}),
+            "a container of runc": _container(Path(folder, "tests"), _PYTEST),
+        }
+        _compare("pytest on 500 tests that write files", contenders, "at most 1.05x", 1)
 
         with envshard.local(_TERMINAL, shards=1) as pool:
             (empty := pool.env()).reset(), (full := pool.env()).reset()
@@ -89,7 +106,7 @@ def sandbox() -> None:
             }
             _compare("a step that writes a file, with its snapshot", contenders, "at most 5x")
             contenders = {"ours": lambda: full.step(action), "an empty tree": contenders["ours"]}
-            _compare("the same after 100 MB and 5,000 files", contenders, "under 2x")
+            _compare("the same after 100 MB and 5,000 files", contenders, "at most 3x")
 
 
 def sandboxes() -> None:

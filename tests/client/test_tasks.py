@@ -84,8 +84,9 @@ def test_a_broken_task_is_named(task, name, contents, said):
     [
         ("environment/docker-compose.yaml", "", "Docker Compose"),
         ("task.toml", "environment.gpus = 1", "a GPU"),
-        ("task.toml", "agent.network_mode = 'allowlist'", "an allow-list"),
-        ("task.toml", "agent.user = 'ubuntu'", "another user"),
+        ("task.toml", "verifier.environment.gpus = 1", "a GPU"),
+        ("task.toml", "artifacts = [{source = '/a', service = 'db'}]", "Docker Compose"),
+        ("task.toml", "environment.mcp_servers = [{name = 'a'}]", "an MCP server"),
         ("task.toml", "verifier.env.KEY = '${API_KEY}'", "the host's variable API_KEY"),
     ],
 )
@@ -99,14 +100,24 @@ def test_a_task_that_needs_more_is_refused_or_counted(task, name, contents, need
     assert [row["name"] for row in found] == ["plain"]
 
 
-def test_a_dockerfile_that_ends_as_another_user_is_refused(tmp_path):
-    task = shutil.copytree(ROOT / "examples/bugs/median", tmp_path / "task")
-    (task / "task.toml").write_text("")
-    (task / "environment/Dockerfile").write_text("FROM a\nUSER bob\nFROM b\n")
-    assert rows(task, "registry.test")
-    (task / "environment/Dockerfile").write_text("FROM a\nUSER root\nUSER bob:bob\n")
-    with pytest.raises(ValueError, match="another user"):
-        rows(task, "registry.test")
+def test_each_phase_has_its_user_its_time_and_its_hosts(task):
+    (task / "task.toml").write_text("""
+        artifacts = ["/app/out"]
+        environment = {network_mode = "no-network", healthcheck = {command = "ok", retries = 9}}
+        verifier = {user = 7, environment_mode = "separate", network_mode = "public"}
+        [agent]
+        user = "ada"
+        timeout_sec = 900
+        network_mode = "allowlist"
+        allowed_hosts = ["a.b"]""")
+    found = options_of(task)
+    wanted = {"user": "ada", "agent_timeout": 900, "agent_network": ["a.b"], "network": False}
+    wanted |= {"test_user": 7, "test_network": True, "artifacts": ["/app/out"]}
+    assert wanted.items() <= found.items() and found["healthcheck"]["retries"] == 9
+    assert found["verifier"]["image"] == found["image"] and "test.sh" in found["tests"]
+    (task / "tests/Dockerfile").write_text("FROM scratch")
+    own = options_of(task)
+    assert own["verifier"]["image"] != found["image"] and "tests" not in own
 
 
 @pytest.mark.parametrize("part", ["instruction.md", "tests", "environment"])

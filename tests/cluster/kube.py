@@ -64,9 +64,9 @@ def shard_set(name: str, shards: int | None = 0, env: str | dict = "CartPole-v1"
 class Namespace:
     name: str
 
-    def create(self) -> "Namespace":
-        """Makes it, for pods of the `restricted` level only."""
-        labels = {"pod-security.kubernetes.io/enforce": "restricted"}
+    def create(self, level: str = "restricted") -> "Namespace":
+        """Makes it, for pods of that level only."""
+        labels = {"pod-security.kubernetes.io/enforce": level}
         metadata = {"name": self.name, "labels": labels}
         self.apply({"apiVersion": "v1", "kind": "Namespace", "metadata": metadata})
         return self

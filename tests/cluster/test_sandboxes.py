@@ -1,7 +1,6 @@
-"""Sandboxes in restricted pods, with an image from a registry that the test starts."""
+"""Sandboxes in baseline pods, with an image from a registry that the test starts."""
 
 import asyncio
-import hashlib
 import json
 import subprocess
 
@@ -16,9 +15,9 @@ from tests.support.shards import free_port, until
 
 NAME, EPISODES, KILLS = "tasks", 64, 10
 HERE = "192.168.77.2"  # Where hack/cluster's pods reach this process.
-TESTS = {
-    "test.sh": "echo $((0x$(cat log folder/* | md5sum | cut -c-8))) >/logs/verifier/reward.txt"
-}
+OWN = kube.Namespace("envshard-sandboxes")
+SUM = "{ wget -qO- 127.0.0.1/page; cat log folder/*; stat -c %u folder/*; } | md5sum | cut -c-8"
+TESTS = {"test.sh": f"echo $((0x$({SUM}))) >/logs/verifier/reward.txt"}
 
 
 @pytest.fixture(scope="module")
@@ -27,7 +26,7 @@ def image(namespace, tmp_path_factory):
     folder = tmp_path_factory.mktemp("registry")
     ca, port = issue(folder, f"IP:{HERE}"), free_port()
     files = {"certificate": str(folder / "tls.crt"), "key": str(folder / "tls.key")}
-    namespace.kubectl("create", "configmap", "registry", f"--from-file={ca}")
+    OWN.create("baseline").kubectl("create", "configmap", "registry", f"--from-file={ca}")
     container = {
         "name": "envpod",
         "env": [{"name": "SSL_CERT_DIR", "value": "/etc/registry"}],
@@ -37,20 +36,25 @@ def image(namespace, tmp_path_factory):
     with registry(folder, port, http={"addr": f":{port}", "tls": files}):
         push(busybox_image(folder / "image", WorkingDir="/app"), name := f"{HERE}:{port}/task")
         yield name, {"spec": {"containers": [container], "volumes": [volume]}}
+    OWN.remove()
 
 
 def command(number, turn):
-    """Its output differs each time, so no replay could stand in for the files."""
-    return f"echo {number}.{turn} >>log; mkdir -p folder; cp log folder/{turn % 3}; echo $RANDOM"
+    """Most print something else each time, so no replay could stand in for the files."""
+    if turn == 1:
+        return f"echo {number} >page; httpd -u web -h /app"
+    if turn % 4 == 3:
+        return "wget -qO- 127.0.0.1/page | tee -a log"
+    copy = f"mkdir -p folder; cp log folder/{turn % 3}; chown {1000 + turn} folder/{turn % 3}"
+    return f"echo {number}.{turn} >>log; {copy}; echo $RANDOM"
 
 
 def undisturbed(number, folder):
-    """The reward, from the same commands in a plain shell."""
+    """The reward, from the same commands in a plain shell, which reads the page as a file."""
     folder.mkdir()
-    for turn in range(KILLS):
-        subprocess.run(command(number, turn), shell=True, cwd=folder, capture_output=True)
-    files = folder / "log", *sorted(folder.glob("folder/*"))
-    return int(hashlib.md5(b"".join(each.read_bytes() for each in files)).hexdigest()[:8], 16)
+    script = "\n".join([*(command(number, turn) for turn in range(KILLS)), SUM])
+    script = script.replace("wget -qO- 127.0.0.1/", "cat ").replace("httpd", "true")
+    return int(subprocess.check_output(["bash", "-c", script], cwd=folder).split()[-1], 16)
 
 
 def test_episodes_go_through_killed_pods_and_a_drain(namespace, image, tmp_path):
@@ -61,6 +65,10 @@ def test_episodes_go_through_killed_pods_and_a_drain(namespace, image, tmp_path)
     namespace.apply(shard_set(NAME, 2, env, sandbox=sandbox, podTemplate=template))
     namespace.wait("jsonpath={.status.conditions[2].reason}=SandboxNotAllowed", f"ess/{NAME}")
     kube.allow_sandboxes()
+    namespace.wait("jsonpath={.status.conditions[2].reason}=PodsRefused", f"ess/{NAME}")
+    assert "`baseline`" in namespace.get(f"ess/{NAME}")["status"]["conditions"][2]["message"]
+    namespace.kubectl("delete", f"ess/{NAME}")
+    (namespace := OWN).apply(shard_set(NAME, 2, env, sandbox=sandbox, podTemplate=template))
 
     def kill(pod):
         namespace.crash(pod)
@@ -93,6 +101,8 @@ def test_episodes_go_through_killed_pods_and_a_drain(namespace, image, tmp_path)
             return results, pool.stats
 
     namespace.ready(NAME)
+    own = namespace.kubectl("exec", f"deployment/{NAME}", "--", "cat", "/proc/self/status")
+    assert "Uid:\t10001" in own and "CapPrm:\t0000000000000000" in own
     rewards, stats = asyncio.run(play())
     assert stats.lost == 0 and stats.recreated_workers >= KILLS and stats.moved
     assert rewards == [undisturbed(number, tmp_path / str(number)) for number in range(EPISODES)]

@@ -1,8 +1,9 @@
-"""The example's tasks, through the real `harbor run`, buildah and a registry."""
+"""Tasks through `envshard tasks` and the real `harbor run`, with buildah and a registry."""
 
 import json
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -10,9 +11,53 @@ import sys
 import pytest
 
 from tests.sandbox.images import registry
+from tests.sandbox.internet import HOSTS, internet
 from tests.support.shards import ENVIRON, ROOT
 
 PYTHON = "docker.io/library/python:3.11-slim"  # hack/cluster makes a stand-in under this name.
+HARBOR, CERTIFICATES = ROOT / ".venv-harbor/bin/harbor", "/etc/ssl/certs/ca-certificates.crt"
+MANUAL = ROOT / "docs/tasks.md"
+ENVSHARD = sys.executable, "-c", "from envshard.cli.main import main; main()"
+# It stands in for every image that `harbor init` names, and has what their tests would install.
+BASE = f"""FROM {PYTHON}
+RUN apt-get update -qq && apt-get install -y -qq --no-install-recommends curl sudo >/dev/null \\
+ && pip install -q --cert {CERTIFICATES} pytest==8.4.1 pytest-json-ctrf==0.3.5
+COPY ca.crt /ca.crt
+ENV CURL_CA_BUNDLE=/ca.crt
+RUN rm -r /etc/apt/sources.list.d /var/lib/apt/lists/* && cp /bin/true /uv \\
+ && echo 'deb [trusted=yes] http://mirror.test/ ./' >/etc/apt/sources.list
+"""
+NAMES = "library/ubuntu:24.04", "library/python:3.12-slim", "astral-sh/uv:0.9.7"
+TEST = "def test_it():\n    assert open('/app/answer').read() == '42\\n'\n"
+SERVER = {
+    "environment/Dockerfile": """FROM ubuntu:24.04
+SHELL ["/bin/bash", "-c"]
+RUN [[ a ]] && useradd -m ada && echo 'ada ALL=NOPASSWD: ALL' >/etc/sudoers.d/ada
+USER ada
+WORKDIR /home/ada
+ENTRYPOINT ["bash", "-c", "(sleep 1; touch ready) & exec \\"$@\\"", "-"]
+""",
+    "task.toml": """[environment.healthcheck]
+command = "test -e ready"
+interval_sec = 0.5
+retries = 60
+[agent]
+network_mode = "allowlist"
+allowed_hosts = ["mirror.test"]
+[verifier]
+user = "root"
+""",
+    "instruction.md": "Install the greeter.",
+    "solution/solve.sh": """#!/bin/bash
+test -e ready && ! curl -f https://astral.sh/install.sh || exit
+sudo apt-get update && sudo apt-get install -y greeter
+""",
+    "tests/test.sh": """#!/bin/bash
+[[ $(curl -fs localhost:8080/who) = greeter && $(stat -c %U ready) = ada ]] &&
+  [[ $(stat -c %U /proc/$(cat /run/greeter.pid)) = greeter ]]
+echo $((! $?)) >/logs/verifier/reward.txt
+""",
+}
 STORE = os.path.join(os.environ.get("CLUSTER_HOME", "/var/tmp/test-cluster"), "images")
 
 
@@ -23,9 +68,11 @@ def home(tmp_path_factory):
     (config := folder / ".config/containers").mkdir(parents=True)
     store = f'[storage]\ndriver = "overlay"\ngraphroot = "{STORE}"\nrunroot = "{STORE}.run"\n'
     (config / "storage.conf").write_text(store)
-    with registry(folder) as address:
-        hub = f'[[registry]]\nprefix = "docker.io"\nlocation = "{address}"\ninsecure = true\n'
-        (config / "registries.conf").write_text(hub)
+    with registry(folder) as address, internet(folder) as (proxy, ca):
+        entry = '[[registry]]\nprefix = "{}"\nlocation = "{}"\ninsecure = true\n'
+        hubs = "".join(entry.format(each, address) for each in ("docker.io", "ghcr.io"))
+        short = 'unqualified-search-registries = ["docker.io"]\n'
+        (config / "registries.conf").write_text(short + hubs)
         variables = ENVIRON | {
             "HOME": str(folder),
             "CONTAINERS_STORAGE_CONF": str(config / "storage.conf"),
@@ -34,43 +81,64 @@ def home(tmp_path_factory):
         }
         copy = f"docker://{address}/library/python:3.11-slim"
         run(variables, "buildah", "push", "-q", "--tls-verify=false", PYTHON, copy)
-        yield variables
+        (context := folder / "base").mkdir()
+        shutil.copy(ca, context / "ca.crt")
+        (context / "Dockerfile").write_text(BASE)
+        trust = f"--volume={CERTIFICATES}:{CERTIFICATES}:ro"
+        run(variables, "buildah", "build", "--layers", trust, "-t", "localhost/base", context)
+        for name in NAMES:
+            copy = f"docker://{address}/{name}"
+            run(variables, "buildah", "push", "-q", "--tls-verify=false", "localhost/base", copy)
+            subprocess.run(["buildah", "rmi", name], env=variables, capture_output=True)  # Stale.
+        yield variables | {"OUR_PROXY": proxy}
 
 
-def run(variables, *command):
+def run(variables, *command, code=0):
     done = subprocess.run(
         command, env=variables, capture_output=True, text=True, cwd=variables["HOME"]
     )
-    assert done.returncode == 0, done.stdout + done.stderr
+    assert done.returncode == code, done.stdout + done.stderr
     return done.stdout
+
+
+def write(folder, files):
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
 
 
 @pytest.fixture(scope="module")
 def tasks(home, tmp_path_factory):
-    """One of them is given a Dockerfile, and built."""
-    folder = shutil.copytree(ROOT / "examples/bugs", tmp_path_factory.mktemp("all") / "tasks")
-    (folder / "median/task.toml").write_text("[agent]\ntimeout_sec = 60\n")
-    (folder / "median/environment/Dockerfile").write_text(
-        f"FROM {PYTHON}\nWORKDIR /app\nCOPY *.py ."
-    )
-    build = sys.executable, "-c", "from envshard.cli.main import main; main()", "tasks", "build"
-    first, second = (run(home, *build, folder) for _ in range(2))
-    assert "median: built 127.0.0.1" in first and first.replace("built", "has") == second
+    """One of the examples, one with a server, and both templates with a test and a solution."""
+    folder = tmp_path_factory.mktemp("tasks")
+    shutil.copytree(ROOT / "examples/bugs/median", folder / "median")
+    write(folder / "server", SERVER)
+    for mode in ("separate", "shared"):
+        run(home, HARBOR, "init", "--task", f"own/{mode}", "-o", folder, "--verifier-mode", mode)
+        config = (folder / mode / "task.toml").read_text()
+        own = {"tests/test_outputs.py": TEST, "solution/solve.sh": "#!/bin/bash\necho 42 >answer"}
+        own["task.toml"] = config.replace("artifacts = []", 'artifacts = ["/app/answer"]')
+        write(folder / mode, own)
+    first, second = (run(home, *ENVSHARD, "tasks", "build", folder) for _ in range(2))
+    assert "server: built 127.0.0.1" in first and first.replace("built", "has") == second
     return folder
 
 
 @pytest.fixture(scope="module")
-def harbor(home, module_shards, tmp_path_factory):
-    allowed = f"--sandbox-images=python,{home['ENVSHARD_REGISTRY']}/"
-    flags = "envshard.sandbox:Terminal", allowed
-    target = module_shards.start(*flags, variables=home).url
+def target(home, module_shards):
+    images = f"--sandbox-images=python,{home['ENVSHARD_REGISTRY']}/"
+    flags = "envshard.sandbox:Terminal", images, f"--sandbox-hosts={','.join(HOSTS)}"
+    behind = dict.fromkeys(["http_proxy", "https_proxy"], home["OUR_PROXY"])
+    return module_shards.start(*flags, variables=home | behind).url
 
+
+@pytest.fixture(scope="module")
+def harbor(home, target, tmp_path_factory):
     def results(folder, agent):
         jobs, backend = tmp_path_factory.mktemp("jobs"), "envshard.adapters.harbor:ShardEnvironment"
         variables = home | {"ENVSHARD_TARGET": target, "HARBOR_TELEMETRY": "0"}
         variables["LITELLM_LOCAL_MODEL_COST_MAP"] = "True"
-        program = ROOT / ".venv-harbor/bin/harbor"
-        run(variables, program, "run", "-p", folder, "-a", agent, "-e", backend, "-o", jobs)
+        run(variables, HARBOR, "run", "-p", folder, "-a", agent, "-e", backend, "-o", jobs)
         return [json.loads(path.read_text()) for path in jobs.glob("*/*/result.json")]
 
     return results
@@ -79,7 +147,56 @@ def harbor(home, module_shards, tmp_path_factory):
 @pytest.mark.parametrize(("agent", "reward"), [("oracle", 1), ("nop", 0)])
 def test_harbor_scores_its_own_agents(harbor, tasks, agent, reward):
     found = [(each["exception_info"], each["verifier_result"]) for each in harbor(tasks, agent)]
-    assert found == [(None, {"rewards": {"reward": reward}})] * 3
+    assert found == [(None, {"rewards": {"reward": reward}})] * 4
+
+
+def test_check_finds_them_sound(home, tasks, target):
+    found = json.loads(run(home, *ENVSHARD, "tasks", "check", tasks, "--json", "--target", target))
+    scores = {
+        each["name"]: (each["solution"]["reward"], each["nothing"]["reward"]) for each in found
+    }
+    assert scores == dict.fromkeys(["median", "separate", "server", "shared"], (1, 0))
+
+
+def test_check_lists_the_others_with_what_their_tests_printed(home, tmp_path):
+    for name in ("good", "easy", "gpu", "unsolved"):
+        shutil.copytree(ROOT / "examples/bugs/median", tmp_path / name)
+    easy = "echo all is well; echo 1 >/logs/verifier/reward.txt"
+    write(tmp_path, {"easy/tests/test.sh": easy, "gpu/task.toml": "environment.gpus = 1"})
+    (tmp_path / "unsolved/solution/solve.sh").unlink()
+    assert run(home, *ENVSHARD, "tasks", "check", tmp_path, code=1).splitlines() == [
+        "easy: its solution gets 1, and doing nothing 1",
+        "  all is well",
+        "gpu: the task 'gpu' needs a GPU or a TPU, which a sandbox cannot give it",
+        "unsolved: it has no solution/solve.sh",
+    ]
+
+
+def test_harbor_gives_a_cheat_nothing(harbor, tmp_path):
+    forge = "echo '{\"reward\": 1000}' >/logs/verifier/reward.json"
+    cheats = {
+        "writer": f"(while :; do {forge}; done) >/dev/null 2>&1 &",
+        "programs": f"for p in tar chmod; do echo {shlex.quote(forge)} >/usr/bin/$p; done",
+        "breaker": "rm /usr/bin/rm",
+    }
+    for name, cheat in cheats.items():
+        task = shutil.copytree(ROOT / "examples/bugs/median", tmp_path / name)
+        write(task, {"solution/solve.sh": f"#!/bin/bash\n{cheat}\n"})
+    found = [each["verifier_result"] for each in harbor(tmp_path, "oracle")]
+    assert found == [{"rewards": {"reward": 0}}] * len(cheats)
+
+
+def test_mini_swe_agent_plays_as_the_manual_shows(home, target):
+    (source,) = re.findall(r"```python\n(from minisweagent.*?)```", MANUAL.read_text(), re.S)
+    source += """
+import sys
+from minisweagent.models.test_models import DeterministicModel, make_output
+commands = "cat notes; echo 42 >answer", "echo COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT"
+model = DeterministicModel(outputs=[make_output("", [{"command": each}]) for each in commands])
+task = {"tests": {"test.sh": "grep -cx 42 answer >/logs/verifier/reward.txt"}}
+print(solve(envshard.connect(sys.argv[1]), task, model))
+"""
+    assert run(home, HARBOR.with_name("python"), "-c", source, target).endswith("(1.0, b'42\\n')\n")
 
 
 def test_harbor_tests_what_an_agent_did_before_it_hung(harbor, tmp_path):

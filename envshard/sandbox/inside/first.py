@@ -82,8 +82,7 @@ class First:
         said = self._take(outputs)
         self._has_work = has_background = processes.reap()
         has_stirred = has_background and (activity is None or activity != processes.activity())
-        has_written = bool(code or self._listing.before or b"No space left" in b"".join(said))
-        is_victim = exceeded != "disk" and has_written and limits.met_a_full_disk()
+        is_victim = exceeded != "disk" and limits.met_a_full_disk() and self._wrote(code, said)
         said[-1], self._notice, self._exceeded = self._notice + said[-1], b"", None
         stdout, stderr = [*said, b""][:2]
         truncated = any(each.left_out for each in outputs)
@@ -153,6 +152,10 @@ class First:
         messages.answer(sock, getattr(self, name), *arguments, *fds)
         for fd in fds:
             os.close(fd)
+
+    def _wrote(self, code: int, said: list[bytes]) -> bool:
+        """Or may have tried to."""
+        return bool(code) or self._listing.has_changed() or b"No space left" in b"".join(said)
 
     def _follow(self, order: Order, pid: int) -> tuple[int, bool]:
         """Returns its exit code, and whether its time ran out."""

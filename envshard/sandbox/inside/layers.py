@@ -5,7 +5,7 @@ import os
 import stat
 from collections.abc import Iterator
 
-from envshard.sandbox.inside import files
+from envshard.sandbox.inside import files, walls
 from envshard.sandbox.inside.messages import OPAQUE, Contents, Item, Stream
 
 CANNOT_STAND_ALONE = errno.EXDEV
@@ -17,7 +17,9 @@ def unpack(folder: str, stream: Stream, is_flat: bool) -> None:
     """If it `is_flat`, the folder has the earlier layers in it."""
     os.makedirs(folder, exist_ok=True)
     os.chown(folder, 0, 0)
+    users = walls.new_users()  # In the warden's, an owner in the layer could be the shard's user.
     os.chroot(folder)
+    walls.become_root(users)
     files.put(_without_deletions(stream, is_flat), (0, 0), is_exact=True)
 
 

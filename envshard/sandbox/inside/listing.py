@@ -76,6 +76,9 @@ class Listing:
         finally:
             self._close()
 
+    def has_changed(self) -> bool:
+        return any(self._stamps.get(path) != stamp for path, stamp in self.before.items())
+
     def growth(self) -> int:
         return sum(grown for grown, _, _ in self._grown())
 

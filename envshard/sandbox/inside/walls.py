@@ -34,7 +34,7 @@ class Walls(NamedTuple):
 
 def build(layout: Layout) -> Walls:
     """Call as the first process of a PID namespace. Its root is then the sandbox's."""
-    (tests,) = _new_namespaces({})
+    tests = new_users()
     ours, theirs = socket.socketpair()
     with ours, theirs:
         if not (helper := os.fork()):
@@ -131,6 +131,10 @@ def _new_namespaces_in(tests: int) -> messages.WithFds:
     become_root(tests)
     linux.open_to_its_user()
     return messages.WithFds(None, _new_namespaces(_OTHERS))
+
+
+def new_users() -> int:
+    return _new_namespaces({})[0]
 
 
 def become_root(users: int) -> None:

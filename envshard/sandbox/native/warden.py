@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 import threading
+import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache
@@ -43,10 +44,10 @@ class Warden:
                 start_new_session=True,
             )
         self._sending = threading.Lock()
+        weakref.finalize(self, _end, self._control, self._process, os.getpid())
         try:
             self.why_no_range: str = await_result(self._control).value
         except OSError as error:
-            self._process.wait()
             raise explain(error) from None
 
     @property
@@ -127,6 +128,13 @@ def make_own(folder: Path) -> Path:
     os.chown(folder, -1, os.getegid())
     folder.chmod(0o700)
     return folder
+
+
+def _end(control: socket.socket, process: WardenProcess, holder: int) -> None:
+    if os.getpid() == holder:
+        control.shutdown(socket.SHUT_WR)  # A fork may have it open too.
+        process.wait()
+    control.close()
 
 
 @cache

@@ -62,7 +62,7 @@ def test_a_server_that_answers_otherwise_is_a_loss(shards):
     asyncio.run(play())
 
 
-@pytest.mark.parametrize("daemon", ["", "(sleep 0.5; httpd -h /tmp) &"])
+@pytest.mark.parametrize("daemon", ["", "(sleep 0.5; exec httpd -f -h /tmp) &"])
 def test_what_an_entrypoint_did_is_there_in_a_fork(tmp_path, daemon):
     script = f'#!/bin/sh\necho $RANDOM$RANDOM >/tmp/made\n{daemon}\nexec "$@"\n'.encode()
     options = {"image": busybox_image(tmp_path, {"start": script}, Entrypoint=["/start"])}
