@@ -4,6 +4,7 @@ import math
 import os
 import posixpath
 import stat
+import time
 import weakref
 from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -12,7 +13,7 @@ from pathlib import Path
 from typing import Any, Self, final
 
 from envshard.sandbox import archives, site, tree
-from envshard.sandbox.inside.messages import Exceeded, Finished, Item
+from envshard.sandbox.inside.messages import FIXED_TIME, Exceeded, Finished, Item
 from envshard.sandbox.machine import Machine
 from envshard.sandbox.native import root, warden
 from envshard.sandbox.spec import Command, as_user, checked
@@ -55,7 +56,7 @@ class Sandbox:
                 machine.spec.user = machine.config.user
             _check_user(machine.spec.user)
             if given or image or machine.spec.user or self.workdir != root.WORKSPACE:
-                self.add(given)
+                self._add(given, "", FIXED_TIME)  # So that all episodes of a task start alike.
             if entrypoint:
                 machine.run_entrypoint()
 
@@ -89,11 +90,7 @@ class Sandbox:
 
     def add(self, files: archives.Files, folder: str = "") -> None:
         """Writes many files at once, as the constructor does."""
-        top = os.path.normpath(self._whole(folder))
-        items = archives.stream(files, os.fsdecode(top))
-        items.insert(0, (Item(top, stat.S_IFDIR | 0o755, keeps_contents=True), ()))
-        with _failing_to("add files"), self._machine.writing() as place:
-            place.put(items, self._machine.spec.user)
+        self._add(files, folder, time.time_ns())
 
     def pack(self, folder: str) -> bytes:
         """What is in the folder, as a tar file."""
@@ -136,6 +133,14 @@ class Sandbox:
         except BaseException:
             self.close()
             raise
+
+    def _add(self, files: archives.Files, folder: str, mtime_ns: int) -> None:
+        top = os.path.normpath(self._whole(folder))
+        items = archives.stream(files, os.fsdecode(top))
+        items.insert(0, (Item(top, stat.S_IFDIR | 0o755, keeps_contents=True), ()))
+        with _failing_to("add files"), self._machine.writing() as place:
+            dated = ((item._replace(mtime_ns=mtime_ns), contents) for item, contents in items)
+            place.put(dated, self._machine.spec.user)
 
     def _whole(self, path: str | os.PathLike[str]) -> bytes:
         if "\0" in (whole := posixpath.join(self.workdir, path)):

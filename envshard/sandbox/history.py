@@ -14,7 +14,7 @@ from envshard.errors import SandboxError
 from envshard.formats import blobs
 from envshard.sandbox.inside.messages import Finished
 from envshard.sandbox.runtime import Background
-from envshard.sandbox.spec import Command, Network, Processes, Turn
+from envshard.sandbox.spec import Command, Gap, Network, Processes, Turn
 from envshard.sandbox.tree import Saved, Tree
 
 _MOST_TURNS = 1000
@@ -27,27 +27,27 @@ class History:
         self._digests: set[bytes] = set()  # Of the turns' files.
         self._unsent: dict[bytes, bytes] = {}
         self._sent: set[bytes] = set()
-        self._files: Saved | None = None  # As they are now, if that is known.
-        self._gap: str | None = None
+        self._files: Saved | None = (
+            None  # As the last save found them, until a command or an upload.
+        )
+        self._why_not: str | None = None
+        self._sizes: dict[bytes, int] = {}
         self._ended_at = time.monotonic()
 
-    def before(self) -> Saved | None:
-        """Call before a command."""
-        files, self._files = self._files, None
+    def before(self, names: list[str]) -> tuple[Saved | None, Gap]:
+        """Call before a command, with the names of the processes that run."""
+        files = self._files
         try:
-            room = blobs.MAX_FRESH_BYTES - sum(map(len, self._unsent.values()))
-            return files or self._tree.save(self._sent.union(self._unsent), room)
+            if names or files is None:
+                room = blobs.MAX_FRESH_BYTES - sum(map(len, self._unsent.values()))
+                files = self._save_files(self._sent.union(self._unsent), room)
         except SandboxError:
-            return None
+            files = None
+        self._files = None
+        return files, self._gap(names)
 
     def after(
-        self,
-        files: Saved | None,
-        names: list[str],
-        began: float,
-        command: Command,
-        network: Network,
-        done: Finished,
+        self, files: Saved | None, gap: Gap, command: Command, network: Network, done: Finished
     ) -> None:
         if not done.has_background:
             self.clear()
@@ -55,29 +55,29 @@ class History:
             return
         elif files is None or len(self._turns) >= _MOST_TURNS:
             self.spoil("too many files or commands have gone into it")
-        elif not self._gap:
-            pause = began - self._ended_at
+        elif not self._why_not:
             rest = command, network, done.pid, outcome(command, done)
-            self._turns.append(Turn(files.root, names, pause, *rest))
+            self._turns.append(Turn(files.root, gap, *rest))
             self._digests |= files.digests
             self._unsent |= files.fresh
-        self._ended_at = time.monotonic()
+        self._ended_at, self._sizes = time.monotonic(), {}
 
     def will_change(self) -> None:
         self._files = None
 
     def clear(self) -> None:
-        self._turns, self._digests, self._unsent, self._gap = [], set(), {}, None
+        self._turns, self._digests, self._unsent, self._why_not = [], set(), {}, None
 
     def spoil(self, why: str) -> None:
         """Until all its processes have ended."""
         self.clear()
-        self._files, self._gap = None, why
+        self._files, self._why_not = None, why
 
-    def adopt(self, turns: list[Turn], digests: set[bytes]) -> None:
+    def adopt(self, processes: Processes | None, digests: set[bytes]) -> None:
         """Those of the sandbox that this one is a copy of."""
+        turns, gap = (processes.turns, processes.gap) if processes else ([], Gap(0, [], {}))
         self._turns, self._digests, self._sent = [*turns], digests if turns else set(), digests
-        self._ended_at = time.monotonic()
+        self._ended_at, self._sizes = time.monotonic() - gap.seconds, gap.sizes
 
     def save(
         self, running: Background, known: Container[bytes], most_bytes: int
@@ -88,19 +88,27 @@ class History:
         is_whole = self._turns and all(d in known or d in unsent for d in self._digests)
         if running.names and not is_whole:
             name = next(iter(running.tops.values()), running.names[0])
-            why = self._gap or "a process cannot be saved"
+            why = self._why_not or "a process cannot be saved"
             raise SandboxError(
                 f"its sandbox runs {name!r} in the background, and {why}; end it first"
             )
-        saved = self._tree.save(known, most_bytes - sum(map(len, unsent.values())))
+        saved = self._save_files(known, most_bytes - sum(map(len, unsent.values())))
         self._files, self._unsent = saved._replace(fresh={}), {}
         self._sent = saved.digests | self._digests if self._digests else saved.digests
         if not running.names:
             return None, saved
         root, blob = blobs.encode([*(turn.files for turn in self._turns), saved.root], b"")
-        pause = time.monotonic() - self._ended_at
         whole = Saved(root, self._sent | {root}, unsent | saved.fresh | {root: blob})
-        return Processes([*self._turns], *running, pause), whole
+        return Processes([*self._turns], running.tops, self._gap(running.names)), whole
+
+    def _save_files(self, known: Container[bytes], most_bytes: int) -> Saved:
+        saved = self._tree.save(known, most_bytes)
+        if self._files and self._turns:  # No command has run since the last save.
+            self._sizes = self._sizes | self._tree.written
+        return saved
+
+    def _gap(self, names: list[str]) -> Gap:
+        return Gap(time.monotonic() - self._ended_at, names, self._sizes)
 
 
 def outcome(command: Command, done: Finished) -> bytes:

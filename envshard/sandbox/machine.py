@@ -21,7 +21,7 @@ from envshard.sandbox.native import root, warden
 from envshard.sandbox.native.jail import Jail
 from envshard.sandbox.network import proxy
 from envshard.sandbox.runtime import Files, Runtime
-from envshard.sandbox.spec import Command, Network, Processes, Spec
+from envshard.sandbox.spec import Command, Gap, Network, Processes, Spec
 
 _ENTRYPOINT_SECONDS = 5  # The agent then begins, as it would have at once in Harbor.
 _PROBE_SECONDS = 0.25
@@ -107,13 +107,14 @@ class Machine:
     def run(self, command: Command) -> Finished:
         with self.lock:
             runtime, is_noted = self.runtime, site.current.replays
-            files = self.history.before() if is_noted else None
-            names = runtime.background().names if is_noted and self._has_background else []
-            began = time.monotonic()
+            if is_noted:
+                found = self.history.before(
+                    runtime.background().names if self._has_background else []
+                )
             done = runtime.run(self.order(command))
             self._has_background = done.has_background
             if is_noted:
-                self.history.after(files, names, began, command, self.spec.network, done)
+                self.history.after(*found, command, self.spec.network, done)
         check_disk(done.met_a_full_disk)
         return done
 
@@ -168,7 +169,7 @@ class Machine:
             raise SandboxError(f"its sandbox's files cannot be put back: {error}") from None
         turns = background.turns if background else []
         roots = [turn.files for turn in turns] or [top]
-        self.history.adopt(turns, _reached_from(roots, stored))
+        self.history.adopt(background, _reached_from(roots, stored))
 
     def close(self) -> None:
         if os.getpid() != self._pid:
@@ -190,10 +191,10 @@ class Machine:
     def _start_again(self, background: Processes, stored: Mapping[bytes, bytes]) -> None:
         runtime, network = self.runtime, self.spec.network
         for turn in background.turns:
-            runtime.catch_up(turn.names, min(1 + turn.pause, _LONGEST_CATCH_UP))
+            self._catch_up(turn.gap)
             self._put_back(turn.files, stored)
             self.set_network(turn.network)
-            command, deadline = turn.command, time.monotonic() + 60 + turn.pause
+            command, deadline = turn.command, time.monotonic() + 60 + turn.gap.seconds
             order = self.order(command, turn.pid)
             while history.outcome(command, done := runtime.run(order)) != turn.outcome:
                 if not command.is_probe or time.monotonic() > deadline:
@@ -203,15 +204,25 @@ class Machine:
                     )
                 self._rest()
         self.set_network(network)
-        runtime.catch_up(background.names, min(1 + background.pause, _LONGEST_CATCH_UP))
+        self._catch_up(background.gap)
         for pid in background.tops.keys() - runtime.background().tops.keys():
             raise SandboxError(f"its sandbox's {background.tops[pid]!r} did not start as before")
         runtime.end([*background.tops])
         self._has_background = True
 
-    def _rest(self) -> None:
+    def _catch_up(self, gap: Gap) -> None:
+        """A log may have shorter lines this time, so the time that they once took is enough."""
+        deadline, paths = time.monotonic() + gap.seconds, [*gap.sizes]
+        while paths and time.monotonic() < deadline:
+            sizes = (each.size if each else 0 for each in self.runtime.files.stat(paths))
+            if all(size >= gap.sizes[path] for path, size in zip(paths, sizes, strict=True)):
+                break
+            self._rest(0.02)
+        self.runtime.catch_up(gap.names, min(1 + gap.seconds, _LONGEST_CATCH_UP))
+
+    def _rest(self, seconds: float = _PROBE_SECONDS) -> None:
         site.current.extend_deadline()
-        time.sleep(_PROBE_SECONDS)
+        time.sleep(seconds)
 
 
 def check_disk(has_failed_a_write: bool) -> None:

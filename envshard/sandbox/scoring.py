@@ -17,12 +17,14 @@ from typing import IO
 import msgspec
 from msgspec.structs import replace
 
+from envshard.env_settings import count_bytes
 from envshard.errors import Cause, LoseEpisode
 from envshard.sandbox import archives, box, task
 from envshard.sandbox.box import Sandbox
 from envshard.sandbox.inside.messages import Contents, Finished, Item, Order, Stream
 from envshard.sandbox.inside.walls import REWARDS, TESTS
 from envshard.sandbox.machine import Machine, check_disk
+from envshard.sandbox.network.proxy import Notes
 from envshard.sandbox.runtime import Files, Tests
 from envshard.sandbox.spec import Command, as_user
 from envshard.sandbox.task import Artifact, Task
@@ -38,26 +40,27 @@ class Run:
     logs: bytes = b""  # /logs/verifier as a tar file, if that was asked for.
     problem: LoseEpisode | None = None  # Why it has no reward.
     was_killed: bool = False
-    unreached: dict[str, str] = field(default_factory=dict)  # What our proxy refused or failed.
+    requests: Notes = field(default_factory=Notes)
 
 
 def score(sandbox: Sandbox, given: Task, with_logs: bool = False) -> Run:
     """If the tests go wrong, those of the untouched task show whether the agent is the cause."""
-    for hook in given.collect:
-        box.run(sandbox, hook.command, hook.timeout, user=_or_usual(hook.user, sandbox, given))
     run = _run(sandbox, given, with_logs)
-    if not (run.problem or run.was_killed or (run.unreached and run.reward != 1)):
+    if not (run.problem or run.was_killed or (run.requests.failed and run.reward != 1)):
         return run
     control = _run_untouched(sandbox, given)
-    if run.unreached and not run.unreached.keys() & control.unreached.keys():
-        run = _run(sandbox, given, with_logs)  # It may have passed.
-    for address in sorted(run.unreached.keys() & control.unreached.keys()):
-        raise LoseEpisode(f"its tests could not reach {address}: {run.unreached[address]}", "shard")
+    missed = control.requests.failed.keys()
+    # Only for a host that the tests need, or the agent could order a second run for itself.
+    if run.requests.failed.keys() & (control.requests.reached - missed):
+        run = _run(sandbox, given, with_logs)
+    for address in sorted(run.requests.failed.keys() & missed):
+        why = run.requests.failed[address]
+        raise LoseEpisode(f"its tests could not reach {address}: {why}", "shard")
     if run.problem and control.problem:
         raise run.problem
     if run.problem or (run.was_killed and not control.was_killed):
-        why = run.problem or "its tests were killed"
-        said = f"{run.output}\n[{why}, unlike those of the untouched task]\n"
+        what = run.problem or "its tests were killed"
+        said = f"{run.output}\n[{what}, unlike those of the untouched task]\n"
         return Run(min(0.0, control.reward), said)
     return run
 
@@ -72,6 +75,9 @@ def _run_untouched(sandbox: Sandbox, given: Task) -> Run:
 def _run(sandbox: Sandbox, given: Task, with_logs: bool) -> Run:
     with ExitStack() as opened:
         try:
+            for hook in given.collect:
+                user = _or_usual(hook.user, sandbox, given)
+                box.run(sandbox, hook.command, hook.timeout, user=user)
             if given.verifier:
                 agents, sandbox = sandbox, opened.enter_context(task.start(given.verifier))
                 _hand_over(agents, sandbox, given.artifacts)
@@ -91,14 +97,14 @@ def _run_in(sandbox: Sandbox, given: Task, with_logs: bool) -> Run:
         machine.set_network(place.network if given.test_network is None else given.test_network)
         try:
             if machine.proxy:
-                machine.proxy.failures = run.unreached
+                machine.proxy.notes = run.requests
             command = Command([_SCRIPT], user, given.test_timeout, 2**20 if with_logs else 2**15)
             order = machine.order(replace(command, is_merged=True))
             done = _run_script(machine, tests, given, order)
         finally:
             machine.set_network(network)
             if machine.proxy:
-                machine.proxy.failures = None
+                machine.proxy.notes = None
         check_disk(done.met_a_full_disk)
         run.output, run.was_killed = box.as_result(done).stdout, done.exit_code < 0
         try:
@@ -179,12 +185,23 @@ def _read_reward(tests: Files, output: str, is_needed: bool) -> float:
 
 def _hand_over(agents: Sandbox, verifiers: Sandbox, artifacts: list[str | Artifact]) -> None:
     source, sink = box.machine_of(agents), box.machine_of(verifiers)
+    room = count_bytes("disk", sink.spec.disk)
     for each in ("/logs/artifacts", *artifacts):
         artifact = Artifact(each) if isinstance(each, str) else each
         path = posixpath.normpath(posixpath.join(agents.workdir, artifact.source))
         found = _harmless(source.runtime.files.get(os.fsencode(path)), artifact.exclude)
         with source.lock, suppress(FileNotFoundError, NotADirectoryError), sink.writing() as files:
-            files.put(_under(path, found), sink.spec.user)
+            files.put(_placed(path, found, room), sink.spec.user)
+
+
+def _placed(path: str, stream: Stream, room: int) -> Iterator[tuple[Item, Contents]]:
+    """Holes and hard links are written out, so they count in full."""
+    for item, contents in _under(path, stream):
+        if (room := room - item.size - 512) < 0:
+            raise OSError(f"{path} is over the verifier's disk limit")
+        if item.path == os.fsencode(path) and not stat.S_ISDIR(item.mode):  # As in Harbor.
+            yield Item(os.path.dirname(item.path), stat.S_IFDIR | 0o777), ()
+        yield item, contents
 
 
 def _harmless(stream: Stream, excluded: list[str]) -> Iterator[tuple[Item, Contents]]:
@@ -197,7 +214,10 @@ def _harmless(stream: Stream, excluded: list[str]) -> Iterator[tuple[Item, Conte
         if stat.S_ISDIR(item.mode):
             yield Item(item.path, stat.S_IFDIR | 0o777, only=[]), ()
         elif stat.S_ISREG(item.mode):
-            yield Item(item.path, item.mode & ~0o7022 | 0o644, item.mtime_ns), contents
+            yield (
+                Item(item.path, item.mode & ~0o7022 | 0o644, item.mtime_ns, size=item.size),
+                contents,
+            )
         elif stat.S_ISLNK(item.mode) and _stays_inside(item.target, len(parts) - 2):
             yield Item(item.path, item.mode, target=item.target), ()
 

@@ -24,12 +24,19 @@ class Command(msgspec.Struct, omit_defaults=True):
     is_probe: bool = False  # A health check, which is run until it passes.
 
 
+class Gap(msgspec.Struct):
+    """How far the background processes had got since the last turn."""
+
+    seconds: float
+    names: list[str]
+    sizes: dict[bytes, int]  # Of the files that they wrote meanwhile.
+
+
 class Turn(msgspec.Struct):
     """A command that started a background process, or during which one ran."""
 
     files: bytes  # The root of those that it found.
-    names: list[str]  # Of the processes that it found.
-    pause: float  # Since the turn before.
+    gap: Gap
     command: Command
     network: Network
     pid: int
@@ -41,8 +48,7 @@ class Processes(msgspec.Struct):
 
     turns: list[Turn]
     tops: dict[int, str]
-    names: list[str]
-    pause: float
+    gap: Gap
 
 
 class Spec(msgspec.Struct):

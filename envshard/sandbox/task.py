@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 
@@ -15,6 +15,9 @@ _OF_THE_SANDBOX = "image", "workdir", "env", "network", "memory", "disk", "proce
 _LOGS = {
     f"/logs/{name}": {"folder": True, "mode": 0o777} for name in ("agent", "artifacts", "verifier")
 }
+
+
+_Text = Annotated[str, msgspec.Meta(pattern=r"\A[^\0]+\Z")]
 
 
 class Place(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
@@ -31,13 +34,13 @@ class Place(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
 
 
 class Artifact(msgspec.Struct, forbid_unknown_fields=True):
-    source: str
+    source: _Text
     exclude: list[str] = []
 
 
 class Hook(msgspec.Struct, forbid_unknown_fields=True):
-    command: str
-    timeout: float = 60
+    command: _Text
+    timeout: Annotated[float, msgspec.Meta(gt=0)] = 60
     user: str | int | None = None
 
 
@@ -55,7 +58,7 @@ class Task(Place, kw_only=True):
     test_network: spec.Network | None = None
     keep_processes: bool = False
     verifier: Place | None = None
-    artifacts: list[str | Artifact] = []
+    artifacts: list[_Text | Artifact] = []
     collect: list[Hook] = []
 
 
@@ -65,6 +68,8 @@ def read_options(given: Any) -> dict[str, Any]:
         raise TypeError(f"a terminal's options must be a dict, not {given!r:.80}")
     options = {name: value for name, value in given.items() if value is not None}
     if "task" in options:
+        if not isinstance(options["task"], str):
+            raise TypeError("the option `task` is JSON text; give a dict's options themselves")
         try:
             options = read_options(json.loads(options.pop("task"))) | options
         except json.JSONDecodeError as error:
@@ -81,6 +86,11 @@ def read_options(given: Any) -> dict[str, Any]:
         archives.stream(tests, "/tests")  # So that a mistake shows now, and not after the episode.
         if "test.sh" not in tests:
             raise ValueError(f"tests must have a test.sh, and has only {sorted(tests)}")
+        if (
+            isinstance(script := tests["test.sh"], Mapping)
+            and script.get("link", "test.sh") not in tests
+        ):
+            raise ValueError("test.sh is a link to no other file of the tests")
         options["tests"] = {name: archives.runnable(name, given) for name, given in tests.items()}
     for name in ("command_timeout", "test_timeout", "agent_timeout"):
         box.check_seconds(name, options.get(name))
@@ -103,6 +113,7 @@ def check_verifier(place: Place) -> None:
     """So that what it lacks shows now, and not after the episode."""
     limits = place.memory or site.current.memory, place.disk or site.current.disk, place.processes
     spec.checked(spec.Spec(place.image, None, "", place.env, place.network, *limits))
+    archives.stream(place.files, "/")
     if place.image:
         cache.pin(place.image)
 

@@ -43,6 +43,8 @@ class Terminal:
         self._reward, self.test_output, self._spent = None, "", 0.0
         with _shard_faults():
             if asked.verifier:
+                if not (asked.tests or asked.verifier.image):
+                    raise ValueError("a verifier needs tests, or an image that has them")
                 task.check_verifier(asked.verifier)
             self._sandbox = task.start(asked, asked.healthcheck)
             machine = box.machine_of(self._sandbox)

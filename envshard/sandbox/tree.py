@@ -25,7 +25,7 @@ KEPT = b"kept/start"  # A file that is saved with the others, and that no comman
 _LISTS = 64
 _PLACES = {b"root": b"", b"shm": b"/dev/shm"}
 _HOLE, _HOLE_BLOB = blobs.encode([], bytes(blobs.CHUNK_BYTES))
-_LARGEST_FILE = 2**38  # Even if it is all holes, each of its chunks is listed.
+_LARGEST_FILE = 2**42  # Even if it is all holes, each of its chunks is listed.
 
 
 class Entry(msgspec.Struct, array_like=True, gc=False):
@@ -55,6 +55,7 @@ class Tree:
         self._runtime = runtime
         self._lists: dict[int, Entries] = defaultdict(dict)
         self._heads: dict[int, tuple[bytes, set[bytes]]] = {}  # Of a list, and of its chunks.
+        self.written: dict[bytes, int] = {}  # The sizes of the files that the last save found new.
         self._items: dict[bytes, Item] = {}
         self._inodes: dict[bytes, int] = {}  # Of the files that have several names.
 
@@ -96,6 +97,8 @@ class Tree:
 
     def _update(self, saving: "_Saving") -> None:
         changes, inodes = self._runtime.changes(), self._inodes
+        sized = ((path, item.size) for path, item, _ in changes if item and item.size)
+        self.written = {place_of(path): size for path, size in sized if _is_seen(path)}
         if not changes:
             return
         paths = {change.path for change in changes}
@@ -119,9 +122,11 @@ class Tree:
         if item := self._items.get(path):
             entry = Entry(path, stat.S_IFCHR, 0)
         if item and not stat.S_ISCHR(item.mode):
-            kept = {k: v for k, v in (item.attributes or {}).items() if is_kept(k) or k == OPAQUE}
+            given = (item.attributes or {}).items()
+            kept = {_as_text(key): value for key, value in given if is_kept(key) or key == OPAQUE}
+            mtime = min(max(item.mtime_ns, -(2**63)), 2**64 - 1)
             owner = item.owner if item.owner and not path.startswith(b"kept") else (0, 0)
-            entry = Entry(path, item.mode, item.mtime_ns, [], item.target, b"", kept, owner)
+            entry = Entry(path, item.mode, mtime, [], item.target, b"", kept, owner)
             if item.size > _LARGEST_FILE:
                 entry.chunks = [b""]  # No save can send that.
             elif item.size:
@@ -188,8 +193,18 @@ def place_of(path: bytes) -> bytes:
 def item_of(entry: Entry) -> Item:
     mode = 0 if stat.S_ISCHR(entry.mode) else entry.mode
     first = entry.first and place_of(entry.first)
-    rest = entry.mtime_ns, entry.owner, entry.target, first, entry.attributes
+    attributes = {_from_text(key): value for key, value in entry.attributes.items()}
+    rest = entry.mtime_ns, entry.owner, entry.target, first, attributes
     return Item(place_of(entry.path), mode, *rest)
+
+
+def _as_text(attribute: str) -> str:
+    """A name is any bytes. No real one begins with a slash."""
+    return attribute if attribute.isascii() else "/" + os.fsencode(attribute).hex()
+
+
+def _from_text(text: str) -> str:
+    return os.fsdecode(bytes.fromhex(text[1:])) if text.startswith("/") else text
 
 
 def _chunks(file: IO[bytes], size: int) -> Iterator[bytes | None]:
@@ -223,8 +238,11 @@ def _steps(
         elif old and _without_status(old) == _without_status(entry):
             yield item._replace(keeps_contents=True), ()
         else:
-            pieces = (blobs.decode(stored[each]).payload for each in entry.chunks)
-            yield item, (piece if piece.strip(b"\0") else len(piece) for piece in pieces)
+            yield item, (_piece(each, stored) for each in entry.chunks)
+
+
+def _piece(digest: bytes, stored: Mapping[bytes, bytes]) -> bytes | int:
+    return blobs.CHUNK_BYTES if digest == _HOLE else blobs.decode(stored[digest]).payload
 
 
 def _without_status(entry: Entry) -> Entry:

@@ -128,3 +128,18 @@ def test_a_task_takes_nothing_through_a_link_out_of_its_folder(task, tmp_path, p
     (task / "inside").symlink_to((task / "inside").rename(tmp_path / "outside"))
     with pytest.raises(ValueError, match=f"{part} of the task 'tâche 1' is a link out"):
         options_of(task)
+
+
+def test_what_harbor_ignores_of_the_tests_is_left_out(task):
+    clean = options_of(task)["tests"]
+    (task / "tests/old").mkdir(), (task / "tests/data").mkdir()
+    rules = {".harborignore": "old/\r\n*.tmp\r\n", "data/.harborignore": "!kept.tmp"}
+    for name, text in {
+        "old/a": "",
+        "a.tmp": "",
+        "data/b.tmp": "",
+        "data/kept.tmp": "",
+        **rules,
+    }.items():
+        (task / "tests" / name).write_text(text, "utf-8-sig")
+    assert options_of(task)["tests"].keys() == {*clean, "data/kept.tmp"}

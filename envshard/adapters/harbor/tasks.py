@@ -5,11 +5,12 @@ import json
 import re
 import tomllib
 from collections.abc import Iterator
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec.structs import asdict, replace
+from pathspec import GitIgnoreSpec
 
 from envshard.sandbox import archives
 from envshard.sandbox.images import names
@@ -22,6 +23,7 @@ _CANARIES = re.compile(r"\A(?:[ \t]*(?:<!--.*canary.*-->|#.*canary.*)[ \t]*\n)*(
 _FROM_THE_HOST = re.compile(r"\$\{([^}:]+)(?::-(.*))?\}")
 _UNTIMED_SECONDS = 3600  # For one command of an agent that has no timeout.
 _BUILT_FROM = "Dockerfile", "docker-compose.yaml"
+_IGNORE = ".harborignore"
 _UNITS = {"K": 2**-10, "M": 1, "G": 2**10}
 
 
@@ -193,7 +195,7 @@ class Task:
         """Its files, and its variables."""
         if not (folder := self._folder / "solution").joinpath("solve.sh").is_file():
             raise ValueError("it has no solution/solve.sh")
-        files = archives.read_folder(folder)
+        files = _read_unignored(folder)
         files["solve.sh"] = archives.describe((folder / "solve.sh").read_bytes(), 0o755)
         mended = {name: archives.runnable(name, given) for name, given in files.items()}
         return mended, self._variables(self._config.solution.env)
@@ -259,7 +261,7 @@ class Task:
         )
 
     def _tests(self) -> dict[str, Any]:
-        return archives.read_folder(tests) if (tests := self._folder / "tests").is_dir() else {}
+        return _read_unignored(tests) if (tests := self._folder / "tests").is_dir() else {}
 
     def _environments(self) -> list[tuple[Environment, Path]]:
         """The agent's, and then that of a separate verifier, each with its folder."""
@@ -298,6 +300,27 @@ class Task:
             return (self._folder / name).read_text("utf-8-sig")
         except UnicodeDecodeError as error:
             raise ValueError(f"its {name} is not UTF-8: {error}") from None
+
+
+def _read_unignored(folder: Path) -> dict[str, Any]:
+    """Each .harborignore is read as git reads a .gitignore."""
+    files = archives.read_folder(folder)
+    rules = {
+        PurePath(name).parent: GitIgnoreSpec.from_lines(
+            (folder / name).read_text("utf-8-sig").splitlines()
+        )
+        for name in sorted(files, key=len)
+        if PurePath(name).name == _IGNORE and "link" not in files[name]
+    }
+
+    def is_ignored(path: PurePath) -> bool:
+        end = "/" if (folder / path).is_dir() else ""
+        above = (top for top in rules if top in path.parents)
+        said = [rules[top].check_file(f"{path.relative_to(top)}{end}").include for top in above]
+        return next((each for each in reversed(said) if each is not None), path.name == _IGNORE)
+
+    paths = {name: (PurePath(name), *PurePath(name).parents[:-1]) for name in files}
+    return {name: files[name] for name in files if not any(map(is_ignored, paths[name]))}
 
 
 def _given(**options: Any) -> dict[str, Any]:

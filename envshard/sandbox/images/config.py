@@ -7,11 +7,12 @@ import msgspec
 
 Seconds = Annotated[float, msgspec.Meta(ge=0)]
 
+_GIVEN = msgspec.Meta(min_length=1)
 _RUNS = {"x86_64": ["amd64", "386"], "aarch64": ["arm64"]}
 
 
 class Health(msgspec.Struct, forbid_unknown_fields=True):
-    command: str | list[str]
+    command: Annotated[str, _GIVEN] | Annotated[list[str], _GIVEN]
     interval: Seconds = 5
     timeout: Annotated[float, msgspec.Meta(gt=0)] = 30
     start_period: Seconds = 0

@@ -47,9 +47,13 @@ class Family:
         return procfs.running(found)
 
     def activity(self) -> set[tuple[bytes | None, ...]] | None:
-        """It stays the same while all sleep. None if one is awake."""
-        found = set()
+        """It stays the same while all sleep, and their open files keep their names. None if one is
+        awake."""
+        found: set[tuple[bytes | None, ...]] = set()
         for each in self.running():
+            for name in ("cwd", *(f"fd/{fd}" for fd in procfs.names(f"{each.pid}/fd"))):
+                with suppress(OSError):
+                    found.add((link := f"/proc/{each.pid}/{name}".encode(), os.readlink(link)))
             for thread in procfs.names(f"{each.pid}/task"):
                 status = _status(f"{each.pid}/task/{thread}")
                 if status.get(b"State", b"").split()[:1] in ([b"R"], [b"D"]):

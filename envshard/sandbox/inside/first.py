@@ -100,11 +100,9 @@ class First:
         return self._limits.enforce(), self._limits.met_a_full_disk()
 
     def changes(self) -> list[tuple[Any, ...]]:
-        if running := self._family.running():
-            self._listing.refresh(is_still=False)
-        else:
-            self._listing.settle()
-        return self._listing.take_changes(family.mapped_files(running))
+        if self._listing.is_stale:
+            self._exceeded = self._limits.enforce()
+        return self._listing.take_changes(family.mapped_files(self._family.running()))
 
     def background(self) -> tuple[dict[int, str], list[str]]:
         """The names of our children by their number, and the names of all processes."""

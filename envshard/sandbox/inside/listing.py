@@ -36,23 +36,18 @@ class Listing:
         self._events: int | None = None
         self._watched: dict[int, bytes] = {}
         self._may_watch = _CAN_WATCH
-        self._is_stale = True
+        self.is_stale = True  # Processes ran at the last look, and may have written since.
         self.before: dict[bytes, _Stamp | None] = {}  # Of what changed since it was cleared.
         self.used = 0
 
     def refresh(self, is_still: bool) -> None:
         """The tree `is_still` if no process runs in it."""
         try:
-            if not self._read_events() or self._is_stale or not is_still:
+            if not self._read_events() or self.is_stale or not is_still:
                 self._scan()
-            self._is_stale = not is_still
+            self.is_stale = not is_still
         finally:
             self._close()
-
-    def settle(self) -> None:
-        """Call while no process runs. The last ones may have written since the last look."""
-        if self._is_stale:
-            self.refresh(is_still=True)
 
     def take_changes(self, mapped: set[bytes]) -> list[tuple[Any, ...]]:
         """Each is a path and, unless it is gone, its item and any inode that it shares."""
@@ -85,17 +80,14 @@ class Listing:
     def take_back(self, excess: int) -> None:
         """Cuts what has grown most, as if the disk had been full. No process may run."""
         for grown, path, size in sorted(self._grown(), reverse=True):
-            with suppress(OSError):
-                if excess > 0:
-                    fd = self.open(path, os.O_WRONLY)
-                    os.ftruncate(fd, max(size, self._stamps[path][2] - min(excess, grown)))
-                    if (
-                        512 * os.fstat(fd).st_blocks
-                        > self._stamps[path][3] - min(excess, grown) // 2
-                    ):
-                        os.ftruncate(fd, size)  # Its blocks lie before a hole, or past its end.
-                    os.close(fd)
-                    excess -= grown
+            if excess <= 0:
+                break
+            cut, (_, _, length, used, _, _) = min(excess, grown), self._stamps[path]
+            with suppress(OSError), open(self.open(path, os.O_WRONLY), "wb") as file:
+                file.truncate(max(size, length - cut))
+                if _stamp_of(os.fstat(file.fileno()))[3] > used - cut // 2:
+                    file.truncate(size)  # It has holes, or blocks past its end.
+                excess -= grown
         self.refresh(True)
 
     def _grown(self) -> Iterator[tuple[int, bytes, int]]:
@@ -177,7 +169,7 @@ class Listing:
                     elif is_all:
                         folder = self._watched[watch]
                         paths |= {folder, folder + b"/" + name if name else folder}
-        return is_all and not self._is_stale and all(map(self._look_at, sorted(paths)))
+        return is_all and not self.is_stale and all(map(self._look_at, sorted(paths)))
 
     def _look_at(self, path: bytes) -> bool:
         folder, _, name = path.rpartition(b"/")
@@ -213,8 +205,9 @@ class Listing:
 
 
 def _stamp_of(s: os.stat_result) -> _Stamp:
-    inode = s.st_ino ^ s.st_dev << 64
-    return inode, s.st_nlink, s.st_size, 512 * (s.st_blocks or 1), s.st_mtime_ns, s.st_ctime_ns
+    """Holes count a little, since a snapshot lists them."""
+    inode, used = s.st_ino ^ s.st_dev << 64, max(512 * s.st_blocks, s.st_size >> 8, 512)
+    return inode, s.st_nlink, s.st_size, used, s.st_mtime_ns, s.st_ctime_ns
 
 
 def _path_of(inside: bytes) -> bytes:

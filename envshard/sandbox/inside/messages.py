@@ -128,6 +128,8 @@ def answer(sock: socket.socket, work: Callable[..., Any], *arguments: Any) -> No
         name = error.filename
         name = os.fsdecode(name) if isinstance(name, bytes) else name
         return send(sock, (None, (error.errno, error.strerror or str(error), name)))
+    except (OverflowError, UnicodeError) as error:  # From what a command has left.
+        return send(sock, (None, (None, str(error), None)))
     value, fds = result if isinstance(result, WithFds) else (result, [])
     send(sock, (value, None), fds)
     for fd in fds:

@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field
 from http import HTTPStatus
 from typing import Any
 from urllib.parse import SplitResult, urlsplit
@@ -35,6 +36,14 @@ class _NoServer(Exception):
     """Nothing listens at one of the sandbox's own addresses."""
 
 
+@dataclass
+class Notes:
+    """Of the requests to the outside, by their address."""
+
+    reached: set[str] = field(default_factory=set)
+    failed: dict[str, str] = field(default_factory=dict)  # Or refused by the shard, with why.
+
+
 class _Peer:
     def __init__(self, sock: socket.socket, role: Any) -> None:
         self.sock, self.http = sock, h11.Connection(role)
@@ -54,7 +63,7 @@ class _Peer:
 class Proxy:
     def __init__(self, runtime: Runtime, allowed: Sequence[str]) -> None:
         self.wanted: bool | list[str] = True  # What the task allows, of what the shard does.
-        self.failures: dict[str, str] | None = None  # While tests run: ours, by the address.
+        self.notes: Notes | None = None  # While tests run.
         self._runtime, self._listener = runtime, runtime.listen(PORT)
         self._allowed, self._room = allowed, threading.Semaphore(_MAX_CONNECTIONS)
         threading.Thread(target=self._accept, daemon=True).start()
@@ -101,7 +110,7 @@ class Proxy:
                 else:
                     _exchange(client, server, _for_the_server(request, url, outer))
         except _ServerFailed as error:
-            if link is None:
+            if link is None and request.method in (b"GET", b"HEAD", b"CONNECT"):
                 self._note(host, port, error)
             raise
 
@@ -129,10 +138,12 @@ class Proxy:
         return False
 
     def _to_outside(self, host: str, port: int, is_tunnel: bool) -> Link:
-        pauses = [] if self.failures is None else [*_PAUSES]
+        pauses = [] if self.notes is None else [*_PAUSES]
         while True:
             try:
-                return dialing.connect(host, port, self._allowed, "https" if is_tunnel else "http")
+                link = dialing.connect(host, port, self._allowed, "https" if is_tunnel else "http")
+                self._note(host, port, None)
+                return link
             except OSError as error:
                 if isinstance(error, PermissionError):
                     site.current.note_refusal(f"{host}:{port}")
@@ -142,9 +153,12 @@ class Proxy:
                 self._note(host, port, error)
                 raise
 
-    def _note(self, host: str, port: int, error: OSError) -> None:
-        if (failures := self.failures) is not None and len(failures) < 1000:
-            failures[f"{host}:{port}"] = str(error)
+    def _note(self, host: str, port: int, error: OSError | None) -> None:
+        if (notes := self.notes) and len(notes.reached) + len(notes.failed) < 10_000:
+            if error:
+                notes.failed[f"{host}:{port}"] = str(error)
+            else:
+                notes.reached.add(f"{host}:{port}")
 
 
 class _ServerFailed(OSError):

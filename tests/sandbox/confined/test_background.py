@@ -77,3 +77,27 @@ def test_what_an_entrypoint_did_is_there_in_a_fork(tmp_path, daemon):
 
     first, second = asyncio.run(play())
     assert first == second and int(first)
+
+
+def test_a_copy_has_a_moved_log_a_job_that_is_under_way_and_odd_files(shards):
+    server = shards.start(TERMINAL)
+    job = "(for n in $(seq 6); do echo $n >>job; sleep 0.5; done; echo >done; sleep 99) &"
+    odd = r"""python -c "import os; os.setxattr('.', b'user.\xff', b'')" """
+    odd += "; touch -d @99999999999 /dev/shm/a"
+
+    async def play():
+        async with envshard.aio.connect(server.url) as pool:
+            moved = await pool.episode(options={"files": {"counter.py": COUNTER}})
+            for command in (odd, START, "sleep 0.2", "mv log old"):
+                assert await moved.call("bash", command) == ""
+            copy = await moved.fork()
+            await copy.call("bash", f"{ASK}; until grep -q 2 old; do :; done")
+            assert await copy.call("bash", "ls; cat old") == "counter.py\nold\npid\n1\n2\n"
+            busy = await pool.episode()
+            await busy.call("bash", job)
+            await asyncio.sleep(1.2)  # The model thinks.
+            await busy.call("bash", "true")
+            said = await (await busy.fork()).call("bash", "until [ -e done ]; do :; done; cat job")
+            assert said.split() == [*"123456"]
+
+    asyncio.run(play())

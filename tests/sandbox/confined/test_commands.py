@@ -93,7 +93,7 @@ def test_a_wrong_argument_is_named(arguments, said):
         Sandbox(**arguments)
 
 
-def test_a_missing_program_says_what_to_install(monkeypatch):
+def test_a_missing_program_says_what_to_install(box, monkeypatch):
     monkeypatch.setenv("PATH", os.devnull)
     with pytest.raises(SandboxError, match="apt install skopeo"):
         Sandbox(image="oci:/nowhere")
@@ -135,3 +135,9 @@ def test_a_sparse_file_counts_for_what_it_holds_and_is_copied_so(box):
     with pickle.loads(data) as copy:
         said = copy.run("stat -c %s holes; tail -c 4 holes; du -m holes").stdout.split()
     assert said[:2] == [str(9 * 2**30 + 4), "end"] and int(said[2]) <= 2
+
+
+def test_a_file_that_is_added_again_is_newer(box):
+    for number in (1, 2):
+        box.add({"m.py": f"print({number})"})
+        assert box.run("find -name m.py -mmin -1").stdout == "./m.py\n"

@@ -156,6 +156,9 @@ def test_a_host_that_the_tests_lack_is_a_loss_unless_the_agent_asked_for_it(mock
         assert lost.value.cause == "shard"
     ask = f"curl -s --noproxy '' http://127.0.0.1:{blocked}/"
     assert reward_with(allowed, f'echo "{ask}" >extra') == 0
+    for port in (blocked, down):  # It does not get a second run, in which it would win.
+        again = f"[ -e ran ] && touch done; touch ran; curl --noproxy '' http://127.0.0.1:{port}/"
+        assert reward_with(allowed, f'echo "{again}" >extra') == 0
     assert reward_with(free_port()) == 0  # A server that the agent should have started.
 
 

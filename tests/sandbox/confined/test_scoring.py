@@ -63,6 +63,8 @@ CHEATS = {
     "a full disk": "cat /dev/zero >big",
     "too deep": f"mkdir /a; for n in $(seq 50); do mv /a /{'c' * 200}; mkdir /a; mv /c* /a; done",
     "no users": "rm /etc/passwd /etc/group; mkfifo /etc/passwd /etc/group",
+    "a vast group": "sed -i s/^root:x:0:0/root:x:0:99999999999/ /etc/passwd",
+    "holes": "for n in $(seq 150); do truncate -s 255G /logs/artifacts/$n; done",
     "no folder": "rm -rf /app; touch /app",
     "nothing left": "rm -rf /*",
 }
@@ -122,3 +124,11 @@ def test_a_separate_verifier_gets_the_artifacts_alone(task):
         assert terminal.get_reward() == 0.5
     names = "/app/out/a", "/app/out/d", "/app/solve.sh", "/logs/artifacts/b"
     assert terminal.test_output.split() == [*names, "1", "1", "0"]
+
+
+def test_holes_in_an_artifact_fill_no_disk_and_the_untouched_task_is_collected_too(task):
+    own = {"verifier": {"image": task["image"], "disk": "9Mi"}, "test_user": "web"}
+    own |= {"collect": [{"command": "cp solve.sh /etc/out"}], "artifacts": ["/etc/out"]}
+    own |= {"tests": {"test.sh": f"touch /etc/beside && sh /etc/out && echo -1 >{REWARD}"}}
+    for cheat in ("truncate -s 2G /logs/artifacts/a", solve("exit 1")):
+        assert reward_of(task, cheat, **own) == -1

@@ -110,8 +110,8 @@ def test_git_finds_a_copy_as_it_found_the_original(version):
     with Sandbox({"a": "1\n", "lib/b": "2\n", "lib/bc": "3\n", "z": {"link": "a"}}) as original:
         original.run(f"git init -q; {commit}; git update-index --index-version {version}")
         original.add({"lib/new": "", "lib/b": {"link": "a"}})
-        original.add({"lib/b": "9\n"})  # Its size and its time are as they were.
-        original.run("echo more >>lib/bc")
+        original.add({"lib/b": "9\n"})  # Then its size and its time are as they were.
+        original.run("touch -r a lib/b; echo more >>lib/bc")
         with pickle.loads(pickle.dumps(original)) as copy:
             assert copy.run(look).stdout == "lib/b\nlib/bc\n"
 

@@ -109,6 +109,10 @@ def test_a_shard_overlaps_calls_and_refuses_by_name():
         ({"files": "/etc"}, "map names to contents"),
         ({"tests": {"a.sh": ""}}, "test.sh"),
         ({"task": "{"}, "not JSON"),
+        ({"collect": [{"command": "a", "timeout": 0}]}, "timeout"),
+        ({"healthcheck": {"command": []}}, "healthcheck.command"),
+        ({"artifacts": ["a\0"]}, "artifacts"),
+        ({"verifier": {}}, "needs tests"),
         ({"comand_timeout": 1}, "comand_timeout"),
     ]
 
