@@ -17,7 +17,10 @@ NAME, EPISODES, KILLS = "tasks", 64, 10
 HERE = "192.168.77.2"  # Where hack/cluster's pods reach this process.
 OWN = kube.Namespace("envshard-sandboxes")
 SUM = "{ wget -qO- 127.0.0.1/page; cat log folder/*; stat -c %u folder/*; } | md5sum | cut -c-8"
-TESTS = {"test.sh": f"echo $((0x$({SUM}))) >/logs/verifier/reward.txt"}
+TASK = {
+    "tests": {"test.sh": f"echo $((0x$({SUM}))) >/logs/verifier/reward.txt"},
+    "keep_processes": True,
+}
 
 
 @pytest.fixture(scope="module")
@@ -79,7 +82,7 @@ def test_episodes_go_through_killed_pods_and_a_drain(namespace, image, tmp_path)
 
     async def play():
         async with envshard.aio.connect(namespace.target(NAME), min_shards=2) as pool:
-            options = {"task": json.dumps({"image": remote, "tests": TESTS})}
+            options = {"task": json.dumps(TASK | {"image": remote})}
             episodes = await asyncio.gather(
                 *(pool.episode(options=options) for _ in range(EPISODES))
             )

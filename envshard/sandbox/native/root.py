@@ -54,6 +54,12 @@ def search_path(has_image: bool) -> str:
 
 @cache
 def shown() -> list[Path]:
+    """Single files are copied instead, since each mount slows every start."""
+    return [path for path in _wanted() if path.is_dir()]
+
+
+@cache
+def _wanted() -> list[Path]:
     """The system's and Python's own folders. A prefix may also be a project's folder."""
     paths = [Path(each) for each in _SYSTEM if not os.path.islink(each)]
     paths += (path for pattern in _OF_ETC.split() for path in Path("/etc").glob(pattern))
@@ -93,7 +99,8 @@ def _outermost(paths: set[Path]) -> list[Path]:
 
 def _of_this_machine() -> _Parts:
     links: _Parts = {each: os.readlink(each) for each in filter(os.path.islink, _SYSTEM)}
-    return _WITH_NO_IMAGE | links | {str(p): 0o755 if p.is_dir() else b"" for p in shown()}
+    own: _Parts = {str(path): 0o755 if path.is_dir() else path.read_bytes() for path in _wanted()}
+    return _WITH_NO_IMAGE | links | own
 
 
 def _items(parts: _Parts) -> Iterator[tuple[Item, Contents]]:
