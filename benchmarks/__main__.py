@@ -16,6 +16,7 @@ from benchmarks import (
     sandboxes,
     scaling,
     snapshots,
+    untuned,
     vectors,
     waiting,
 )
@@ -24,6 +25,7 @@ SECTIONS = {
     section.__name__: section
     for module in (
         vectors,
+        untuned,
         episodes,
         waiting,
         isolation,

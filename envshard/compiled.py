@@ -37,6 +37,7 @@ MODULES = (
     "envshard.protocol.frames",
     "envshard.protocol.request_frames",
     "envshard.protocol.websocket",
+    "envshard.sync.infos",
     "envshard.sync.results",
     "envshard.sync.session",
 )

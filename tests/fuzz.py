@@ -23,6 +23,7 @@ from gymnasium import spaces as gym_spaces
 from gymnasium.vector import AutoresetMode
 
 from envshard.core.history.plans import plans_for
+from envshard.net import compression
 
 with atheris.instrument_imports(include=["envshard", "envpod"]):
     from envpod import unpack
@@ -178,6 +179,11 @@ def reply_frames(data):
         results.whole_batch()
 
 
+def compressed(data):
+    with suppress(ProtocolError):
+        compression.expand(*in_buffer(data), in_buffer(b"")[0])
+
+
 def values(data):
     with suppress(ProtocolError):
         value_format.encode_info(value_format.decode(data))
@@ -293,6 +299,7 @@ def seeds():
         request_frames: asked,
         reply_frames: answers,
         frames: [framing.header(2, size, True) + bytes(size) for size in (2, 200)],
+        compressed: [b"\xc2\x01\0\0\0\x02\0\0\0\x10a"],
         messages: [m.encode([item])[0] for item in items],
         values: [*map(value_format.encode_info, [*EVERY_TAG["a"], *EVERY_TAG["b"], np.eye(2)])],
         spaces: [

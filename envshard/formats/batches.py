@@ -146,6 +146,9 @@ def _plan(space: Any, layout: layouts.Layout, view: Any, out: Any) -> Plan | Non
         if out is not None:
             return partial(reuse, out, view)
         return view if view.dtype == dtype else partial(view.astype, dtype, "C")
+    if type(layout) is layouts.Text:
+        is_compound = isinstance(space, (*ARRAY_SPACES, spaces.Dict, spaces.Tuple))
+        return None if is_compound else lambda: stack(space, layout.members(view, len(view)))
     keys: Sequence[Any]
     parts: dict[Any, layouts.Layout]
     if isinstance(space, spaces.Dict) and type(layout) is layouts.Dict:

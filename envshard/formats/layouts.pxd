@@ -8,7 +8,14 @@ cdef class Layout:
     cdef readonly object kind
 
     cpdef bytes pack(self, object value)
+    cpdef encode(self, object value, list pieces)
     cpdef list unpack(self, Buffer data, Py_ssize_t at, Py_ssize_t count)
+
+cdef class Text(Layout):
+    cdef readonly object dtype
+
+    cpdef bytes pack(self, object value)
+    cpdef encode(self, object value, list pieces)
 
 cdef class Leaf(Layout):
     cdef readonly object dtype
@@ -18,6 +25,7 @@ cdef class Leaf(Layout):
 cdef class Array(Leaf):
     cdef object _like
 
+    cpdef encode(self, object value, list pieces)
     cpdef bytes pack(self, object value)
     cpdef list unpack(self, Buffer data, Py_ssize_t at, Py_ssize_t count)
 
@@ -28,6 +36,7 @@ cdef class Scalar(Leaf):
 cdef class Number(Leaf):
     cdef object _to_bytes
 
+    cpdef encode(self, object value, list pieces)
     cpdef bytes pack(self, object value)
 
 cdef class Tuple(Layout):
@@ -41,6 +50,12 @@ cdef class Tuple(Layout):
 cdef class Dict(Tuple):
     cdef readonly list keys
     cdef NumberPacker _numbers
+    cdef list _encoded_keys
+    cdef bytes _head
 
+    @cython.locals(part=Layout, at=Py_ssize_t)
+    cpdef encode(self, object value, list pieces)
     @cython.locals(given=dict, members=list)
     cpdef bytes pack(self, object value)
+
+cdef bint _is_short_text(object value) except -1

@@ -1,4 +1,4 @@
-"""Packs a value that is made of numbers and arrays into a record of fixed width.
+"""Packs a value that is made of numbers, arrays and short texts into a record of fixed width.
 
 A layout keeps every type: an `int`, a `numpy.int64` and an array with no dimension each have their
 own. So a value comes out of its record exactly as it went in.
@@ -29,6 +29,8 @@ Description = tuple[Any, ...]
 
 _MAX_DEPTH = 8
 _MAX_PARTS = 256
+_TEXT_BYTES = 128
+_pack = msgspec.msgpack.Encoder().encode
 _NUMBERS: dict[str, tuple[type, str]] = {
     "int": (int, "<q"),
     "float": (float, "<d"),
@@ -49,6 +51,10 @@ class Layout:
     def pack(self, value: Any) -> bytes | None:
         """The value's record, or None if the value has another layout."""
         return None
+
+    def encode(self, value: Any, pieces: list[Any]) -> None:
+        """Adds what `values.encode` gives for a value that has this layout."""
+        pieces.append(values.encode(value))
 
     def view(self, data: Bytes, count: int, stride: int, offset: int = 0) -> Any:
         """`count` records as an array for each leaf, in dicts and tuples. Nothing is copied."""
@@ -85,6 +91,10 @@ class Array(Leaf):
 
     def pack(self, value: Any) -> bytes | None:
         return pack_array(value, self.dtype, self.shape)
+
+    def encode(self, value: Any, pieces: list[Any]) -> None:
+        pieces.append(self.header)
+        pieces.append(value if value.flags.c_contiguous else value.tobytes())
 
     def members(self, view: Any, count: int) -> list[Any]:
         return [view[row, ...].copy() for row in range(count)]
@@ -132,6 +142,32 @@ class Number(Leaf):
         found: list[Any] = view.tolist()
         return found
 
+    def encode(self, value: Any, pieces: list[Any]) -> None:
+        pieces.append(_pack(value))
+
+
+class Text(Layout):
+    """A short one inside a dict or a tuple, such as a mission. Zeros fill the rest."""
+
+    def __init__(self) -> None:
+        super().__init__(_TEXT_BYTES)
+        self.dtype = np.dtype(f"S{_TEXT_BYTES}")
+
+    def pack(self, value: Any) -> bytes | None:
+        if not _is_short_text(value):
+            return None
+        record: bytes = value.encode().ljust(_TEXT_BYTES, b"\0")
+        return record
+
+    def encode(self, value: Any, pieces: list[Any]) -> None:
+        pieces.append(_pack(value))
+
+    def view(self, data: Bytes, count: int, stride: int, offset: int = 0) -> Any:
+        return np.ndarray(count, self.dtype, data, offset, (stride,))
+
+    def members(self, view: Any, count: int) -> list[Any]:
+        return [each.decode("ascii", "replace") for each in view.tolist()]
+
 
 class Tuple(Layout):
     def __init__(self, parts: Sequence[Layout]) -> None:
@@ -165,6 +201,9 @@ class Dict(Tuple):
             raise ValueError("a dict has a text key for each part")
         super().__init__(parts)
         self.keys = [*map(sys.intern, keys)]
+        self._encoded_keys = [*map(_pack, keys)] if "".join(keys).isascii() else None
+        empty = _pack(dict.fromkeys(range(-len(keys), 0)))
+        self._head = empty[: 1 if len(keys) < 16 else 3]  # Of a map with that many keys.
         are_numbers = all(each.kind is not None and each.width <= 8 for each in parts)
         self._numbers = (
             NumberPacker(self.keys, [each.kind for each in parts]) if are_numbers else None
@@ -183,12 +222,25 @@ class Dict(Tuple):
             members.append(member)
         return self._join(members)
 
+    def encode(self, value: Any, pieces: list[Any]) -> None:
+        if self._encoded_keys is None:
+            pieces.append(values.encode(value))
+            return
+        pieces.append(self._head)
+        for at, member in enumerate(value.values()):
+            part = self.parts[at]
+            pieces.append(self._encoded_keys[at])
+            part.encode(member, pieces)
+
     def view(self, data: Bytes, count: int, stride: int, offset: int = 0) -> Any:
         return dict(zip(self.keys, super().view(data, count, stride, offset), strict=True))
 
     def members(self, view: Any, count: int) -> list[Any]:
-        rows = super().members(view.values(), count)
-        return [dict(zip(self.keys, row, strict=True)) for row in rows]
+        rows: list[Any] = [{} for _ in range(count)]
+        for key, part in zip(self.keys, self.parts, strict=True):
+            for row, member in zip(rows, part.members(view[key], count), strict=True):
+                row[key] = member
+        return rows
 
 
 def pack(value: Any) -> tuple[Layout, bytes | None]:
@@ -239,6 +291,8 @@ def _describe(value: Any, depth: int) -> Description | None:
         return ("array", value.dtype.str, value.shape) if is_numeric else None
     if kind in (int, float, bool):
         return (kind.__name__,)
+    if kind is str:
+        return ("text",) if depth and _is_short_text(value) else None
     if kind not in (dict, tuple):
         is_numeric = isinstance(value, np.generic) and value.dtype.kind in "biuf"
         return ("scalar", value.dtype.str) if is_numeric else None
@@ -263,11 +317,18 @@ def _build(description: Any, depth: int) -> Layout:
             return Scalar(_dtype(dtype))
         case [str(number)] if number in _NUMBERS:
             return Number(*_NUMBERS[number])
+        case ["text"] if depth:
+            return Text()
         case ["tuple", *parts] if nests and len(parts) <= _MAX_PARTS:
             return Tuple([_build(part, depth + 1) for part in parts])
         case ["dict", list(keys), *parts] if nests and len(parts) == len(set(keys)) <= _MAX_PARTS:
             return Dict(keys, [_build(part, depth + 1) for part in parts])
     raise ValueError("not the description of a layout")
+
+
+def _is_short_text(value: Any) -> bool:
+    is_short = type(value) is str and len(value) <= _TEXT_BYTES
+    return is_short and value.isascii() and "\0" not in value
 
 
 def _dtype(name: str) -> np.dtype[Any]:

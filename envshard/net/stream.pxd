@@ -4,7 +4,7 @@ from envshard.net.calls cimport receive, send
 from envshard.protocol.websocket cimport FrameReader
 from envshard.formats.packing cimport Buffer, append_websocket_header
 
-cdef Py_ssize_t _JOINED_BYTES, BINARY
+cdef Py_ssize_t _JOINED_BYTES, _COMPRESSED, BINARY
 
 @cython.final
 cdef class Stream:
@@ -12,8 +12,8 @@ cdef class Stream:
     cdef readonly FrameReader reader
     cdef readonly Py_ssize_t unsent
     cdef readonly bint said_goodbye
-    cdef object _tls, _output
-    cdef Buffer _joined
+    cdef object _tls, _output, _compressor
+    cdef Buffer _joined, _expanded
     cdef bint _client
     cdef readonly int fd
 
@@ -24,3 +24,4 @@ cdef class Stream:
     cpdef bint fill(self) except -1
     cpdef bint next(self) except -1
     cdef bint peek(self) except -1
+    cdef _expand(self, FrameReader reader)

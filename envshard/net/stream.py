@@ -11,6 +11,7 @@ from time import monotonic
 
 from envshard.errors import UsageError
 from envshard.formats.packing import Buffer, append_websocket_header
+from envshard.net import compression
 from envshard.net.calls import WOULD_BLOCK, receive, send
 from envshard.protocol import websocket
 from envshard.protocol.frames import Message
@@ -19,7 +20,7 @@ from envshard.protocol.websocket import BINARY, header
 IS_UNIX = hasattr(os, "register_at_fork")
 
 _JOINED_BYTES = 2**16  # Up to here, a copy costs less than a second write.
-_MAX_PIECES = 64
+_MAX_PIECES, _KEPT_BYTES, _COMPRESSED = 64, 2**24, compression.MARK
 _TLS_RECORD_BYTES = 2**14
 _KEEPALIVE = {"TCP_KEEPIDLE": 10, "TCP_KEEPALIVE": 10, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 3}
 _RETRIES_UNTIL_GONE = 7  # About 25 s of Linux's doubling retransmission timer.
@@ -79,7 +80,8 @@ class Stream:
         self._tls = sock if isinstance(sock, ssl.SSLSocket) else None
         self.fd = -1 if self._tls else sock.fileno()
         self.reader = websocket.FrameReader(masked=not client)
-        self._joined = Buffer()
+        self._joined, self._expanded = Buffer(), Buffer()
+        self._compressor = None if client else compression.Compressor(sock)
         self._output: deque[bytes | memoryview] = deque()
         sock.setblocking(False)
         keep_alive(sock)
@@ -91,13 +93,14 @@ class Stream:
         for message in messages:
             if isinstance(message, Buffer):
                 frame = message
-                append_websocket_header(joined, BINARY, frame.size, self._client)
                 if frame.size <= _JOINED_BYTES:
+                    append_websocket_header(joined, BINARY, frame.size, self._client)
                     joined.append_from(frame, 0, frame.size)
                     continue
                 message = [frame.take(0, frame.size)]
-            else:
-                append_websocket_header(joined, BINARY, sum(map(len, message)), self._client)
+            if self._compressor is not None and sum(map(len, message)) > _JOINED_BYTES:
+                message = self._compressor.shrink(message)
+            append_websocket_header(joined, BINARY, sum(map(len, message)), self._client)
             self._queue([joined.take(0, joined.size), *message])
             joined.resize(0)
         sent = send(self.socket, self.fd, joined) if joined.size and not self.unsent else 0
@@ -146,6 +149,8 @@ class Stream:
         """Returns whether the `reader` now has another message."""
         while self.reader.next():
             if self.reader.opcode == BINARY:
+                if self._client:
+                    self._expand(self.reader)
                 return True
             self._on_control()
         return False
@@ -171,6 +176,13 @@ class Stream:
                 self.flush()
                 if not self.socket.recv(2**16):
                     break
+
+    def _expand(self, reader: websocket.FrameReader) -> None:
+        if reader.at < reader.stop and reader.data.read(reader.at, 1) == _COMPRESSED:
+            compression.expand(reader.data, reader.at, reader.stop, expanded := self._expanded)
+            reader.data, reader.at, reader.stop = expanded, 0, expanded.size
+            if expanded.size > _KEPT_BYTES:
+                self._expanded = Buffer()
 
     def _on_control(self) -> None:
         reader = self.reader

@@ -15,12 +15,12 @@ cdef class Frame:
     cdef readonly Layout layout, info_layout
     cdef readonly int64_t count, seq, flags, numbers_at, records_at, ops_at
     cdef readonly int64_t scores_at, checksums_at, starts_at, starts_size, infos_at
-    cdef readonly list loose, loose_infos, events
+    cdef readonly list loose, other_infos, events
     cdef readonly dict listed
     cdef int64_t _at, _stop
 
     cpdef read_request(self, Buffer data, int64_t at, int64_t stop)
-    @cython.locals(start=int64_t)
+    @cython.locals(start=int64_t, other=tuple)
     cpdef read_reply(self, Buffer data, int64_t at, int64_t stop)
     @cython.locals(names_at=int64_t, mark=int, size=int64_t, info_size=int64_t, is_alike=bint)
     cdef bint knows_layouts(self, Buffer data, int64_t at, int64_t stop) except -1
@@ -38,6 +38,9 @@ cpdef stamp(Buffer frame, uint64_t seq, int flags)
 cpdef append_start(Buffer frame, Py_ssize_t row, bytes start, uint64_t checksum)
 
 @cython.locals(
-    result=PackedResult, row_bytes=int64_t, layout=Layout, info_layout=Layout, begun=list, events=list, tail=bytes, frame=Buffer, at=Py_ssize_t, has_infos=bint
+    result=PackedResult, row_bytes=int64_t, layout=Layout, info_layout=Layout, begun=list, events=list, others=list, tail=bytes, frame=Buffer, at=Py_ssize_t, has_infos=bint
 )
 cpdef object write_reply(uint64_t seq, bytes numbers, list results)
+
+@cython.locals(result=PackedResult, lead=Py_ssize_t)
+cdef Layout _usual_info_layout(list results)

@@ -7,12 +7,12 @@ its slots and its layouts, so it means the same on a stream that has just been r
 import struct
 from collections.abc import Iterator
 from operator import attrgetter
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 
 from envshard.errors import ProtocolError
-from envshard.formats import MALFORMED, columns, layouts
+from envshard.formats import MALFORMED, columns, layouts, values
 from envshard.formats.columns import SCORE, Column, Packed
 from envshard.formats.entries import Reset
 from envshard.formats.layouts import EMPTY_DICT, NO_LAYOUT, Layout
@@ -30,6 +30,9 @@ from envshard.protocol import messages as m
 Message = Buffer | list[bytes]
 """A large one is in pieces, so that it goes to the socket without another copy."""
 
+OtherInfo = tuple[Annotated[int, msgspec.Meta(ge=0)], bytes, bytes]
+"""One that is not in its frame's column: its row, and its layout and record, or else its value."""
+
 ANNOUNCE, THEN_RESET, ALONE = 1, 2, 4  # A request's flags.
 START_HEAD = struct.Struct("<IIQ")  # Of an episode that began: its row, its size and its checksum.
 
@@ -43,7 +46,7 @@ _row_of = attrgetter("at")
 encode_tail = msgspec.msgpack.Encoder().encode
 _request_tail = msgspec.msgpack.Decoder(tuple[dict[int, Reset], list[bytes] | None]).decode
 _reply_tail = msgspec.msgpack.Decoder(
-    tuple[list[m.Event], list[bytes] | None, list[bytes] | None]
+    tuple[list[m.Event] | None, list[bytes] | None, list[OtherInfo] | None]
 ).decode
 
 
@@ -95,12 +98,13 @@ def append_start(frame: Buffer, row: int, start: bytes, checksum: int) -> None:
 
 def write_reply(seq: int, numbers: bytes, results: list[PackedResult]) -> Message:
     result = results[0]
-    layout, info_layout, begun, events = result.layout, result.info_layout, [], []
+    layout, info_layout, begun, events = result.layout, _usual_info_layout(results), [], []
+    others = []
     for at, result in enumerate(results):
         if result.layout is not layout:
             layout = NO_LAYOUT
         if result.info_layout is not info_layout:
-            info_layout = NO_LAYOUT
+            others.append((at, result.info_layout.name, result.info_record))
         if result.start is not None:
             begun.append(at)
         if result.event is not None:
@@ -117,9 +121,14 @@ def write_reply(seq: int, numbers: bytes, results: list[PackedResult]) -> Messag
         result = results[at]
         append_start(frame, at, result.start or b"", result.start_checksum)
     tail = b""
-    if events or layout is NO_LAYOUT or info_layout is NO_LAYOUT:
-        tail = _encode_reply_tail(results, events, layout, info_layout)
-    if has_infos and info_layout is not NO_LAYOUT:
+    if events or others or layout is NO_LAYOUT:
+        loose = _encoded_observations(results) if layout is NO_LAYOUT else None
+        tail = encode_tail((events or None, loose, others or None))
+    if has_infos and others:
+        blank = bytes(info_layout.width)
+        for result in results:
+            frame.append(result.info_record if result.info_layout is info_layout else blank)
+    elif has_infos:
         append_records(frame, results, True)
     if layout.width > _LARGE_RECORD:
         return [frame.take(0, frame.size), *[each.record for each in results], tail]
@@ -149,7 +158,7 @@ class Frame:
         self.listed: dict[int, Reset] | None = None  # The resets that are not plain ones.
         # Only a reply has these.
         self.scores_at = self.checksums_at = self.starts_at = self.starts_size = self.infos_at = 0
-        self.loose_infos: list[bytes] | None = None
+        self.other_infos: list[OtherInfo] | None = None
         self.events: list[m.Event] | None = None
 
     def read_request(self, data: Buffer, at: int, stop: int) -> None:
@@ -178,13 +187,15 @@ class Frame:
                 raise ProtocolError("malformed message: a start is for no slot, or is truncated")
         self.infos_at = self._skip(self.count * (self.info_layout.width + self.layout.width))
         self.records_at = self.infos_at + self.count * self.info_layout.width
-        self.events = self.loose = self.loose_infos = None
+        self.events = self.loose = self.other_infos = None
         if self._at < stop:
-            self.events, self.loose, self.loose_infos = self._decode_tail(_reply_tail)
+            self.events, self.loose, self.other_infos = self._decode_tail(_reply_tail)
             if self.events and max(map(_row_of, self.events)) >= self.count:
                 raise ProtocolError("malformed message: an event is for no slot")
             self._check_loose(self.loose, self.layout)
-            self._check_loose(self.loose_infos, self.info_layout)
+            for other in self.other_infos or ():
+                if other[0] >= self.count:
+                    raise ProtocolError("malformed message: an info is for no slot")
         if self.layout is NO_LAYOUT and self.loose is None:
             raise ProtocolError("malformed message: a reply has no observations")
 
@@ -208,7 +219,13 @@ class Frame:
 
     def infos(self) -> Column | None:
         """None if all are empty."""
-        return self._column(self.info_layout, self.infos_at, self.loose_infos)
+        column = self._column(self.info_layout, self.infos_at, None)
+        if not self.other_infos:
+            return column
+        found = [values.EMPTY_DICT] * self.count if column is None else columns.encoded(column)
+        for row, name, record in self.other_infos:
+            found[row] = columns.encoded_record(other_layout(name, record), record)
+        return found
 
     def scores(self) -> bytes:
         return self.data.take(self.scores_at, self.count * _SCORE_BYTES)
@@ -264,12 +281,22 @@ def read_starts(data: bytes | memoryview) -> Iterator[tuple[int, bytes, int]]:
         yield row, bytes(data[at - size : at]), checksum
 
 
-def _encode_reply_tail(
-    results: list[PackedResult], events: list[m.Event], layout: Layout, info_layout: Layout
-) -> bytes:
-    observations = infos = None
-    if layout is NO_LAYOUT:
-        observations = [columns.encoded_record(each.layout, each.record) for each in results]
-    if info_layout is NO_LAYOUT:
-        infos = [columns.encoded_record(each.info_layout, each.info_record) for each in results]
-    return encode_tail((events, observations, infos))
+def other_layout(name: bytes, record: bytes) -> Layout:
+    layout = layouts.named(name) if name else NO_LAYOUT
+    if name and len(record) != layout.width:
+        raise ProtocolError("malformed message: an info does not fit its layout")
+    return layout
+
+
+def _usual_info_layout(results: list[PackedResult]) -> Layout:
+    """That of most, if most have the same."""
+    usual, lead = NO_LAYOUT, 0
+    for result in results:
+        if not lead:
+            usual = result.info_layout
+        lead += 1 if result.info_layout is usual else -1
+    return EMPTY_DICT if usual is NO_LAYOUT else usual
+
+
+def _encoded_observations(results: list[PackedResult]) -> list[bytes]:
+    return [columns.encoded_record(each.layout, each.record) for each in results]

@@ -6,8 +6,10 @@ cdef Py_ssize_t _FIRST_SIZE, _KEPT_SIZE, _BINARY, _LIMIT
 
 @cython.final
 cdef class FrameReader:
-    cdef readonly Buffer input, data
-    cdef readonly Py_ssize_t opcode, at, stop
+    cdef readonly Buffer input
+    cdef public Buffer data
+    cdef readonly Py_ssize_t opcode
+    cdef public Py_ssize_t at, stop
     cdef Buffer _fragments
     cdef Py_ssize_t _start
     cdef bint _masked, _is_final

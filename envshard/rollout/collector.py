@@ -1,17 +1,63 @@
 """Runs a policy on any vector env, in any autoreset mode."""
 
 from collections.abc import Mapping
-from typing import Any
+from dataclasses import dataclass, field
+from itertools import product
+from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
+from envshard import RemoteVectorEnv
 from envshard.rollout import trees
 from envshard.rollout.batch import Batch
 from envshard.rollout.trees import Inputs, Policy, Tree
 from envshard.rollout.views import History, View, check_views
 
 _ALL = slice(None)
+
+
+class _Turn(NamedTuple):
+    """A step of some of the envs."""
+
+    step: int
+    rows: Any
+    history: History
+    actions: Tree
+
+
+@dataclass
+class _Gathered:
+    steps: int
+    count: int  # Of envs.
+    table: dict[str, Tree] = field(default_factory=dict)
+    # Each of these begins with its places in the table, since halves come in turn.
+    ends: list[tuple[Any, Inputs]] = field(default_factory=list)
+    episodes: list[tuple[int, float, int]] = field(default_factory=list)
+
+    def record(self, step: int, rows: Any, **given: Tree) -> None:
+        def column_for(leaf: Any) -> Any:
+            shape = leaf.shape if rows is _ALL else (self.count, *leaf.shape[1:])
+            return np.empty((self.steps, *shape), leaf.dtype)
+
+        for name, row in given.items():
+            if name not in self.table:
+                self.table[name] = trees.each(column_for, row)
+            trees.put(self.table[name], step if rows is _ALL else (step, rows), row)
+
+    def places(self, step: int, rows: Any) -> Any:
+        return step * self.count + np.arange(self.count)[rows]
+
+    def as_batch(self, last: Inputs) -> Batch:
+        places, ends = zip(*self.ends, (self.places(self.steps, _ALL), last), strict=True)
+        episodes = sorted(self.episodes)
+        return Batch(
+            **self.table,
+            obs=self.table["inputs"]["obs"],
+            episode_returns=np.array([each[1] for each in episodes], np.float64),
+            episode_lengths=np.array([each[2] for each in episodes], np.int64),
+            _ends=trees.take(trees.concatenate(ends), np.argsort(np.concatenate(places))),
+        )
 
 
 class Collector:
@@ -23,8 +69,16 @@ class Collector:
         *,
         views: Mapping[str, View] | None = None,
         seed: int | None = None,
+        overlap: bool = False,
     ) -> None:
-        self._envs, self._seed = envs, seed
+        """With `overlap`, half of the envs step while the policy works on the other half."""
+        if overlap and not (isinstance(envs, RemoteVectorEnv) and envs.num_envs > 1):
+            raise ValueError("overlap needs a vector of 2 or more envs, straight from pool.vector")
+        self._envs: Any = envs
+        self._seed = seed
+        # Each half has as many on every shard, whether those hold runs of rows or every nth.
+        is_odd = np.array([row.bit_count() % 2 for row in range(envs.num_envs)], bool)
+        self._parts = [np.flatnonzero(~is_odd), np.flatnonzero(is_odd)] if overlap else [_ALL]
         self._mode = AutoresetMode(envs.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
         self._history = History(envs, check_views(views))
         self._needs_reset = True
@@ -38,37 +92,32 @@ class Collector:
             raise ValueError(f"steps must be 1 or more, not {steps}")
         if self._needs_reset:
             self._reset()
-        ends: list[Inputs] = []
-        returns: list[float] = []
-        lengths: list[int] = []
-        table: dict[str, Tree] = {}
-
-        def record(step: int, **rows: Tree) -> None:
-            for name, row in rows.items():
-                if not step:
-                    table[name] = trees.each(lambda x: np.empty((steps, *x.shape), x.dtype), row)
-                trees.put(table[name], step, row)
-
-        for step in range(steps):
-            inputs = self._history.inputs()
-            record(step, inputs=inputs)
-            actions, extras = trees.split_output(self._envs.single_action_space, policy(inputs))
-            record(step, extras=trees.each(np.asarray, extras))
-            row = self._step(actions, ends)
-            record(step, **row)
-            self._returns += np.where(row["valid"], row["rewards"], 0)
-            self._lengths += row["valid"]
-            ended = row["terminated"] | row["truncated"]
-            returns += self._returns[ended & row["valid"]].tolist()
-            lengths += self._lengths[ended & row["valid"]].tolist()
-            self._returns[ended], self._lengths[ended] = 0, 0
-        return Batch(
-            **table,
-            obs=table["inputs"]["obs"],
-            episode_returns=np.array(returns, np.float64),
-            episode_lengths=np.array(lengths, np.int64),
-            _ends=trees.concatenate([*ends, self._history.inputs()]),
-        )
+        envs, gathered, pending = self._envs, _Gathered(steps, self._envs.num_envs), None
+        parts = [(rows, self._history.part(rows)) for rows in self._parts]
+        try:
+            for step, (rows, history) in product(range(steps), parts):
+                gathered.record(step, rows, inputs=(inputs := history.inputs()))
+                actions, extras = trees.split_output(envs.single_action_space, policy(inputs))
+                gathered.record(step, rows, extras=trees.each(np.asarray, extras))
+                turn = _Turn(
+                    step, rows, history, trees.from_batch(envs.single_action_space, actions)
+                )
+                self._needs_reset = True  # If this step fails, nobody knows where the envs are.
+                if rows is _ALL:
+                    self._finish(turn, envs.step(actions), gathered)
+                    self._needs_reset = False
+                    continue
+                if pending:
+                    self._finish(pending, envs.recv(), gathered)
+                envs.send(actions, rows)
+                pending = turn
+            if pending:
+                self._finish(pending, envs.recv(), gathered)
+                self._needs_reset = False
+        finally:
+            for rows, history in parts:
+                self._history.rejoin(rows, history)
+        return gathered.as_batch(self._history.inputs())
 
     def state_dict(self) -> dict[str, Any]:
         """Plain values and arrays. Save it together with the vector's own `save()`."""
@@ -96,38 +145,43 @@ class Collector:
         self._resetting[:], self._returns[:], self._lengths[:] = False, 0, 0
         self._seed, self._needs_reset = None, False
 
-    def _step(self, actions: Any, ends: list[Inputs]) -> dict[str, Tree]:
-        envs, history = self._envs, self._history
-        taken = trees.from_batch(envs.single_action_space, actions)
-        self._needs_reset = True  # If this step fails, nobody knows where the envs are.
-        batch, rewards, terminated, truncated, info = envs.step(actions)
+    def _finish(self, turn: _Turn, result: tuple[Any, ...], gathered: _Gathered) -> None:
+        (step, rows, history, actions), (batch, rewards, terminated, truncated, info) = turn, result
         rewards = np.array(rewards, np.float64)
         terminated, truncated = np.array(terminated, bool), np.array(truncated, bool)
         observations, ended = self._as_tree(batch), terminated | truncated
-        valid = ~(self._resetting | info.get("_envshard_lost", False))
-        history.advance(_ALL, taken, rewards, observations)
+        resetting = self._resetting[rows].copy()
+        valid = ~(resetting | info.get("_envshard_lost", False))
+        history.advance(_ALL, actions, rewards, observations)
 
-        if (cut_off := valid & truncated & ~terminated).any():
+        has_ending = ended.any()
+        if has_ending and (cut_off := valid & truncated & ~terminated).any():
             if self._mode is AutoresetMode.SAME_STEP:
                 for env in np.flatnonzero(cut_off):
                     history.correct(int(env), info["final_obs"][env])
-            ends.append(history.inputs(cut_off))
+            gathered.ends.append((gathered.places(step, rows)[cut_off], history.inputs(cut_off)))
 
         begun = ended
         if self._mode is AutoresetMode.NEXT_STEP:
-            begun, self._resetting = self._resetting, ended
-        elif self._mode is AutoresetMode.DISABLED and ended.any():
-            observations = self._as_tree(envs.reset(options={"reset_mask": ended.copy()})[0])
+            begun, self._resetting[rows] = resetting, ended
+        elif self._mode is AutoresetMode.DISABLED and has_ending:
+            mask = np.zeros(gathered.count, bool)
+            mask[rows] = ended
+            whole = self._as_tree(self._envs.reset(options={"reset_mask": mask})[0])
+            observations = trees.take(whole, rows)
         if begun.any():
             history.restart(begun, trees.take(observations, begun))
-        self._needs_reset = False
-        return {
-            "actions": taken,
-            "rewards": rewards,
-            "terminated": terminated,
-            "truncated": truncated,
-            "valid": valid,
-        }
+        flags = {"terminated": terminated, "truncated": truncated, "valid": valid}
+        gathered.record(step, rows, actions=actions, rewards=rewards, **flags)
+        returns = self._returns[rows] + np.where(valid, rewards, 0)
+        lengths = self._lengths[rows] + valid
+        if has_ending:
+            columns = gathered.places(step, rows), returns, lengths
+            gathered.episodes += zip(
+                *(each[ended & valid].tolist() for each in columns), strict=True
+            )
+            returns[ended], lengths[ended] = 0, 0
+        self._returns[rows], self._lengths[rows] = returns, lengths
 
     def _as_tree(self, observations: Any) -> Tree:
         return trees.from_batch(self._envs.single_observation_space, observations)

@@ -1,5 +1,6 @@
 """Views of past observations, actions and rewards, and the ring buffers that hold them."""
 
+import copy
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -106,7 +107,20 @@ class History:
 
     def inputs(self, envs: Any = slice(None)) -> Inputs:
         """New arrays, with one row for each of `envs`."""
+        if len(self._views) == 1 and type(envs) is slice:  # Only the current observation.
+            return {"obs": trees.each(lambda ring: ring[0, envs].copy(), self._rings["obs"])}
         return {name: self._read(view, self._envs[envs]) for name, view in self._views.items()}
+
+    def part(self, envs: Any) -> "History":
+        """A copy for these envs alone, which `rejoin` takes back."""
+        part = copy.copy(self)
+        part._age, part._rings = self._age[envs], trees.take(self._rings, (slice(None), envs))
+        part._envs = np.arange(len(part._age))
+        return part
+
+    def rejoin(self, envs: Any, part: "History") -> None:
+        self._now, self._age[envs] = part._now, part._age
+        trees.put(self._rings, (slice(None), envs), part._rings)
 
     def state_dict(self) -> dict[str, Any]:
         return {

@@ -4,6 +4,7 @@ from envshard.core.steps.blocks cimport Inbox, Rows
 from envshard.protocol.frames cimport Frame
 from envshard.formats.layouts cimport Layout
 from envshard.formats.packing cimport Buffer, Places, copy_array, unpack_scores
+from envshard.sync.infos cimport Infos
 
 cdef Py_ssize_t _SCORE_BYTES
 cdef Layout NO_LAYOUT
@@ -28,8 +29,7 @@ cdef class Results(Inbox):
     cdef readonly Store observations
     cdef readonly Py_ssize_t count
     cdef public bint merges_infos
-    cdef Store _infos
-    cdef set _with_info
+    cdef readonly Infos infos
     cdef object _everyone
     cdef Buffer _scores
 
@@ -44,7 +44,6 @@ cdef class Results(Inbox):
     cdef tuple take_whole(self, list indices, list receipts)
     cpdef tuple receipt(self, list indices)
     cpdef hand_over(self, object indices)
-    cdef _put_infos(self, Rows rows, Frame reply)
 
 @cython.locals(merged=dict, pair=tuple)
 cpdef object follow(object plan)

@@ -14,7 +14,7 @@ from envshard.formats.columns import Column, Packed
 from envshard.formats.layouts import NO_LAYOUT, Layout
 from envshard.formats.packing import SCORE, Buffer, copy_array, unpack_scores
 from envshard.protocol.frames import Frame
-from envshard.sync.infos import plan_merge
+from envshard.sync.infos import Infos
 
 _SCORE_BYTES = SCORE.itemsize
 _NOBODY: Set[int] = frozenset()
@@ -25,8 +25,8 @@ Receipt = tuple[list[int], tuple[dict[int, Any], ...] | None]
 
 
 class Store:
-    """The latest value of each row. Those of one layout lie in one buffer, and the rest are kept
-    encoded, as `loose` ones."""
+    """The latest observation of each row. Those of one layout lie in one buffer, and the rest are
+    kept encoded, as `loose` ones."""
 
     def __init__(self, count: int) -> None:
         self._all = Packed(b"", count, memoryview(b""))
@@ -96,9 +96,7 @@ class Results(Inbox):
         self.errors: dict[int, Exception] = {}
         self.losses: dict[int, EpisodeLost] = {}  # Reported by a truncation or with a reset.
         self.finals: dict[int, tuple[bytes, bytes]] = {}  # Before a same-step reset.
-        self.observations, self._infos = Store(count), Store(count)
-        self._infos.bind = plan_merge
-        self._with_info: set[int] = set()  # The rows whose latest info is the one in the store.
+        self.observations, self.infos = Store(count), Infos(count)
         self._scores = Buffer(count * _SCORE_BYTES)
         self.score_rows = np.frombuffer(self._scores.view(0, self._scores.size), SCORE)
 
@@ -115,37 +113,33 @@ class Results(Inbox):
         self.ready += rows.indices
 
     def takes_in_place(self, reply: Frame) -> bool:
-        has_no_info = reply.info_layout is NO_LAYOUT and reply.loose_infos is None
-        return self.observations.has_layout(reply.layout) and (
-            has_no_info or self._infos.has_layout(reply.info_layout)
-        )
+        return self.observations.has_layout(reply.layout) and self.infos.knows(reply)
 
     def put_ending(self, rows: Rows, reply: Frame) -> None:
         """The result is not ready until `put_restart` has added the reset that follows it."""
         self.observations.put(rows, reply.layout, reply.data, reply.records_at, reply.loose)
-        self._put_infos(rows, reply)
+        self.infos.put(rows, reply)
         rows.places.scatter(self._scores, reply.data, reply.scores_at, _SCORE_BYTES)
 
     def put_restart(self, rows: Rows, reply: Frame) -> None:
         (observation,) = columns.encoded(self.observations.get(rows.indices))
-        (info,) = columns.encoded(self.infos(rows.indices) or [values.EMPTY_DICT])
+        (info,) = self.infos.encoded(rows.indices)
         self.finals[rows.indices[0]] = observation, info
         self.observations.put(rows, reply.layout, reply.data, reply.records_at, reply.loose)
-        self._put_infos(rows, reply)
+        self.infos.put(rows, reply)
         self.ready += rows.indices
 
     def put_saved(
         self, index: int, observation: bytes, score: tuple[float, bool, bool], info: bytes
     ) -> None:
         self.observations.put_encoded(index, observation)
-        self._infos.put_encoded(index, info)
-        self._with_info.add(index)
+        self.infos.put_encoded(index, info)
         self.score_rows[index] = score
 
     def truncate(self, index: int, restart_follows: bool) -> None:
         """The observation stays the last one."""
         self.score_rows[index] = 0.0, False, True
-        self._with_info.discard(index)
+        self.infos.put_encoded(index, values.EMPTY_DICT)
         if not restart_follows:
             self.ready.append(index)
 
@@ -159,15 +153,6 @@ class Results(Inbox):
     def are_all_ready(self) -> bool:
         return len(self.ready) == len(self.owed)
 
-    def infos(self, indices: list[int]) -> columns.Column | None:
-        """For rows in ascending order. None if all are empty."""
-        if not self._with_info or self._with_info.isdisjoint(indices):
-            return None
-        if self._with_info.issuperset(indices):
-            return self._infos.get(None if len(indices) == self.count else indices)
-        given = iter(columns.encoded(self._infos.get([i for i in indices if i in self._with_info])))
-        return [next(given) if i in self._with_info else values.EMPTY_DICT for i in indices]
-
     def scores(self, indices: list[int] | None) -> tuple[Any, Any, Any]:
         """Rewards, terminated and truncated, as new arrays. None stands for all rows."""
         if indices is None:
@@ -180,15 +165,13 @@ class Results(Inbox):
         """All rows' results, with merged infos, if they lie in columns and need no other care."""
         if not self.merges_infos or len(self.ready) < self.count:
             return None
-        observe, plan = self.observations.plan(), None
+        observe = self.observations.plan()
         if observe is None or self.finals or self.losses or self.errors:
             return None
-        if self._with_info:
-            plan = self._infos.plan() if len(self._with_info) == self.count else None
-            if plan is None:
-                return None
+        if (info := self.infos.merged(None)) is None:
+            return None
         rewards, terminated, truncated = unpack_scores(self._scores)
-        return follow(observe), rewards, terminated, truncated, {} if plan is None else follow(plan)
+        return follow(observe), rewards, terminated, truncated, info
 
     def take_whole(self, indices: list[int], receipts: list[Receipt]) -> Batch | None:
         """Hands the `whole_batch` over, if there is one."""
@@ -229,14 +212,6 @@ class Results(Inbox):
         if not isinstance(self.owed, set):
             self.owed = set(self.owed)
         return self.owed
-
-    def _put_infos(self, rows: Rows, reply: Frame) -> None:
-        if reply.info_layout is not NO_LAYOUT or reply.loose_infos is not None:
-            if len(self._with_info) < self.count:
-                self._with_info.update(rows.indices)
-            self._infos.put(rows, reply.info_layout, reply.data, reply.infos_at, reply.loose_infos)
-        elif self._with_info:
-            self._with_info.difference_update(rows.indices)
 
     def _put_events(self, rows: Rows, reply: Frame) -> None:
         for event in reply.events or ():

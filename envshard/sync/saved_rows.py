@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from envshard.core.steps.blocks import Owner
 from envshard.errors import UsageError
-from envshard.formats import checkpoints, columns, values
+from envshard.formats import checkpoints, columns
 from envshard.sync.results import Receipt, Results
 
 
@@ -39,7 +39,7 @@ def _rows(results: Results, owner: Owner) -> list[checkpoints.Row]:
         raise UsageError(f"take this with recv or reset before save: {error}")
     scores = results.score_rows.tolist()
     everyone = [*range(len(scores))]
-    infos = columns.encoded(results.infos(everyone) or [values.EMPTY_DICT] * len(everyone))
+    infos = results.infos.encoded(everyone)
     observations = columns.encoded(results.observations.get())
     return [
         checkpoints.Row(

@@ -99,8 +99,7 @@ class SharedVectorEnv(RemoteVectorEnv):
     def _batch(self, slots: list[int], whole: bool) -> Batch:
         results = self._results
         shares = columns.decoded(results.observations.get(slots))
-        given = results.infos(slots) or [values.EMPTY_DICT] * len(slots)
-        infos = columns.decoded(given, self._session.driver.report_repr)
+        infos = results.infos.decoded(slots, self._session.driver.report_repr)
         _, _, truncated = results.scores(slots)
         for at, share in enumerate(slots):
             if share in results.losses:

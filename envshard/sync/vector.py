@@ -225,29 +225,40 @@ class RemoteVectorEnv(VectorEnv[Any, Any, Any]):
         return observations, *results.scores(rows), self._info(slots, whole)
 
     def _info(self, slots: list[int], whole: bool) -> dict[str, Any]:
-        results, column = self._results, self._results.infos(slots)
-        if self._merges_infos and not (results.finals or results.losses):
-            if column is None:
-                return {}
-            fills_all = not whole or len(slots) == len(self._all)
-            if fills_all and type(column) is columns.Packed and (plan := infos.plan_merge(column)):
-                merged: dict[str, Any] = follow(plan)
-                return merged
-        report_repr = self._session.driver.report_repr
-        found: list[tuple[int, dict[str, Any]]] = []
-        decoded = [None] * len(slots) if column is None else columns.decoded(column, report_repr)
-        for at, info in enumerate(decoded):
-            index = slots[at]
-            row = index if whole else at
+        results, report_repr = self._results, self._session.driver.report_repr
+        count, rows = (self.num_envs, slots) if whole else (len(slots), range(len(slots)))
+        finals, losses = {}, {}
+        for row, index in zip(rows, slots, strict=True) if results.finals or results.losses else ():
             if final := results.finals.get(index):
                 last, last_info = (values.decode(each, report_repr) for each in final)
-                found.append((row, {"final_obs": last, "final_info": last_info}))
-            if info:
-                found.append((row, info))
+                finals[row] = {"final_obs": last, "final_info": last_info}
             if loss := results.losses.get(index):
-                found.append((row, {"envshard_lost": True, "envshard_lost_cause": loss.cause}))
-        merge = infos.merge if self._merges_infos else infos.keep_apart
-        return merge(found, self.num_envs if whole else len(slots))
+                losses[row] = {"envshard_lost": True, "envshard_lost_cause": loss.cause}
+        if self._merges_infos and len(slots) == count and not losses:
+            merged = results.infos.merged(None if count == self.num_envs else slots)
+            if merged is not None:
+                return self._with_finals(merged, finals, slots) if finals else merged
+        decoded = results.infos.decoded(slots, report_repr)
+        if not self._merges_infos:
+            if len(slots) < count:
+                given = dict(zip(rows, decoded, strict=True))
+                decoded = [given.get(row, {}) for row in range(count)]
+            for row in finals.keys() | losses.keys():
+                decoded[row] = {**finals.get(row, {}), **decoded[row], **losses.get(row, {})}
+            return {"rows": decoded}
+        found = zip(rows, decoded, strict=True)
+        parts = ((n, each) for n, info in found for each in (finals.get(n), info, losses.get(n)))
+        return infos.merge(((row, each) for row, each in parts if each), count)
+
+    def _with_finals(
+        self, merged: dict[str, Any], finals: dict[int, Any], slots: list[int]
+    ) -> dict[str, Any]:
+        """Gymnasium's keys come in the order of the first row that has each."""
+        first, keys = min(finals), [*merged][::2]
+        earlier = sum(self._results.infos.first_row_with(key, slots) < first for key in keys)
+        items = [*merged.items()]
+        items[2 * earlier : 2 * earlier] = infos.merge(finals.items(), len(slots)).items()
+        return dict(items)
 
     def _check_idle(self, slots: list[int]) -> None:
         self._owned.check_open()

@@ -3,6 +3,7 @@
 from functools import partial
 
 import gymnasium
+import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium import spaces
@@ -10,6 +11,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorWrapper
 from hypothesis import given
 from hypothesis import strategies as st
 
+import envshard
 from envshard.rollout import Collector, View
 from tests.support.envs import Sampler
 from tests.support.strategies import seeded
@@ -156,3 +158,27 @@ def test_a_pair_of_actions_is_not_taken_for_actions_and_extras():
     collector, actions = Collector(envs, seed=0), envs.action_space.sample()
     assert collector.collect(lambda _: actions, 3).actions[0][0].tolist() == list(actions[0])
     assert collector.collect(lambda _: (actions, {"x": [1, 2]}), 3).extras["x"].shape == (3, 2)
+
+
+@pytest.mark.parametrize("mode", ["NextStep", "SameStep", "Disabled"])
+def test_halves_that_overlap_collect_what_one_vector_does(mode):
+    def policy(inputs):
+        sizes.add(len(inputs["obs"]))
+        return (inputs["past"].sum((1, 2)) < 0).astype(np.int64), {"first": inputs["obs"][:, 0]}
+
+    def value(inputs):
+        return inputs["past"][:, 0, 0] + inputs["obs"][:, 1]
+
+    sizes, views, kwargs = set(), {"past": View("obs", "-2:0")}, {"max_episode_steps": 10}
+    plain = gym.make_vec("CartPole-v1", 7, "sync", {"autoreset_mode": mode}, **kwargs)
+    with envshard.local("CartPole-v1", shards=2, kwargs=kwargs) as pool:
+        ours = Collector(pool.vector(7, autoreset_mode=mode), views=views, seed=3, overlap=True)
+        theirs = Collector(plain, views=views, seed=3)
+        for steps in (1, 17, 60):
+            got, wanted = (each.collect(policy, steps) for each in (ours, theirs))
+            np.testing.assert_equal(vars(got), vars(wanted))
+            np.testing.assert_equal(got.returns(value), wanted.returns(value))
+        np.testing.assert_equal(ours.state_dict(), theirs.state_dict())
+    assert sizes == {3, 4, 7} and wanted.truncated.any() and wanted.terminated.any()
+    with pytest.raises(ValueError, match="straight from"):
+        Collector(plain, overlap=True)

@@ -182,6 +182,12 @@ class Frames(gymnasium.Env):
         return np.full(self.observation_space.shape, action, np.uint8), 0.0, False, False, {}
 
 
+class Noise(Frames):
+    def step(self, action):
+        noise = np.frombuffer(self.np_random.bytes(self.observation_space.shape[0]), np.uint8)
+        return noise, 0.0, False, False, {}
+
+
 class Entropy(Puppet):
     def step(self, action):
         observation, _, *rest = super().step(action)

@@ -220,11 +220,11 @@ def test_a_frame_of_many_rows_stands_for_its_single_requests(shard):
 
 def test_a_client_that_does_not_read_holds_up_nobody_and_little_memory(shard, bystander):
     peer, before = Peer(shard), shard.metric("resets_total")
-    kwargs = pack({"id": "Frames", "size": 1_000_000})
+    kwargs = pack({"id": "Noise", "size": 1_000_000})
     peer.send(peer.hello, *(["open", slot, kwargs, False] for slot in range(200)))
     for slot in range(200):
         peer.socket.send(request(seq=slot + 1, slots=[slot]))
-    # A reply has the spaces too, and takes 3 MB, so the first turn may be this client's last.
+    # A reply takes 1 MB however it is compressed, so the first turn may be this client's last.
     wait_until(lambda: shard.metric("resets_total") > before)
     for _ in range(300):  # Each of these would give the other client a turn.
         bystander.reset()

@@ -25,6 +25,7 @@ cdef class Stepper:
     cdef bytes _start, _encoded_spaces
     cdef object _observation_space, _action_space
     cdef Layout _layout, _info_layout
+    cdef list _other_layouts
 
     cpdef object move(self, object env, object order, bint then_reset)
     cdef object _go_on(self, object env, int asked, object returned)
@@ -37,9 +38,9 @@ cdef class Stepper:
     cdef _count_ending(self)
     @cython.locals(last=PackedResult)
     cdef _after_restart(self, object env, object returned)
-    @cython.locals(result=PackedResult, layout=Layout, record=bytes, encoded=bytes)
+    @cython.locals(result=PackedResult, layout=Layout, record=bytes, encoded=bytes, pieces=list)
     cdef _pack(self, object observation, object info)
-    @cython.locals(record=bytes)
+    @cython.locals(record=bytes, layout=Layout)
     cdef bytes _pack_info(self, object info, Py_ssize_t beside)
 
 cdef object _decode(bytes order)

@@ -19,7 +19,7 @@ from envpod.worker.failures import check_fits, describe_failure
 from envshard.errors import LoseEpisode
 from envshard.formats import TOOL_ERROR, columns, layouts, values
 from envshard.formats.entries import PLAIN_RESET, Origin, Reset
-from envshard.formats.layouts import EMPTY_DICT, NO_LAYOUT
+from envshard.formats.layouts import EMPTY_DICT, NO_LAYOUT, Layout
 from envshard.formats.packing import PackedResult
 from envshard.formats.rewards import as_number, by_agent
 from envshard.protocol import messages as m
@@ -63,6 +63,7 @@ class Stepper:
         self._follows_spaces, self._encoded_spaces = not setup.reuse, b""
         self._observation_space = self._action_space = None
         self._layout = self._info_layout = NO_LAYOUT  # The last ones, which are tried first.
+        self._other_layouts: list[Layout] = []  # Of infos, as a reset's and an ending's may differ.
 
     def move(self, env: Any, order: Order, then_reset: bool) -> Any:
         """A step or a reset. Returns its result, or a coroutine for it if the env's own call must
@@ -229,18 +230,30 @@ class Stepper:
             result.info_record = self._pack_info(info, len(record))
             result.info_layout = self._info_layout
         if self.replayable:  # The checksum covers the encoded observation, whatever its layout.
-            encoded = record if layout.header or layout is NO_LAYOUT else values.encode(observation)
+            encoded = record
+            if not (layout.header or layout is NO_LAYOUT):
+                pieces: list[Any] = []
+                layout.encode(observation, pieces)
+                encoded = b"".join(pieces)
             self.checksum = result.extend_checksum(self.checksum, layout.header, encoded)
 
     def _pack_info(self, info: Any, beside: int) -> bytes:
         if not isinstance(info, dict):
             raise TypeError(f"info must be a dict, not a {type(info).__name__}")
-        if (record := self._info_layout.pack(info)) is None:
-            self._info_layout, record = layouts.pack(info)
-            record = values.encode_info(info) if record is None else record
-            check_fits(beside + len(record))
-            if TOOL_ERROR in info:  # Its text is in no layout, so such an info always comes here.
-                self.counts.tool_errors += 1
+        if TOOL_ERROR in info:
+            self.counts.tool_errors += 1
+        if (record := self._info_layout.pack(info)) is not None:
+            return record
+        for layout in self._other_layouts:
+            if (record := layout.pack(info)) is not None:
+                self._info_layout = layout
+                return record
+        self._info_layout, record = layouts.pack(info)
+        if record is None:
+            record = values.encode_info(info)
+        else:
+            self._other_layouts = [*self._other_layouts[-3:], self._info_layout]
+        check_fits(beside + len(record))
         return record
 
 

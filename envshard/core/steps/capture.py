@@ -4,6 +4,7 @@ from time import time_ns
 from typing import Any
 
 from envshard.core.steps.rounds import Rounds
+from envshard.formats import columns
 from envshard.formats.columns import Packed
 from envshard.formats.layouts import EMPTY_DICT, NO_LAYOUT, Layout
 from envshard.formats.packing import Buffer, Places
@@ -93,11 +94,11 @@ class Capture:
             buffer.observations.add_records(reply.layout, data, reply.records_at, count, keep)
         else:
             buffer.observations.add_loose(reply.loose)
-        if reply.loose_infos is None:
+        if reply.other_infos is None:
             layout = EMPTY_DICT if reply.info_layout is NO_LAYOUT else reply.info_layout
             buffer.infos.add_records(layout, data, reply.infos_at, count, keep)
         else:
-            buffer.infos.add_loose(reply.loose_infos)
+            buffer.infos.add_loose(columns.encoded(reply.infos() or []))
         for event in reply.events or ():
             if event.final:
                 buffer.finals[first + event.at] = event.final

@@ -1,0 +1,64 @@
+"""Compresses a shard's large messages for as long as that is seen to pay."""
+
+import ipaddress
+import socket
+import struct
+from contextlib import suppress
+from time import thread_time_ns
+
+from lz4.block import LZ4BlockError, compress, decompress
+
+from envshard.errors import ProtocolError
+from envshard.formats import check_size
+from envshard.formats.packing import Buffer
+
+MARK = 0xC2  # No other message begins with it.
+
+_PIECE = struct.Struct("<II")  # Its size, and that of what stands for it here.
+# What a byte costs on the way: through the kernel's buffers, or over a link of 2 Gbit/s.
+_NEAR_NS, _FAR_NS = 0.2, 4.0
+_LONGEST_REST = 1024
+
+
+class Compressor:
+    def __init__(self, sock: socket.socket) -> None:
+        self._byte_ns = _NEAR_NS
+        with suppress(OSError, ValueError, IndexError):  # Then it is no IP socket, or has ended.
+            peer = sock.getpeername()[0]
+            if not ipaddress.ip_address(peer).is_loopback:
+                self._byte_ns = _FAR_NS
+        self._rest = self._left = 0  # In messages, after a try that did not pay.
+
+    def shrink(self, pieces: list[bytes]) -> list[bytes]:
+        if self._left:
+            self._left -= 1
+            return pieces
+        began, packed = thread_time_ns(), [bytes([MARK])]
+        for piece in filter(len, pieces):
+            small = compress(piece, store_size=False)
+            packed += _PIECE.pack(len(piece), len(small)), small
+        whole = b"".join(packed)
+        saved = sum(map(len, pieces)) - len(whole)
+        if saved * self._byte_ns > thread_time_ns() - began:
+            self._rest //= 2
+        else:
+            self._left, self._rest = self._rest, min(2 * self._rest + 1, _LONGEST_REST)
+        return [whole] if saved > 0 else pieces
+
+
+def expand(source: Buffer, at: int, stop: int, target: Buffer) -> None:
+    target.resize(0)
+    at += 1
+    while at < stop:
+        if at + _PIECE.size > stop:
+            raise ProtocolError("malformed message: a compressed one is truncated")
+        size, length = _PIECE.unpack(source.view(at, _PIECE.size))
+        check_size(target.size + size, "a message")
+        at += _PIECE.size + length
+        try:
+            piece = decompress(source.view(at - length, length), size) if at <= stop else b""
+        except (LZ4BlockError, ValueError):
+            piece = b""
+        if len(piece) != size or not size:
+            raise ProtocolError("malformed message: a compressed one is damaged")
+        target.append(piece)
