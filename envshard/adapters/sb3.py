@@ -39,14 +39,14 @@ class ShardVecEnv(VecEnv):  # type: ignore[misc,unused-ignore]
 
     def step_wait(self) -> Any:
         observations, rewards, terminated, truncated, info = self._envs.recv()
-        infos = info["rows"]
+        infos, cut_off = info["rows"], (truncated & ~terminated).tolist()
         for index, row in enumerate(infos):
             if "final_info" in row:
                 last = {**row.pop("final_info"), "terminal_observation": row.pop("final_obs")}
                 if "envshard_lost" in row:
                     last |= {key: row.pop(key) for key in ("envshard_lost", "envshard_lost_cause")}
                 self.reset_infos[index], infos[index] = row, last
-            infos[index]["TimeLimit.truncated"] = bool(truncated[index] and not terminated[index])
+            infos[index]["TimeLimit.truncated"] = cut_off[index]
         return observations, rewards.astype(np.float32), terminated | truncated, infos
 
     def close(self) -> None:

@@ -44,3 +44,4 @@ cdef class Stepper:
     cdef bytes _pack_info(self, object info, Py_ssize_t beside)
 
 cdef object _decode(bytes order)
+cdef bytes _encoded(Layout layout, bytes record)

@@ -201,8 +201,8 @@ class Stepper:
         last, self.result = self.result, PackedResult()
         self._after_reset(env, returned)
         self.result.keep_score_of(last)
-        observation = columns.encoded_record(last.layout, last.record)
-        info = columns.encoded_record(last.info_layout, last.info_record)
+        observation = _encoded(last.layout, last.record)
+        info = _encoded(last.info_layout, last.info_record)
         check_fits(sum(map(len, (observation, info, self.result.record, self.result.info_record))))
         self.result.event = event = self.result.event or m.Event()
         event.final, event.score = (observation, info), last.event and last.event.score
@@ -255,6 +255,12 @@ class Stepper:
             self._other_layouts = [*self._other_layouts[-3:], self._info_layout]
         check_fits(beside + len(record))
         return record
+
+
+def _encoded(layout: Layout, record: bytes) -> bytes:
+    if layout is EMPTY_DICT:
+        return values.EMPTY_DICT
+    return layout.header + record if layout.header else columns.encoded_record(layout, record)
 
 
 def _from_four(returned: Any) -> Any:

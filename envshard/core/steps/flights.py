@@ -211,11 +211,16 @@ def _is_whole(block: Block, reply: Frame) -> bool:
 def _is_plain(block: Block, reply: Frame) -> bool:
     """Whether the control plane need not see the reply."""
     owner, link = block.owner, block.link
-    if reply.events or block.flags & ANNOUNCE or link.is_emptying:
+    if block.flags & ANNOUNCE or link.is_emptying:
         return False
+    for event in reply.events or ():
+        if event.snapshot or event.note or event.score or event.spaces:
+            return False
     if (link.is_crowded and reply.starts_size) or (block.request and block.request.restarts):
         return False
-    minds_endings = owner.autoreset is not None and not owner.resets_next
+    minds_endings = owner.autoreset is not None and not (
+        owner.resets_next or block.flags & THEN_RESET
+    )
     return not (minds_endings and has_ending(reply.data, reply.scores_at, reply.count))
 
 
