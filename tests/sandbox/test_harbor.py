@@ -187,7 +187,7 @@ def test_harbor_gives_a_cheat_nothing(harbor, tmp_path):
 
 
 def test_mini_swe_agent_plays_as_the_manual_shows(home, target):
-    (source,) = re.findall(r"```python\n(from minisweagent.*?)```", MANUAL.read_text(), re.S)
+    (source,) = re.findall(r"```py\n(from minisweagent.*?)```", MANUAL.read_text(), re.S)
     source += """
 import sys
 from minisweagent.models.test_models import DeterministicModel, make_output
