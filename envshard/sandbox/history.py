@@ -27,9 +27,8 @@ class History:
         self._digests: set[bytes] = set()  # Of the turns' files.
         self._unsent: dict[bytes, bytes] = {}
         self._sent: set[bytes] = set()
-        self._files: Saved | None = (
-            None  # As the last save found them, until a command or an upload.
-        )
+        # As the last save found them, until a command or an upload.
+        self._files: Saved | None = None
         self._why_not: str | None = None
         self._sizes: dict[bytes, int] = {}
         self._ended_at = time.monotonic()

@@ -233,6 +233,8 @@ def _steps(
     for path in sorted(filter(_is_seen, due)):
         item, entry, old = item_of(wanted[path]), wanted[path], now.get(path)
         if stat.S_ISDIR(entry.mode):
+            if OPAQUE in entry.attributes and old is None:  # It was made anew, so this one is too.
+                yield Item(item.path, 0), ()
             is_whole = OPAQUE in entry.attributes or _is_covered(path, wanted)
             yield item._replace(only=names[path] if is_whole else None), ()
         elif old and _without_status(old) == _without_status(entry):

@@ -5,6 +5,7 @@ import os
 import pickle
 import signal
 import socket
+import threading
 from contextlib import suppress
 from pathlib import Path
 
@@ -83,6 +84,15 @@ class Seeded(Shell):
 class Costly(Shell):
     def get_reward(self):
         return -float(self.commands)
+
+
+class Meeting(Shell):
+    """It gives a reward only while two others are being scored."""
+
+    calls_overlap, three = True, threading.Barrier(3, timeout=30)
+
+    def get_reward(self):
+        return self.three.wait()
 
 
 class Browser:

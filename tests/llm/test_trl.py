@@ -144,6 +144,14 @@ def test_a_hang_never_outscores_a_wrong_answer_with_negative_rewards():
         assert [env.get_reward() for env in envs] == [-2, -1, -2]
 
 
+def test_a_batch_is_scored_together():
+    with envshard.local("tests.llm.games:Meeting", shards=1) as pool:
+        envs = [make() for make in [environment_factory(pool)] * 3]
+        for env in envs:
+            env.reset(prompt=PROMPT)
+        assert sorted(env.get_reward() for env in envs) == [0, 1, 2]
+
+
 def test_with_seeds_by_row_and_no_dataset_it_says_how_to_add_seeds(train):
     with (
         envshard.local(HAZARDOUS, shards=1) as pool,

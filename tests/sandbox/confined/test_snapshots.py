@@ -19,8 +19,8 @@ from tests.support.shards import until
 
 TERMINAL = "envshard.sandbox:Terminal"
 LIST = """for each in $(find /etc /workspace /data /dev/shm -mindepth 1 2>&- | sort); do
-  stat -c '%N %F %a %u:%g %y' $each
-  [ -f $each ] && [ ! -L $each ] && stat -c %h $each && md5sum $each
+  stat -c '%N %F %a %u:%g %y %h' $each
+  [ -f $each ] && [ ! -L $each ] && md5sum $each
 done 2>&1; true"""
 
 paths = st.builds(
