@@ -4,7 +4,7 @@ from envshard.formats.packing cimport Buffer, NumberPacker, pack_array, unpack_a
 
 cdef class Layout:
     cdef public bytes name, header
-    cdef readonly Py_ssize_t width
+    cdef readonly Py_ssize_t width, texts
     cdef readonly object kind
 
     cpdef bytes pack(self, object value)

@@ -29,7 +29,7 @@ Description = tuple[Any, ...]
 
 _MAX_DEPTH = 8
 _MAX_PARTS = 256
-_TEXT_BYTES = 128
+_TEXT_BYTES, _MAX_TEXTS = 128, 8
 _pack = msgspec.msgpack.Encoder().encode
 _NUMBERS: dict[str, tuple[type, str]] = {
     "int": (int, "<q"),
@@ -45,6 +45,7 @@ class Layout:
         check_size(width, "a record", ValueError)
         self.name = b""  # The description, as it travels.
         self.width = width
+        self.texts = 0
         self.kind: Any = None  # The type of its values, if each is a single number.
         self.header = b""  # If not empty, `header + record` is the value as `values.encode` has it.
 
@@ -151,7 +152,7 @@ class Text(Layout):
 
     def __init__(self) -> None:
         super().__init__(_TEXT_BYTES)
-        self.dtype = np.dtype(f"S{_TEXT_BYTES}")
+        self.dtype, self.texts = np.dtype(f"S{_TEXT_BYTES}"), 1
 
     def pack(self, value: Any) -> bytes | None:
         if not _is_short_text(value):
@@ -172,7 +173,9 @@ class Text(Layout):
 class Tuple(Layout):
     def __init__(self, parts: Sequence[Layout]) -> None:
         super().__init__(sum(part.width for part in parts))
-        self.parts = list(parts)
+        self.parts, self.texts = list(parts), sum(part.texts for part in parts)
+        if self.texts > _MAX_TEXTS:
+            raise ValueError("it has too many texts")
         self._offsets = [sum(part.width for part in parts[:at]) for at in range(len(parts))]
 
     def pack(self, value: Any) -> bytes | None:

@@ -289,13 +289,16 @@ def other_layout(name: bytes, record: bytes) -> Layout:
 
 
 def _usual_info_layout(results: list[PackedResult]) -> Layout:
-    """That of most, if most have the same."""
+    """That of most, if there is one. Every row gets room for it."""
     usual, lead = NO_LAYOUT, 0
     for result in results:
         if not lead:
             usual = result.info_layout
         lead += 1 if result.info_layout is usual else -1
-    return EMPTY_DICT if usual is NO_LAYOUT else usual
+    lead = 0
+    for result in results:
+        lead += 1 if result.info_layout is usual else -1
+    return usual if lead >= 0 and usual is not NO_LAYOUT else EMPTY_DICT
 
 
 def _encoded_observations(results: list[PackedResult]) -> list[bytes]:

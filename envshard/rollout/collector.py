@@ -37,6 +37,10 @@ class _Gathered:
 
     def record(self, step: int, rows: Any, **given: Tree) -> None:
         def column_for(leaf: Any) -> Any:
+            if rows is not _ALL and leaf.shape[:1] != rows.shape:
+                raise ValueError(
+                    "with overlap, each of the policy's extras needs a row for each env"
+                )
             shape = leaf.shape if rows is _ALL else (self.count, *leaf.shape[1:])
             return np.empty((self.steps, *shape), leaf.dtype)
 
@@ -72,8 +76,10 @@ class Collector:
         overlap: bool = False,
     ) -> None:
         """With `overlap`, half of the envs step while the policy works on the other half."""
-        if overlap and not (isinstance(envs, RemoteVectorEnv) and envs.num_envs > 1):
-            raise ValueError("overlap needs a vector of 2 or more envs, straight from pool.vector")
+        if overlap and not (type(envs) is RemoteVectorEnv and envs.num_envs > 1):
+            raise ValueError(
+                "overlap needs 2 or more envs straight from pool.vector, not native ones"
+            )
         self._envs: Any = envs
         self._seed = seed
         # Each half has as many on every shard, whether those hold runs of rows or every nth.
@@ -105,18 +111,18 @@ class Collector:
                 self._needs_reset = True  # If this step fails, nobody knows where the envs are.
                 if rows is _ALL:
                     self._finish(turn, envs.step(actions), gathered)
-                    self._needs_reset = False
-                    continue
-                if pending:
-                    self._finish(pending, envs.recv(), gathered)
-                envs.send(actions, rows)
-                pending = turn
-            if pending:
+                else:
+                    if pending:
+                        self._finish(pending, envs.recv(), gathered)
+                    envs.send(actions, rows)
+                    pending = turn
+                self._needs_reset = False
+        finally:  # The episodes go on after an error of the policy too.
+            if pending and not self._needs_reset:
+                self._needs_reset = True
                 self._finish(pending, envs.recv(), gathered)
                 self._needs_reset = False
-        finally:
-            for rows, history in parts:
-                self._history.rejoin(rows, history)
+            self._history.rejoin(parts)
         return gathered.as_batch(self._history.inputs())
 
     def state_dict(self) -> dict[str, Any]:

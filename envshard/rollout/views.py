@@ -4,6 +4,7 @@ import copy
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -118,9 +119,13 @@ class History:
         part._envs = np.arange(len(part._age))
         return part
 
-    def rejoin(self, envs: Any, part: "History") -> None:
-        self._now, self._age[envs] = part._now, part._age
-        trees.put(self._rings, (slice(None), envs), part._rings)
+    def rejoin(self, parts: Sequence[tuple[Any, "History"]]) -> None:
+        """One may be a step behind the first."""
+        self._now = parts[0][1]._now
+        for envs, part in parts:
+            turned = partial(np.roll, shift=self._now - part._now, axis=0)
+            self._age[envs] = part._age
+            trees.put(self._rings, (slice(None), envs), trees.each(turned, part._rings))
 
     def state_dict(self) -> dict[str, Any]:
         return {

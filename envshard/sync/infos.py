@@ -245,7 +245,7 @@ def _numbers(key: Key, rows: Any, masks: dict[int, Any]) -> Any:
             array = _zeros(view.shape, view.dtype)
         elif view.dtype.kind == "f" and array.dtype.kind == "i":
             view = view[mask]
-            if not abs(view).max() < 2.0**62:  # Gymnasium then raises.
+            if not float(abs(view).max()) < 2.0**62:  # Gymnasium then raises.
                 return None
             array[mask] = view
             continue

@@ -90,3 +90,22 @@ def test_a_layout_encodes_a_value_as_checksums_have_always_had_it():
         (layout, record), pieces = layouts.pack(value), []
         layout.encode(value, pieces)
         assert record is not None and b"".join(pieces) == values.encode(value)
+
+
+class Seeing(Mixed):
+    observation_space = spaces.Dict(at=spaces.Box(0, 9, (5000,)), goal=spaces.Text(9))
+
+    def _draw(self):
+        return {"at": np.zeros(5000, np.float32), "goal": "door"}, {"legal": tuple("abc" * 20)}
+
+    def step(self, action):
+        return self._draw()[0], 0.0, True, False, self._draw()[1]
+
+
+def test_a_recording_keeps_the_texts_beside_a_large_array(tmp_path):
+    with envshard.local(Seeing, shards=1, kwargs={"kinds": []}, record=tmp_path) as own:
+        (envs := own.vector(1)).reset(seed=0)
+        envs.step([0])
+    (episode,) = envshard.recording.open(tmp_path)
+    assert [each["goal"] for each in episode.observations] == ["door"] * 2
+    assert episode.infos[-1] == {"legal": tuple("abc" * 20)}

@@ -179,6 +179,15 @@ def test_halves_that_overlap_collect_what_one_vector_does(mode):
             np.testing.assert_equal(vars(got), vars(wanted))
             np.testing.assert_equal(got.returns(value), wanted.returns(value))
         np.testing.assert_equal(ours.state_dict(), theirs.state_dict())
+        calls = iter(range(3))  # It fails when one half is a step ahead.
+        with pytest.raises(StopIteration):
+            ours.collect(lambda inputs: (next(calls), policy(inputs))[1])
+        later, wanted_later = ours.collect(policy, 5), theirs.collect(policy, 7)
+        for row, ahead in ((0, 2), (1, 1)):
+            seen = wanted_later.inputs["past"][ahead : ahead + 5, row]
+            np.testing.assert_equal(later.inputs["past"][:, row], seen)
+        with pytest.raises(ValueError, match="a row for each env"):
+            ours.collect(lambda inputs: (policy(inputs)[0], {"shared": np.ones(2)}))
     assert sizes == {3, 4, 7} and wanted.truncated.any() and wanted.terminated.any()
     with pytest.raises(ValueError, match="straight from"):
         Collector(plain, overlap=True)

@@ -31,6 +31,7 @@ Order = Any
 is still encoded, since one that came as a record is made of numbers and arrays."""
 
 _RESET, _STEP, _STEP_THEN_RESET, _RESTART = range(4)  # What the env was asked.
+_SURELY_FITS = 2**20
 # Discrete actions recur and are immutable, so each is decoded once.
 _known_actions: dict[bytes, Any] = {}
 
@@ -247,6 +248,8 @@ class Stepper:
         for layout in self._other_layouts:
             if (record := layout.pack(info)) is not None:
                 self._info_layout = layout
+                if beside + len(record) > _SURELY_FITS:
+                    check_fits(beside + len(record))
                 return record
         self._info_layout, record = layouts.pack(info)
         if record is None:

@@ -25,6 +25,10 @@ class ColumnBuffer:
         self._loose: list[bytes] = []
 
     def add_records(self, layout: Layout, data: Buffer, at: int, count: int, keep: bool) -> None:
+        if layout.texts and layout.width >= LARGE_BYTES:  # Only its large arrays may be left out.
+            records = data.view(at, count * layout.width)
+            self.add_loose(columns.encoded(Packed(layout.name, count, records)))
+            return
         if layout is not self._layout:
             self.close(layout)
         if keep or layout.width < LARGE_BYTES:
