@@ -15,13 +15,14 @@ _INSTANCES = 32
 
 
 def isolated() -> None:
-    for name, env in (("HalfCheetah", "HalfCheetah-v5"), ("Pong", "ale_py:ALE/Pong-v5")):
+    for env in ("CartPole-v1", "HalfCheetah-v5", "ale_py:ALE/Pong-v5"):
+        name = env.rpartition("/")[2][:-3]
         with (
             closing(AsyncVectorEnv([partial(gymnasium.make, env)] * 16)) as forked,
             envshard.local(env, shards=2, isolation="process") as pool,
         ):
             rates = race({"EnvShard": stepper(pool.vector(16)), "AsyncVectorEnv": stepper(forked)})
-        compare(f"{name}, 16 isolated envs", rates, {"AsyncVectorEnv": "1x"})
+        compare(f"{name}, 16 isolated envs", rates, {"AsyncVectorEnv": "1.2x"})
 
 
 def _shards_mib() -> float:

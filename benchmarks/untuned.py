@@ -53,11 +53,14 @@ class Robot(gym.Env[Any, Any]):
 
 
 _WORK: dict[str, tuple[Callable[[], Any], int]] = {
+    "CartPole": (partial(gym.make, "CartPole-v1"), 64),
     "FrozenLake": (partial(gym.make, "FrozenLake-v1"), 64),
+    "HalfCheetah": (partial(gym.make, "HalfCheetah-v5"), 16),
     "Hopper": (partial(gym.make, "Hopper-v5"), 16),
     "Humanoid": (partial(gym.make, "Humanoid-v5"), 16),
     "normalised Walker2d": (_normalised, 16),
     "MiniGrid": (partial(gym.make, "minigrid:MiniGrid-DoorKey-8x8-v0"), 32),
+    "ALE/Pong": (partial(gym.make, "ale_py:ALE/Pong-v5"), 16),
     "stacked Breakout": (_stacked, 16),
     "a robot with two cameras": (Robot, 16),
 }
@@ -113,6 +116,18 @@ def untuned() -> None:
             steps = {"ours": _stepping(pool.vector(count)), _LIMIT: limit}
             steps["SyncVectorEnv"] = _stepping(gym.vector.SyncVectorEnv([make] * count))
             _race(f"{name}, {count} envs", steps, count, {_LIMIT: "0.95x, or 0.9x with images"})
+
+
+def _reading(step: Callable[[], Any]) -> Callable[[], object]:
+    """A lent batch is paged in as it is read, which a trainer does and a benchmark may not."""
+    return lambda: [each.max() for each in step()[0].values()]
+
+
+def read() -> None:
+    with envshard.local(Robot, shards=2) as pool:
+        steps = {"ours": _reading(_stepping(pool.vector(16)))}
+        steps["SyncVectorEnv"] = _reading(_stepping(gym.vector.SyncVectorEnv([Robot] * 16)))
+        _race("the same robot, with every pixel read", steps, 16, {})
 
 
 def _monitored(name: str) -> Any:
@@ -172,8 +187,10 @@ def link() -> None:
         _run(f"""ip link add {_SPACE} type veth peer name far netns {_SPACE}
         ip addr add {_NEAR}/30 dev {_SPACE}; ip link set {_SPACE} up
         {inside} sh -c 'ip addr add {_FAR}/30 dev far; ip link set far up; ip link set lo up'""")
-        up = Path(sys.executable).with_name("envshard"), "up", "ale_py:ALE/Pong-v5", "--shards", 2
-        with running(*inside.split(), *up, "--host", _FAR, "--port", 0) as shards:
+        # In a PID namespace too, so that they cannot share memory with the trainer.
+        apart = *inside.split(), "unshare", "--pid", "--fork", "--kill-child", "--mount-proc"
+        up = Path(sys.executable).with_name("envshard"), "up", "--shards", 2, "--port", 0
+        with running(*apart, *up, "ale_py:ALE/Pong-v5", "--host", _FAR) as shards:
             assert shards.stdout
             with envshard.connect(shards.stdout.readline().strip().split(",")) as pool:
                 step = _stepping(pool.vector(16))
@@ -183,9 +200,10 @@ def link() -> None:
                     return rate(step, 16)
 
                 rates = race({"ours": partial(over, shaped), "no limit": partial(over, plain)}, 2)
+            shards.kill()  # `unshare` ignores anything milder.
         compare("ALE/Pong, 16 envs, over 1 Gbit/s", rates, {"no limit": "0.9x"})
     finally:
         _run(f"ip netns del {_SPACE}")
 
 
-SECTIONS = untuned, interfaces, link
+SECTIONS = untuned, read, interfaces, link

@@ -141,10 +141,10 @@ def _ask(shard, wire, message):
     return [each for each in wire.down if each[:1] == b"\xc1"]
 
 
-def _request(seq, actions=None, then_reset=False):
+def _request(seq, actions=None, then_reset=False, shared=None):
     frame, loaded = RequestFrame([1, 2], [0, 1]), Actions()
     loaded.load(actions, None if actions else dict.fromkeys((0, 1), Reset(seed=b"\x01")))
-    frame.write(loaded, None, None)
+    frame.write(loaded, None, None, shared)
     frames.stamp(frame.data, seq, frames.pack_flags(False, then_reset))
     return frames.to_bytes(frame.data)
 
@@ -170,13 +170,14 @@ def reply_frames(data):
         on_events=lambda _, rows, reply, __: results.put(rows, reply),
         on_items=lambda *_: None,
     )
-    flights, results.merges_infos = Flights(control), True
+    flights = Flights(control)
+    results.expect([0, 1])
     results.observations.bind = Joiner(gym_spaces.Box(0, 9, (2,))).plan
     flights.step(owner, [0, 1], [b"\x01", b"\x01"])
     with suppress(ProtocolError):
         flights.receive(link, *in_buffer(data))
         log.cut()
-        results.whole_batch()
+        results.take_whole([0, 1], [])
 
 
 def compressed(data):
@@ -291,6 +292,7 @@ def seeds():
     packed_steps = [layouts.pack(each) for each in kinds]
     steps = [columns.pack(kind, 2, 2 * record) for kind, record in packed_steps] + [[b"\x02"] * 2]
     asked = [_request(1), *(_request(1, each, flag) for each in steps for flag in (False, True))]
+    asked.append(_request(1, shared=(m.SharedMemory(os.getpid(), 0, "", b"", 2), [0, 1])))
     answers = []
     for request in asked:
         shard = new_shard(Echo, Settings("echo"), "worker", host_clock=lambda: 0)

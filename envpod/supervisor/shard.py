@@ -1,6 +1,7 @@
 """A whole shard: the supervisor, its port, and the signals that end it."""
 
 import asyncio
+import os
 import signal
 import socket
 from contextlib import AsyncExitStack
@@ -37,11 +38,22 @@ async def run_shard(
     loop.add_signal_handler(signal.SIGINT, supervisor.stop)
     if parent:
 
-        def orphaned() -> None:
-            loop.remove_reader(parent)
-            supervisor.stop()
+        def hear_parent() -> None:
+            """It sends one end of each of its streams, and never anything else."""
+            try:
+                order, fds, _, _ = socket.recv_fds(parent, 1, 1)
+            except ConnectionError:
+                order, fds = b"", []
+            if not order:
+                loop.remove_reader(parent)
+                supervisor.stop()
+            elif fds and supervisor.serving:
+                os.set_inheritable(fds[0], False)
+                supervisor.hand_over(socket.socket(fileno=fds[0]))
+            elif fds:
+                os.close(fds[0])
 
-        loop.add_reader(parent, orphaned)
+        loop.add_reader(parent, hear_parent)
 
     # The JSON routes are one more client of this shard's own worker. That client stays in the pod
     # and needs no TLS, so with a certificate it has a listener of its own.

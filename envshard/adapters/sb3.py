@@ -35,10 +35,10 @@ class ShardVecEnv(VecEnv):  # type: ignore[misc,unused-ignore]
         return observations
 
     def step_async(self, actions: Any) -> None:
-        self._envs.send(actions)
+        self._actions = actions
 
     def step_wait(self) -> Any:
-        observations, rewards, terminated, truncated, info = self._envs.recv()
+        observations, rewards, terminated, truncated, info = self._envs.step(self._actions)
         infos, cut_off = info["rows"], (truncated & ~terminated).tolist()
         for index, row in enumerate(infos):
             if "final_info" in row:
@@ -46,7 +46,8 @@ class ShardVecEnv(VecEnv):  # type: ignore[misc,unused-ignore]
                 if "envshard_lost" in row:
                     last |= {key: row.pop(key) for key in ("envshard_lost", "envshard_lost_cause")}
                 self.reset_infos[index], infos[index] = row, last
-            infos[index]["TimeLimit.truncated"] = cut_off[index]
+                row = last
+            row["TimeLimit.truncated"] = cut_off[index]
         return observations, rewards.astype(np.float32), terminated | truncated, infos
 
     def close(self) -> None:

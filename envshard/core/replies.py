@@ -18,7 +18,7 @@ from envshard.errors import ProtocolError
 from envshard.formats import values
 from envshard.formats.entries import FAILED_MOVE, Call, failed_move
 from envshard.protocol import messages as m
-from envshard.protocol.frames import Frame, read_starts
+from envshard.protocol.frames import Frame
 
 
 class Replies:
@@ -43,8 +43,7 @@ class Replies:
             for slot in rows.slots:
                 slots.proceed(slot)
         elif link.is_crowded:  # Those that have just begun or been saved are cheap to move.
-            begun = read_starts(reply.data.take(reply.starts_at, reply.starts_size))
-            for at in sorted({*saved, *(start[0] for start in begun)}):
+            for at in sorted({*saved, *reply.begun()}):
                 slots.even_out(rows.slots[at])
 
     def on_reply(self, link: Link, reply: m.SlotReply) -> None:

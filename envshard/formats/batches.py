@@ -10,14 +10,10 @@ from gymnasium.vector.utils import batch_space, concatenate, create_empty_array,
 
 from envshard.formats import columns, foreign, layouts
 from envshard.formats.columns import Column, Packed
+from envshard.formats.plans import Plan, follow
 from envshard.formats.values import check_fits, encode_checked
 
 ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
-
-
-Plan = Any
-"""How to make a batch: an array to copy, a function to call, a tuple of plans, or a list of keys
-and plans, which makes a dict."""
 
 
 class Splitter:
@@ -61,14 +57,17 @@ class Joiner:
         """Each whole batch is written into the arrays of `reused`, from `new_reusable`, if any."""
         self._space, self._reused = space, reused
 
-    def plan(self, column: Packed, is_whole: bool = True) -> Plan | None:
-        """How to batch the column as it is at any time, if its records have the space's shape."""
-        layout = layouts.named(column.layout)
-        view = layout.view(column.data, column.count, layout.width)
+    def plan(self, layout: layouts.Layout, view: Any, is_whole: bool = True) -> Plan | None:
+        """How to batch the view as it is at any time, if its layout has the space's shape."""
         return _plan(self._space, layout, view, self._reused if is_whole else None)
 
     def join(self, column: Column, is_whole: bool = True) -> Any:
-        """Value by value, for a column that has no plan."""
+        """By a plan if the column has one, and otherwise value by value."""
+        if type(column) is Packed:
+            layout = layouts.named(column.layout)
+            view = layout.view(column.data, column.count, layout.width)
+            if (plan := self.plan(layout, view, is_whole)) is not None:
+                return follow(plan, np.ndarray.copy)
         batch = stack(
             self._space, [_without_tables(self._space, v) for v in columns.decoded(column)]
         )

@@ -11,7 +11,7 @@ import numpy as np
 
 from envshard.errors import ProtocolError
 from envshard.formats import layouts, values
-from envshard.formats.layouts import NO_LAYOUT, Layout
+from envshard.formats.layouts import EMPTY_DICT, NO_LAYOUT, Layout
 
 SCORE = struct.Struct("<d??")
 """A result's reward, terminated and truncated."""
@@ -90,7 +90,9 @@ def decoded(column: Column, on_repr: values.OnRepr | None = None) -> list[Any]:
 
 
 def encoded_record(layout: Layout, record: bytes) -> bytes:
-    return record if layout is NO_LAYOUT else encoded(pack(layout, 1, record))[0]
+    if layout.header or layout is NO_LAYOUT:
+        return layout.header + record
+    return values.EMPTY_DICT if layout is EMPTY_DICT else encoded(pack(layout, 1, record))[0]
 
 
 def encoded(column: Column) -> list[bytes]:

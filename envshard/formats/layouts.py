@@ -7,8 +7,9 @@ own. So a value comes out of its record exactly as it went in.
 import math
 import struct
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
+from mmap import mmap
 from typing import Any
 
 import msgspec
@@ -24,13 +25,15 @@ from envshard.formats.packing import (
     unpack_scalars,
 )
 
-Bytes = bytes | bytearray | memoryview
+Bytes = bytes | bytearray | memoryview | mmap
 Description = tuple[Any, ...]
+
+LARGE_BYTES = 2**12  # From here on, a copy costs more than the work of avoiding it.
 
 _MAX_DEPTH = 8
 _MAX_PARTS = 256
 _TEXT_BYTES, _MAX_TEXTS = 128, 8
-_pack = msgspec.msgpack.Encoder().encode
+_pack, _ARRAY = msgspec.msgpack.Encoder().encode, np.ndarray
 _NUMBERS: dict[str, tuple[type, str]] = {
     "int": (int, "<q"),
     "float": (float, "<d"),
@@ -53,6 +56,18 @@ class Layout:
         """The value's record, or None if the value has another layout."""
         return None
 
+    def split(self, value: Any, pieces: list[Any]) -> bool:
+        """Adds the record of each leaf, if the value has this layout. A large array is its own."""
+        pieces.append(record := self.pack(value))
+        return record is not None
+
+    def leaves(self) -> list["Layout"]:
+        return [self]
+
+    def nest(self, leaves: Iterator[Any]) -> Any:
+        """Puts one thing for each leaf into the layout's dicts and tuples."""
+        return next(leaves)
+
     def encode(self, value: Any, pieces: list[Any]) -> None:
         """Adds what `values.encode` gives for a value that has this layout."""
         pieces.append(values.encode(value))
@@ -66,7 +81,13 @@ class Layout:
         raise NotImplementedError
 
     def unpack(self, data: Buffer, at: int, count: int) -> list[Any]:
+        if count == 1:
+            return [self.unpack_one(data, at)]
         return self.members(self.view(data.view(at, count * self.width), count, self.width), count)
+
+    def unpack_one(self, data: Buffer, at: int) -> Any:
+        """Making views would cost more than this."""
+        return self.unpack(data, at, 1)[0]
 
 
 NO_LAYOUT = Layout()
@@ -92,6 +113,13 @@ class Array(Leaf):
 
     def pack(self, value: Any) -> bytes | None:
         return pack_array(value, self.dtype, self.shape)
+
+    def split(self, value: Any, pieces: list[Any]) -> bool:
+        is_whole = self.width >= LARGE_BYTES and type(value) is _ARRAY and value.flags.c_contiguous
+        if is_whole and value.shape == self.shape and value.dtype == self.dtype:
+            pieces.append(value)
+            return True
+        return Layout.split(self, value, pieces)
 
     def encode(self, value: Any, pieces: list[Any]) -> None:
         pieces.append(self.header)
@@ -131,7 +159,8 @@ class Number(Leaf):
 
     def __init__(self, kind: type, code: str) -> None:
         super().__init__(np.dtype(code))
-        self.kind, self._to_bytes = kind, struct.Struct(code).pack
+        self.kind, packing = kind, struct.Struct(code)
+        self._to_bytes, self._from_bytes = packing.pack, packing.unpack
 
     def pack(self, value: Any) -> bytes | None:
         try:
@@ -142,6 +171,9 @@ class Number(Leaf):
     def members(self, view: Any, count: int) -> list[Any]:
         found: list[Any] = view.tolist()
         return found
+
+    def unpack_one(self, data: Buffer, at: int) -> Any:
+        return self._from_bytes(data.take(at, self.width))[0]
 
     def encode(self, value: Any, pieces: list[Any]) -> None:
         pieces.append(_pack(value))
@@ -169,6 +201,9 @@ class Text(Layout):
     def members(self, view: Any, count: int) -> list[Any]:
         return [each.decode("ascii", "replace") for each in view.tolist()]
 
+    def unpack_one(self, data: Buffer, at: int) -> Any:
+        return data.take(at, _TEXT_BYTES).rstrip(b"\0").decode("ascii", "replace")
+
 
 class Tuple(Layout):
     def __init__(self, parts: Sequence[Layout]) -> None:
@@ -177,10 +212,31 @@ class Tuple(Layout):
         if self.texts > _MAX_TEXTS:
             raise ValueError("it has too many texts")
         self._offsets = [sum(part.width for part in parts[:at]) for at in range(len(parts))]
+        empty = values.encode((None,) * len(parts))
+        self._head = empty[: len(empty) - len(parts)]  # What precedes the encoded members.
 
     def pack(self, value: Any) -> bytes | None:
-        fits = type(value) is tuple and len(value) == len(self.parts)
-        return self._join([*value]) if fits else None
+        pieces: list[Any] = []
+        return b"".join(pieces) if self.split(value, pieces) else None
+
+    def split(self, value: Any, pieces: list[Any]) -> bool:
+        if type(value) is not tuple or len(value) != len(self.parts):
+            return False
+        for at, part in enumerate(self.parts):  # noqa: SIM110 (Cython compiles no generator here)
+            if not part.split(value[at], pieces):
+                return False
+        return True
+
+    def encode(self, value: Any, pieces: list[Any]) -> None:
+        pieces.append(self._head)
+        for at, part in enumerate(self.parts):
+            part.encode(value[at], pieces)
+
+    def leaves(self) -> list[Layout]:
+        return [leaf for part in self.parts for leaf in part.leaves()]
+
+    def nest(self, leaves: Iterator[Any]) -> Any:
+        return tuple([part.nest(leaves) for part in self.parts])
 
     def view(self, data: Bytes, count: int, stride: int, offset: int = 0) -> Any:
         places = zip(self.parts, self._offsets, strict=True)
@@ -190,12 +246,12 @@ class Tuple(Layout):
         columns = [part.members(each, count) for part, each in zip(self.parts, view, strict=True)]
         return list(zip(*columns, strict=True)) if columns else [()] * count
 
-    def _join(self, members: list[Any]) -> bytes | None:
-        for at, part in enumerate(self.parts):
-            if (record := part.pack(members[at])) is None:
-                return None
-            members[at] = record
-        return b"".join(members)
+    def unpack_one(self, data: Buffer, at: int) -> Any:
+        members = []
+        for part in self.parts:
+            members.append(part.unpack_one(data, at))
+            at += part.width
+        return tuple(members)
 
 
 class Dict(Tuple):
@@ -213,17 +269,23 @@ class Dict(Tuple):
         )
 
     def pack(self, value: Any) -> bytes | None:
+        if self._numbers is None:
+            return Tuple.pack(self, value)
+        return self._numbers.pack(value) if type(value) is dict else None
+
+    def split(self, value: Any, pieces: list[Any]) -> bool:
         if type(value) is not dict or len(value) != len(self.keys):
-            return None
-        if self._numbers is not None:
-            return self._numbers.pack(value)
-        given = value  # Cython knows that this name is a dict.
-        members: list[Any] = []
+            return False
+        given, at = value, 0  # Cython knows that this name is a dict.
         for key, member in given.items():
-            if type(key) is not str or key != self.keys[len(members)]:
-                return None
-            members.append(member)
-        return self._join(members)
+            part = self.parts[at]
+            if type(key) is not str or key != self.keys[at] or not part.split(member, pieces):
+                return False
+            at += 1  # noqa: SIM113 (Cython walks a dict in C only so)
+        return True
+
+    def nest(self, leaves: Iterator[Any]) -> Any:
+        return dict(zip(self.keys, super().nest(leaves), strict=True))
 
     def encode(self, value: Any, pieces: list[Any]) -> None:
         if self._encoded_keys is None:
@@ -244,6 +306,13 @@ class Dict(Tuple):
             for row, member in zip(rows, part.members(view[key], count), strict=True):
                 row[key] = member
         return rows
+
+    def unpack_one(self, data: Buffer, at: int) -> Any:
+        found = {}
+        for index, part in enumerate(self.parts):
+            found[self.keys[index]] = part.unpack_one(data, at)
+            at += part.width
+        return found
 
 
 def pack(value: Any) -> tuple[Layout, bytes | None]:

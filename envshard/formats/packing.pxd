@@ -37,14 +37,15 @@ cdef class Places:
 @cython.final
 @cython.no_gc
 cdef class PackedResult:
-    cdef public object layout, info_layout, event
+    cdef public object layout, info_layout, event, cell
     cdef public bytes record, info_record, start
     cdef public uint64_t checksum, start_checksum
     cdef char[10] _score
 
     cpdef bint set_score(self, double reward, bint terminated, bint truncated) except -1
     cpdef int keep_score_of(self, PackedResult other) except -1
-    cpdef uint64_t extend_checksum(self, uint64_t before, bytes header, bytes encoded) except? 0xDEAD
+    cpdef unshare(self)
+    cpdef uint64_t extend_checksum(self, uint64_t before, list pieces) except? 0xDEAD
 
 @cython.final
 cdef class NumberPacker:

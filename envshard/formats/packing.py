@@ -1,4 +1,4 @@
-"""Copies, packs and hashes rows. These are the plain twins of native.pyx, which does it in C."""
+"""Copies, packs and hashes rows. These are the plain twins of packing.pyx, which does it in C."""
 
 import struct
 from functools import lru_cache
@@ -11,7 +11,6 @@ from xxhash import xxh3_64, xxh3_64_intdigest
 MARK = 0xC1  # A frame's first byte, with which no MessagePack begins.
 SCORE = np.dtype([("reward", "<f8"), ("terminated", "?"), ("truncated", "?")])
 
-_SMALL_BYTES = 2**12
 _NOTHING = memoryview(bytearray())
 _ARRAY = np.ndarray
 _pack_score = struct.Struct("<d??").pack
@@ -135,6 +134,7 @@ class PackedResult:
     """An env's latest result, packed."""
 
     __slots__ = (
+        "cell",
         "checksum",
         "event",
         "info_layout",
@@ -150,6 +150,7 @@ class PackedResult:
         self.layout: Any = None
         self.info_layout: Any = None
         self.record = self.info_record = b""
+        self.cell: Any = None  # If set, the observation is in that shared memory, not in `record`.
         self.score, self.checksum = bytes(SCORE.itemsize), 0
         self.start: bytes | None = None  # Set if an episode began, with its reset's checksum.
         self.start_checksum = 0
@@ -163,15 +164,16 @@ class PackedResult:
     def keep_score_of(self, other: "PackedResult") -> None:
         self.score, self.checksum = other.score, other.checksum
 
-    def extend_checksum(self, before: int, header: bytes, encoded: bytes) -> int:
-        """Takes in the score and the encoded observation, which is `header + encoded`."""
-        seed = xxh3_64_intdigest(self.score, before)
-        if len(encoded) < _SMALL_BYTES:
-            self.checksum = xxh3_64_intdigest(header + encoded, seed)
-        else:
-            state = xxh3_64(header, seed)
-            state.update(encoded)
-            self.checksum = state.intdigest()
+    def unshare(self) -> None:
+        if self.cell is not None:
+            self.record, self.cell = self.cell.record(), None
+
+    def extend_checksum(self, before: int, pieces: list[Any]) -> int:
+        """Takes in the score and the encoded observation, whose pieces are bytes or arrays."""
+        state = xxh3_64(seed=xxh3_64_intdigest(self.score, before))
+        for piece in pieces:
+            state.update(piece)
+        self.checksum = state.intdigest()
         return self.checksum
 
 

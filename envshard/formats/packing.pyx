@@ -1,5 +1,5 @@
 # cython: nonecheck=True
-"""native.py in C. It takes a pointer only from `checked` or `grow`, which check every length."""
+"""packing.py in C. It takes a pointer only from `checked` or `grow`, which check every length."""
 
 cimport cython
 cimport numpy as cnp
@@ -230,18 +230,33 @@ cdef class PackedResult:
         memmove(self._score, other._score, SCORE_BYTES)
         return 0
 
-    cpdef uint64_t extend_checksum(self, uint64_t before, bytes header, bytes encoded) except? 0xDEAD:
+    cpdef unshare(self):
+        if self.cell is not None:
+            self.record, self.cell = self.cell.record(), None
+
+    cpdef uint64_t extend_checksum(self, uint64_t before, list pieces) except? 0xDEAD:
         cdef char[SMALL_BYTES] joined
-        cdef Py_ssize_t size = len(header) + len(encoded)
+        cdef const char *data
+        cdef Py_ssize_t size, filled = 0
         cdef uint64_t seed = _hash(self._score, SCORE_BYTES, before)
-        if size <= SMALL_BYTES:
-            memcpy(joined, PyBytes_AS_STRING(header), len(header))
-            memcpy(joined + len(header), PyBytes_AS_STRING(encoded), len(encoded))
-            self.checksum = _hash(joined, size, seed)
+        for piece in pieces:
+            if type(piece) is bytes:
+                data, size = PyBytes_AS_STRING(piece), len(<bytes>piece)
+            elif cnp.PyArray_CheckExact(piece) and cnp.PyArray_IS_C_CONTIGUOUS(<cnp.ndarray>piece):
+                data, size = cnp.PyArray_BYTES(<cnp.ndarray>piece), cnp.PyArray_NBYTES(<cnp.ndarray>piece)
+            else:
+                break
+            if size > SMALL_BYTES - filled:
+                break
+            memcpy(joined + filled, data, size)
+            filled += size
         else:
-            state = new_hash(header, seed)
-            state.update(encoded)
-            self.checksum = state.intdigest()
+            self.checksum = _hash(joined, filled, seed)
+            return self.checksum
+        state = new_hash(seed=seed)
+        for piece in pieces:
+            state.update(piece)
+        self.checksum = state.intdigest()
         return self.checksum
 
 

@@ -10,7 +10,7 @@ import sys
 import tempfile
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import IO, Any, NamedTuple
 
 from envshard import compiled
@@ -29,6 +29,7 @@ log = logging.getLogger("envshard")
 EnvName = str | Callable[..., Any]
 
 _EXIT_SECONDS = 10.0
+_BUFFER_BYTES = 2**21
 _ONE_THREAD = dict.fromkeys(["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"], "1")
 
 
@@ -135,6 +136,21 @@ class LocalSource(Source):
 
     def probe(self, endpoint: Endpoint) -> Health:
         return self.read_health(endpoint)  # No proxy or balancer is in between.
+
+    def dial(self, endpoint: Endpoint) -> socket.socket:
+        """A pair of sockets is quicker than TCP. The shard's end goes to it over the lifeline."""
+        with self._lock:
+            lifelines = [each[2] for each in self._running.values() if each[0] == endpoint]
+        if not lifelines:
+            raise ConnectionRefusedError("it has ended")
+        ours, theirs = map(close_in_forks, socket.socketpair())
+        with theirs, ExitStack() as unless_sent:
+            unless_sent.enter_context(ours)
+            for each in (ours, theirs):
+                each.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _BUFFER_BYTES)
+            socket.send_fds(lifelines[0], [b"!"], [theirs.fileno()])
+            unless_sent.pop_all()
+        return ours
 
     def close(self) -> None:
         with self._lock:

@@ -17,6 +17,8 @@ cdef class Frame:
     cdef readonly int64_t scores_at, checksums_at, starts_at, starts_size, infos_at
     cdef readonly list loose, other_infos, events
     cdef readonly dict listed
+    cdef readonly tuple shared
+    cdef public object batch
     cdef int64_t _at, _stop
 
     cpdef read_request(self, Buffer data, int64_t at, int64_t stop)
@@ -38,9 +40,15 @@ cpdef stamp(Buffer frame, uint64_t seq, int flags)
 cpdef append_start(Buffer frame, Py_ssize_t row, bytes start, uint64_t checksum)
 
 @cython.locals(
-    result=PackedResult, row_bytes=int64_t, layout=Layout, info_layout=Layout, begun=list, events=list, others=list, tail=bytes, frame=Buffer, at=Py_ssize_t, has_infos=bint
+    result=PackedResult, row_bytes=int64_t, layout=Layout, info_layout=Layout, begun=list, events=list, others=list, tail=bytes, frame=Buffer, at=Py_ssize_t, has_infos=bint, is_shared=bint
 )
 cpdef object write_reply(uint64_t seq, bytes numbers, list results)
 
 @cython.locals(result=PackedResult, lead=Py_ssize_t)
 cdef Layout _usual_info_layout(list results)
+@cython.locals(result=PackedResult)
+cdef bint _are_all_shared(list results) except -1
+
+cpdef Layout other_layout(bytes name, bytes record)
+@cython.locals(layout=Layout, data=Buffer)
+cpdef object decoded_record(bytes name, bytes record, object on_repr)

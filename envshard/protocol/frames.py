@@ -5,14 +5,12 @@ its slots and its layouts, so it means the same on a stream that has just been r
 """
 
 import struct
-from collections.abc import Iterator
-from operator import attrgetter
-from typing import Annotated, Any
+from typing import Any
 
 import msgspec
 
 from envshard.errors import ProtocolError
-from envshard.formats import MALFORMED, columns, layouts, values
+from envshard.formats import MALFORMED, Count, columns, layouts, values
 from envshard.formats.columns import SCORE, Column, Packed
 from envshard.formats.entries import Reset
 from envshard.formats.layouts import EMPTY_DICT, NO_LAYOUT, Layout
@@ -30,10 +28,14 @@ from envshard.protocol import messages as m
 Message = Buffer | list[bytes]
 """A large one is in pieces, so that it goes to the socket without another copy."""
 
-OtherInfo = tuple[Annotated[int, msgspec.Meta(ge=0)], bytes, bytes]
+Shared = tuple[m.SharedMemory, list[Count]]
+"""Where a request's observations may be written, and the row there of each of its own."""
+
+OtherInfo = tuple[Count, bytes, bytes]
 """One that is not in its frame's column: its row, and its layout and record, or else its value."""
 
 ANNOUNCE, THEN_RESET, ALONE = 1, 2, 4  # A request's flags.
+SHARED = 8  # A reply's flag: its observations are in the shared memory that its request named.
 START_HEAD = struct.Struct("<IIQ")  # Of an episode that began: its row, its size and its checksum.
 
 _MARK = MARK
@@ -42,9 +44,10 @@ _NUMBER_BYTES, _SCORE_BYTES, _START_BYTES = 8, SCORE.size, START_HEAD.size
 _MAX_SEQ = 2**53
 _LARGE_RECORD = 2**14  # From here on, joining records costs more than sending them one by one.
 
-_row_of = attrgetter("at")
 encode_tail = msgspec.msgpack.Encoder().encode
-_request_tail = msgspec.msgpack.Decoder(tuple[dict[int, Reset], list[bytes] | None]).decode
+_request_tail = msgspec.msgpack.Decoder(
+    tuple[dict[int, Reset], list[bytes] | None, Shared | None]
+).decode
 _reply_tail = msgspec.msgpack.Decoder(
     tuple[list[m.Event] | None, list[bytes] | None, list[OtherInfo] | None]
 ).decode
@@ -99,9 +102,9 @@ def append_start(frame: Buffer, row: int, start: bytes, checksum: int) -> None:
 def write_reply(seq: int, numbers: bytes, results: list[PackedResult]) -> Message:
     result = results[0]
     layout, info_layout, begun, events = result.layout, _usual_info_layout(results), [], []
-    others = []
+    others, is_shared = [], _are_all_shared(results)
     for at, result in enumerate(results):
-        if result.layout is not layout:
+        if is_shared or result.layout is not layout:
             layout = NO_LAYOUT
         if result.info_layout is not info_layout:
             others.append((at, result.info_layout.name, result.info_record))
@@ -116,13 +119,14 @@ def write_reply(seq: int, numbers: bytes, results: list[PackedResult]) -> Messag
         row_bytes += layout.width
     frame.reserve(512 + len(results) * row_bytes)
     append_head(frame, seq, numbers, layout.name, info_layout.name if has_infos else b"")
+    frame.write(_FLAGS, 1, SHARED if is_shared else 0)
     append_scores(frame, results)
     for at in begun:
         result = results[at]
         append_start(frame, at, result.start or b"", result.start_checksum)
     tail = b""
-    if events or others or layout is NO_LAYOUT:
-        loose = _encoded_observations(results) if layout is NO_LAYOUT else None
+    loose = _encoded_observations(results) if layout is NO_LAYOUT and not is_shared else None
+    if events or others or loose:
         tail = encode_tail((events or None, loose, others or None))
     if has_infos and others:
         blank = bytes(info_layout.width)
@@ -156,18 +160,22 @@ class Frame:
         # Only a request has these.
         self.ops_at = 0  # A byte for each row, which is 1 if it is reset.
         self.listed: dict[int, Reset] | None = None  # The resets that are not plain ones.
+        self.shared: Shared | None = None
         # Only a reply has these.
         self.scores_at = self.checksums_at = self.starts_at = self.starts_size = self.infos_at = 0
         self.other_infos: list[OtherInfo] | None = None
         self.events: list[m.Event] | None = None
+        self.batch: Any = None  # With the flag SHARED, the client sets it from its request.
 
     def read_request(self, data: Buffer, at: int, stop: int) -> None:
         self._read_head(data, at, stop)
         self.ops_at = self._skip(self.count * (1 + self.layout.width))
         self.records_at = self.ops_at + self.count
-        self.listed = self.loose = None
+        self.listed = self.loose = self.shared = None
         if self._at < stop:
-            self.listed, self.loose = self._decode_tail(_request_tail)
+            self.listed, self.loose, self.shared = self._decode_tail(_request_tail)
+            if self.shared is not None and len(self.shared[1]) != self.count:
+                raise ProtocolError("malformed message: the columns differ in length")
             if self.listed and not 0 <= min(self.listed) <= max(self.listed) < self.count:
                 raise ProtocolError("malformed message: a reset is for no slot")
             self._check_loose(self.loose, self.layout)
@@ -187,17 +195,18 @@ class Frame:
                 raise ProtocolError("malformed message: a start is for no slot, or is truncated")
         self.infos_at = self._skip(self.count * (self.info_layout.width + self.layout.width))
         self.records_at = self.infos_at + self.count * self.info_layout.width
-        self.events = self.loose = self.other_infos = None
+        self.events = self.loose = self.other_infos = self.batch = None
         if self._at < stop:
             self.events, self.loose, self.other_infos = self._decode_tail(_reply_tail)
-            if self.events and max(map(_row_of, self.events)) >= self.count:
-                raise ProtocolError("malformed message: an event is for no slot")
+            for event in self.events or ():
+                if event.at >= self.count:
+                    raise ProtocolError("malformed message: an event is for no slot")
             self._check_loose(self.loose, self.layout)
             for other in self.other_infos or ():
                 if other[0] >= self.count:
                     raise ProtocolError("malformed message: an info is for no slot")
-        if self.layout is NO_LAYOUT and self.loose is None:
-            raise ProtocolError("malformed message: a reply has no observations")
+        if (self.layout is NO_LAYOUT and self.loose is None) != (self.flags == SHARED):
+            raise ProtocolError("malformed message: a reply has no observations, or has them twice")
 
     def knows_layouts(self, data: Buffer, at: int, stop: int) -> bool:
         """Whether these bytes are a frame with the layouts of the last one that was read."""
@@ -212,6 +221,14 @@ class Frame:
 
     def numbers(self) -> bytes:
         return self.data.take(self.numbers_at, self.count * _NUMBER_BYTES)
+
+    def begun(self) -> list[int]:
+        """The rows in which an episode began."""
+        rows, at = [], self.starts_at
+        while at < self.starts_at + self.starts_size:
+            rows.append(self.data.read(at, 4))
+            at += _START_BYTES + self.data.read(at + 4, 4)
+        return rows
 
     def values(self) -> Column | None:
         """The actions or the observations. Records are valid as long as the buffer's bytes."""
@@ -272,20 +289,39 @@ class Frame:
         return Packed(layout.name, self.count, self.data.view(at, self.count * layout.width))
 
 
-def read_starts(data: bytes | memoryview) -> Iterator[tuple[int, bytes, int]]:
-    """The row, the starting state and the reset's checksum of each, from a checked frame."""
-    at = 0
-    while at < len(data):
-        row, size, checksum = START_HEAD.unpack_from(data, at)
-        at += _START_BYTES + size
-        yield row, bytes(data[at - size : at]), checksum
+def encoded_final(final: m.Final) -> tuple[bytes, bytes]:
+    return (
+        columns.encoded_record(other_layout(final[0], final[1]), final[1]),
+        columns.encoded_record(other_layout(final[2], final[3]), final[3]),
+    )
+
+
+def decoded_record(name: bytes, record: bytes, on_repr: values.OnRepr | None) -> Any:
+    layout = other_layout(name, record)
+    if layout is NO_LAYOUT:
+        return values.decode(record, on_repr)
+    data = Buffer()
+    data.append(record)
+    return layout.unpack(data, 0, 1)[0]
 
 
 def other_layout(name: bytes, record: bytes) -> Layout:
     layout = layouts.named(name) if name else NO_LAYOUT
     if name and len(record) != layout.width:
-        raise ProtocolError("malformed message: an info does not fit its layout")
+        raise ProtocolError("malformed message: a value does not fit its layout")
     return layout
+
+
+def _are_all_shared(results: list[PackedResult]) -> bool:
+    """If they are not, it gives each its record."""
+    for result in results:
+        if result.cell is None:
+            break
+    else:
+        return True
+    for result in results:
+        result.unshare()
+    return False
 
 
 def _usual_info_layout(results: list[PackedResult]) -> Layout:

@@ -108,6 +108,16 @@ Asked = Describe | Invoke | Replay | Save
 """Requests that move no episode on."""
 
 
+class SharedMemory(msgspec.Struct, array_like=True, frozen=True, gc=False):
+    """A batch of the client's, into which a shard on its machine may write observations."""
+
+    pid: Count
+    fd: Count
+    secret: str
+    layout: bytes
+    count: Count
+
+
 class Welcome(Item):
     incarnation: str
     env: ServedEnv
@@ -176,11 +186,15 @@ class Snapshot(msgspec.Struct, array_like=True, gc=False):
     is_doubtful: bool = False  # It may lack something, so a replay is to be tried first.
 
 
+Final = tuple[bytes, bytes, bytes, bytes]
+"""An observation and an info, each as a layout and a record, or as no layout and a value."""
+
+
 class Event(msgspec.Struct, array_like=True, gc=False):
     """What only some rows of a reply's frame have."""
 
     at: Count = 0
-    final: tuple[bytes, bytes] | None = None  # The observation and info before a `then_reset`.
+    final: Final | None = None  # What came before a `then_reset`.
     snapshot: Snapshot | None = None
     score: bytes | None = None  # A reward that is no number, and the flags if they are by agent.
     spaces: bytes | None = None  # If a reset has changed them.

@@ -35,5 +35,5 @@ cdef class RequestFrame:
     cdef Places _places
 
     @cython.locals(data=Buffer, layout=Layout)
-    cpdef write(self, Actions actions, Buffer ended, Places places)
-    cdef _write_tail(self, Actions actions)
+    cpdef write(self, Actions actions, Buffer ended, Places places, tuple shared=*)
+    cdef _write_tail(self, Actions actions, tuple shared)

@@ -7,7 +7,7 @@ from envshard.formats.columns import Column, Packed, pack_integers
 from envshard.formats.entries import PLAIN_RESET, Reset
 from envshard.formats.layouts import NO_LAYOUT, Layout
 from envshard.formats.packing import Buffer, Places, append_head
-from envshard.protocol.frames import encode_tail
+from envshard.protocol.frames import Shared, encode_tail
 
 _LARGEST_ACTIONS = MAX_MESSAGE_BYTES // 2
 
@@ -88,7 +88,13 @@ class RequestFrame:
         self.listed: dict[int, Reset] | None = None  # The resets that are not plain ones.
         self._rows, self._places = rows, Places(rows)
 
-    def write(self, actions: Actions, ended: Buffer | None, places: Places | None) -> None:
+    def write(
+        self,
+        actions: Actions,
+        ended: Buffer | None,
+        places: Places | None,
+        shared: Shared | None = None,
+    ) -> None:
         """A row is reset in place of its step if `ended` has a 1 at the row's place."""
         data, layout = self.data, actions.layout
         if layout is not self.layout or not self.ops_at:
@@ -103,8 +109,8 @@ class RequestFrame:
         if layout is not NO_LAYOUT:
             self._places.gather(data, actions.records, 0, layout.width)
             self.loose = self.listed = None
-        else:
-            self._write_tail(actions)
+        if layout is NO_LAYOUT or shared is not None:
+            self._write_tail(actions, shared)
 
     def order_of(self, row: int) -> Column | Reset:
         """The row's reset, or its action as a column of one."""
@@ -116,11 +122,11 @@ class RequestFrame:
         record: Any = self.data.take(self.ops_at + self.count + row * width, width)
         return Packed(self.layout.name, 1, record)
 
-    def _write_tail(self, actions: Actions) -> None:
+    def _write_tail(self, actions: Actions, shared: Shared | None) -> None:
         loose, resets = actions.loose, actions.resets
         self.loose = None if loose is None else [loose[row] for row in self._rows]
         self.listed = {}
         for at, row in enumerate(self._rows if resets else ()):
             if resets and resets[row] != PLAIN_RESET:
                 self.listed[at] = resets[row]
-        self.data.append(encode_tail((self.listed, self.loose)))
+        self.data.append(encode_tail((self.listed, self.loose, shared)))

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from envshard.rollout.trees import Inputs, Policy, Tree
 from envshard.rollout.views import History, View, check_views
 
 _ALL = slice(None)
+_count = np.count_nonzero  # It is several times as quick as `any`.
 
 
 class _Turn(NamedTuple):
@@ -36,21 +38,14 @@ class _Gathered:
     episodes: list[tuple[int, float, int]] = field(default_factory=list)
 
     def record(self, step: int, rows: Any, **given: Tree) -> None:
-        def column_for(leaf: Any) -> Any:
-            if rows is not _ALL and leaf.shape[:1] != rows.shape:
-                raise ValueError(
-                    "with overlap, each of the policy's extras needs a row for each env"
-                )
-            shape = leaf.shape if rows is _ALL else (self.count, *leaf.shape[1:])
-            return np.empty((self.steps, *shape), leaf.dtype)
-
+        at = step if rows is _ALL else (step, rows)
         for name, row in given.items():
             if name not in self.table:
-                self.table[name] = trees.each(column_for, row)
-            trees.put(self.table[name], step if rows is _ALL else (step, rows), row)
+                self.table[name] = trees.each(partial(self._column_for, rows), row)
+            trees.put(self.table[name], at, row)
 
     def places(self, step: int, rows: Any) -> Any:
-        return step * self.count + np.arange(self.count)[rows]
+        return np.arange(step * self.count, (step + 1) * self.count)[rows]
 
     def as_batch(self, last: Inputs) -> Batch:
         places, ends = zip(*self.ends, (self.places(self.steps, _ALL), last), strict=True)
@@ -62,6 +57,12 @@ class _Gathered:
             episode_lengths=np.array([each[2] for each in episodes], np.int64),
             _ends=trees.take(trees.concatenate(ends), np.argsort(np.concatenate(places))),
         )
+
+    def _column_for(self, rows: Any, leaf: Any) -> Any:
+        if rows is not _ALL and leaf.shape[:1] != rows.shape:
+            raise ValueError("with overlap, each of the policy's extras needs a row for each env")
+        shape = leaf.shape if rows is _ALL else (self.count, *leaf.shape[1:])
+        return np.empty((self.steps, *shape), leaf.dtype)
 
 
 class Collector:
@@ -157,11 +158,11 @@ class Collector:
         terminated, truncated = np.array(terminated, bool), np.array(truncated, bool)
         observations, ended = self._as_tree(batch), terminated | truncated
         resetting = self._resetting[rows].copy()
-        valid = ~(resetting | info.get("_envshard_lost", False))
+        valid = ~(resetting | info["_envshard_lost"] if "_envshard_lost" in info else resetting)
         history.advance(_ALL, actions, rewards, observations)
 
-        has_ending = ended.any()
-        if has_ending and (cut_off := valid & truncated & ~terminated).any():
+        has_ending = _count(ended)
+        if _count(truncated) and _count(cut_off := valid & truncated & ~terminated):
             if self._mode is AutoresetMode.SAME_STEP:
                 for env in np.flatnonzero(cut_off):
                     history.correct(int(env), info["final_obs"][env])
@@ -175,19 +176,20 @@ class Collector:
             mask[rows] = ended
             whole = self._as_tree(self._envs.reset(options={"reset_mask": mask})[0])
             observations = trees.take(whole, rows)
-        if begun.any():
+        if _count(begun):
             history.restart(begun, trees.take(observations, begun))
         flags = {"terminated": terminated, "truncated": truncated, "valid": valid}
         gathered.record(step, rows, actions=actions, rewards=rewards, **flags)
-        returns = self._returns[rows] + np.where(valid, rewards, 0)
-        lengths = self._lengths[rows] + valid
+        returns, lengths = self._returns[rows], self._lengths[rows]
+        np.add(returns, rewards, returns, where=valid)
+        lengths += valid
         if has_ending:
-            columns = gathered.places(step, rows), returns, lengths
-            gathered.episodes += zip(
-                *(each[ended & valid].tolist() for each in columns), strict=True
-            )
+            whole = ended & valid
+            columns = gathered.places(step, rows)[whole], returns[whole], lengths[whole]
+            gathered.episodes += zip(*[each.tolist() for each in columns], strict=True)
             returns[ended], lengths[ended] = 0, 0
-        self._returns[rows], self._lengths[rows] = returns, lengths
+        if rows is not _ALL:  # They are copies.
+            self._returns[rows], self._lengths[rows] = returns, lengths
 
     def _as_tree(self, observations: Any) -> Tree:
         return trees.from_batch(self._envs.single_observation_space, observations)

@@ -22,21 +22,28 @@ def each(function: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:
 
 
 def take(tree: Tree, index: Any) -> Tree:
-    return each(lambda leaf: leaf[index], tree)
+    return tree[index] if type(tree) is np.ndarray else each(lambda leaf: leaf[index], tree)
 
 
 def put(tree: Tree, index: Any, rows: Tree) -> None:
-    each(lambda leaf, new: leaf.__setitem__(index, new), tree, rows)
+    if isinstance(tree, dict):
+        for key, part in tree.items():
+            put(part, index, rows[key])
+    elif isinstance(tree, tuple):
+        for part, new in zip(tree, rows, strict=True):
+            put(part, index, new)
+    else:
+        tree[index] = rows
 
 
 def from_batch(space: spaces.Space[Any], batch: Any) -> Tree:
     """A copy of a vector env's batch. What Gymnasium batches as a tuple becomes an object array."""
+    if isinstance(space, ARRAY_SPACES):
+        return np.asarray(batch).copy()
     if isinstance(space, spaces.Dict):
         return {key: from_batch(part, batch[key]) for key, part in space.spaces.items()}
     if isinstance(space, spaces.Tuple):
         return tuple(from_batch(*pair) for pair in zip(space.spaces, batch, strict=True))
-    if isinstance(space, ARRAY_SPACES):
-        return np.asarray(batch).copy()
     return np.fromiter(batch, object)
 
 

@@ -123,9 +123,11 @@ class History:
         """One may be a step behind the first."""
         self._now = parts[0][1]._now
         for envs, part in parts:
-            turned = partial(np.roll, shift=self._now - part._now, axis=0)
+            rings = part._rings
+            if behind := self._now - part._now:
+                rings = trees.each(partial(np.roll, shift=behind, axis=0), rings)
             self._age[envs] = part._age
-            trees.put(self._rings, (slice(None), envs), trees.each(turned, part._rings))
+            trees.put(self._rings, (slice(None), envs), rings)
 
     def state_dict(self) -> dict[str, Any]:
         return {

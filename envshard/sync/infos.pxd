@@ -33,12 +33,12 @@ cdef class Infos:
     cpdef put(self, Rows rows, Frame reply)
     @cython.locals(group=Group, other=tuple)
     cpdef bint knows(self, Frame reply) except -1
-    @cython.locals(found=list, places=dict, own=list, layout=Layout, source=Buffer, data=Buffer)
+    @cython.locals(found=list, places=dict, own=list, at=Py_ssize_t, kind=int, layout=Layout, source=Buffer, data=Buffer)
     cpdef list decoded(self, list indices, object on_repr)
     @cython.locals(listed=bytes, order=bytes, keys=list, is_one_kind=bint)
     cpdef dict merged(self, list indices)
     @cython.locals(group=Group)
-    cdef _put_other(self, Py_ssize_t index, bytes name, bytes record)
+    cpdef put_record(self, Py_ssize_t index, bytes name, bytes record)
     cdef Group _group(self, Layout layout)
 
 @cython.locals(key=Key, merged=dict)

@@ -69,7 +69,7 @@ class Infos:
         if group is not None:
             rows.places.scatter(group.data, reply.data, reply.infos_at, layout.width)
         for other in reply.other_infos or ():
-            self._put_other(rows.indices[other[0]], other[1], other[2])
+            self.put_record(rows.indices[other[0]], other[1], other[2])
 
     def knows(self, reply: Frame) -> bool:
         """Whether `put` would only copy."""
@@ -85,6 +85,9 @@ class Infos:
         self._loose[index] = value
         self._kinds.write(index, 1, _EMPTY if value == values.EMPTY_DICT else _LOOSE)
 
+    def clear(self) -> None:
+        self._kind_array.fill(_EMPTY)
+
     def encoded(self, indices: list[int]) -> list[bytes]:
         found = []
         for index in indices:
@@ -95,7 +98,7 @@ class Infos:
                 found.append(columns.encoded_record(group.layout, record))
         return found
 
-    def decoded(self, indices: list[int], on_repr: values.OnRepr) -> list[Any]:
+    def decoded(self, indices: list[int], on_repr: values.OnRepr | None) -> list[Any]:
         found: list[Any] = [None] * len(indices)
         places: dict[int, list[int]] = {}
         for at, index in enumerate(indices):
@@ -134,7 +137,7 @@ class Infos:
                 return at
         return -1
 
-    def _put_other(self, index: int, name: bytes, record: bytes) -> None:
+    def put_record(self, index: int, name: bytes, record: bytes) -> None:
         group = self._groups.get(name)
         if group is None or len(record) != group.layout.width:
             layout = other_layout(name, record)
@@ -257,7 +260,7 @@ def _numbers(key: Key, rows: Any, masks: dict[int, Any]) -> Any:
 
 
 def _objects(key: Key, rows: Any, masks: dict[int, Any]) -> Any:
-    array = np.full(len(masks[key.sources[0][0]]), None, object)
+    array = np.empty(len(masks[key.sources[0][0]]), object)
     for kind, layout, view in key.sources:
         own = np.flatnonzero(masks[kind])
         members = layout.members(_take(view, own if rows is None else rows[own]), len(own))

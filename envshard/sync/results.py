@@ -1,7 +1,8 @@
 """A vector's inbox: the latest result of each slot, and which of them the caller has not taken."""
 
 import reprlib
-from collections.abc import Callable, Sequence, Set
+from bisect import bisect_left
+from collections.abc import Sequence, Set
 from typing import Any
 
 import numpy as np
@@ -9,94 +10,32 @@ import numpy as np
 from envshard.core.steps.blocks import Inbox, Rows
 from envshard.errors import EnvError, EpisodeLost
 from envshard.formats import columns, values
-from envshard.formats.batches import Plan
-from envshard.formats.columns import Column, Packed
-from envshard.formats.layouts import NO_LAYOUT, Layout
-from envshard.formats.packing import SCORE, Buffer, copy_array, unpack_scores
-from envshard.protocol.frames import Frame
-from envshard.sync.infos import Infos
+from envshard.formats.packing import SCORE, Buffer, unpack_scores
+from envshard.protocol.frames import Frame, decoded_record
+from envshard.protocol.messages import Final
+from envshard.sync.infos import Infos, merge
+from envshard.sync.observations import Observations
 
 _SCORE_BYTES = SCORE.itemsize
 _NOBODY: Set[int] = frozenset()
-_ARRAY = np.ndarray
 
 Batch = tuple[Any, Any, Any, Any, dict[str, Any]]
 Receipt = tuple[list[int], tuple[dict[int, Any], ...] | None]
 
 
-class Store:
-    """The latest observation of each row. Those of one layout lie in one buffer, and the rest are
-    kept encoded, as `loose` ones."""
-
-    def __init__(self, count: int) -> None:
-        self._all = Packed(b"", count, memoryview(b""))
-        self._layout: Layout = NO_LAYOUT
-        self._data = Buffer()
-        self.bind: Callable[[Packed], Plan] | None = None  # Plans the batch of each new buffer.
-        self._plan: Plan = None
-        self._loose = dict.fromkeys(range(count), b"")  # Empty for a row that has had no value.
-
-    def has(self, index: int) -> bool:
-        return self._loose.get(index) != b""
-
-    def has_layout(self, layout: Layout) -> bool:
-        return layout is self._layout and layout is not NO_LAYOUT
-
-    def put(
-        self, rows: Rows, layout: Layout, data: Buffer, at: int, loose: list[bytes] | None
-    ) -> None:
-        """The values are `loose`, or else records of this layout that begin at `at`."""
-        if loose is None and (layout is self._layout or self._adopt(layout)):
-            rows.places.scatter(self._data, data, at, layout.width)
-            if self._loose:
-                for index in self._loose.keys() & rows.indices:
-                    del self._loose[index]
-            return
-        if loose is None:
-            records = data.view(at, rows.count * layout.width)
-            loose = columns.encoded(Packed(layout.name, rows.count, records))
-        self._loose.update(zip(rows.indices, loose, strict=True))
-
-    def put_encoded(self, index: int, value: bytes) -> None:
-        self._loose[index] = value
-
-    def get(self, indices: list[int] | None = None) -> Column:
-        """All rows by default. The column is valid until the next `put`."""
-        loose = self._loose
-        if not loose:
-            return self._all if indices is None else columns.take(self._all, columns.where(indices))
-        rows = range(self._all.count) if indices is None else indices
-        packed = [index for index in rows if index not in loose]
-        encoded = iter(columns.encoded(columns.take(self._all, packed)) if packed else ())
-        return [loose[index] if index in loose else next(encoded) for index in rows]
-
-    def plan(self) -> Plan:
-        """What `bind` gave for the buffer, if that holds every row, and otherwise None."""
-        return None if self._loose else self._plan
-
-    def _adopt(self, layout: Layout) -> bool:
-        """Change to this layout, if the buffer holds no row."""
-        count = self._all.count
-        if layout.name == self._layout.name:
-            self._layout = layout
-        elif len(self._loose) == count:
-            self._layout, self._data = layout, Buffer(count * layout.width)
-            self._all = Packed(layout.name, count, self._data.view(0, self._data.size))
-            self._plan = self.bind and self.bind(self._all)
-        return self._layout is layout
-
-
 class Results(Inbox):
     def __init__(self, count: int) -> None:
         self.count = count
-        self.merges_infos = False  # If so, each slot is also one row.
+        self.slots_are_rows = self.merges_infos = True
+        self.on_repr: values.OnRepr | None = None
+        self._final_infos: Infos | None = None
         self.owed = _NOBODY  # Sent, and not yet handed to the caller.
         self._everyone = frozenset(range(count))
         self.ready: list[int] = []  # Of those, the ones that have ended, in the order of arrival.
         self.errors: dict[int, Exception] = {}
         self.losses: dict[int, EpisodeLost] = {}  # Reported by a truncation or with a reset.
-        self.finals: dict[int, tuple[bytes, bytes]] = {}  # Before a same-step reset.
-        self.observations, self.infos = Store(count), Infos(count)
+        self.finals: dict[int, Final] = {}  # Before a same-step reset.
+        self.observations, self.infos = Observations(count), Infos(count)
         self._scores = Buffer(count * _SCORE_BYTES)
         self.score_rows = np.frombuffer(self._scores.view(0, self._scores.size), SCORE)
 
@@ -113,19 +52,25 @@ class Results(Inbox):
         self.ready += rows.indices
 
     def takes_in_place(self, reply: Frame) -> bool:
+        for event in reply.events or ():
+            if event.final and not (event.final[0] and event.final[2]):
+                return False
         return self.observations.has_layout(reply.layout) and self.infos.knows(reply)
+
+    def free_batch(self, indices: list[int]) -> Any:
+        return self.observations.free_batch(indices)
 
     def put_ending(self, rows: Rows, reply: Frame) -> None:
         """The result is not ready until `put_restart` has added the reset that follows it."""
-        self.observations.put(rows, reply.layout, reply.data, reply.records_at, reply.loose)
+        self.observations.put(rows, reply)
         self.infos.put(rows, reply)
         rows.places.scatter(self._scores, reply.data, reply.scores_at, _SCORE_BYTES)
 
     def put_restart(self, rows: Rows, reply: Frame) -> None:
         (observation,) = columns.encoded(self.observations.get(rows.indices))
         (info,) = self.infos.encoded(rows.indices)
-        self.finals[rows.indices[0]] = observation, info
-        self.observations.put(rows, reply.layout, reply.data, reply.records_at, reply.loose)
+        self.finals[rows.indices[0]] = b"", observation, b"", info
+        self.observations.put(rows, reply)
         self.infos.put(rows, reply)
         self.ready += rows.indices
 
@@ -161,25 +106,44 @@ class Results(Inbox):
         some.append(self.score_rows[indices].tobytes())
         return unpack_scores(some)
 
-    def whole_batch(self) -> Batch | None:
-        """All rows' results, with merged infos, if they lie in columns and need no other care."""
-        if not self.merges_infos or len(self.ready) < self.count:
-            return None
-        observe = self.observations.plan()
-        if observe is None or self.finals or self.losses or self.errors:
-            return None
-        if (info := self.infos.merged(None)) is None:
-            return None
-        rewards, terminated, truncated = unpack_scores(self._scores)
-        return follow(observe), rewards, terminated, truncated, info
+    def info(self, indices: list[int], is_whole: bool) -> dict[str, Any]:
+        """In rows of their own or, if `is_whole`, among those of all slots."""
+        count = self.count if is_whole else len(indices)
+        rows: Sequence[int] = indices if is_whole else range(count)
+        is_plain = self.merges_infos and len(indices) == count and not self.losses
+        if is_plain and (merged := self._merged(indices)) is not None:
+            return merged
+        decoded, finals, losses = self.infos.decoded(indices, self.on_repr), {}, {}
+        for index in self.finals.keys() & indices if self.finals else ():
+            finals[rows[bisect_left(indices, index)]] = self._final(self.finals[index])
+        for index in self.losses.keys() & indices if self.losses else ():
+            lost = {"envshard_lost": True, "envshard_lost_cause": self.losses[index].cause}
+            losses[rows[bisect_left(indices, index)]] = lost
+        if self.merges_infos:
+            parts = []
+            for row, info in zip(rows, decoded, strict=True):
+                parts += [(row, each) for each in (finals.get(row), info, losses.get(row)) if each]
+            return merge(parts, count)
+        if len(indices) < count:
+            given = dict(zip(rows, decoded, strict=True))
+            decoded = [given.get(row, {}) for row in range(count)]
+        for row in finals.keys() | losses.keys():
+            decoded[row] = {**finals.get(row, {}), **decoded[row], **losses.get(row, {})}
+        return {"rows": decoded}
 
     def take_whole(self, indices: list[int], receipts: list[Receipt]) -> Batch | None:
-        """Hands the `whole_batch` over, if there is one."""
-        if (batch := self.whole_batch()) is None or not self.owed:
+        """Hands all rows' results over, if they lie in columns and need no other care."""
+        if not (self.slots_are_rows and self.owed) or len(self.ready) < self.count:
             return None
-        receipts.append((indices, None))
+        if self.losses or self.errors:
+            return None
+        info = self._merged(indices) if self.merges_infos else self.info(indices, True)
+        if info is None or (observations := self.observations.whole()) is None:
+            return None
+        rewards, terminated, truncated = unpack_scores(self._scores)
+        receipts.append(self.receipt(indices))
         self.hand_over(indices)
-        return batch
+        return observations, rewards, terminated, truncated, info
 
     def receipt(self, indices: list[int]) -> Receipt:
         """What `take_back` needs, if these are handed over next."""
@@ -205,8 +169,44 @@ class Results(Inbox):
             self.ready = [*filter(self.owed.__contains__, self.ready)]
         if self.errors or self.losses or self.finals:
             for notes in (self.errors, self.losses, self.finals):
-                for index in notes.keys() - self.owed:
-                    del notes[index]
+                for index in [*notes]:
+                    if index not in self.owed:
+                        del notes[index]
+
+    def _final(self, final: Final) -> dict[str, Any]:
+        return {
+            "final_obs": decoded_record(final[0], final[1], self.on_repr),
+            "final_info": decoded_record(final[2], final[3], self.on_repr),
+        }
+
+    def _merged(self, indices: list[int]) -> dict[str, Any] | None:
+        """None if the infos cannot be merged in columns."""
+        count = first = len(indices)
+        merged = self.infos.merged(None if count == self.count else indices)
+        if merged is None or not self.finals:
+            return merged
+        infos = self._final_infos = self._final_infos or Infos(self.count)
+        infos.clear()
+        observations, mask = np.empty(count, object), np.zeros(count, bool)
+        for index, final in self.finals.items():
+            if (row := bisect_left(indices, index)) < count and indices[row] == index:
+                observations[row] = decoded_record(final[0], final[1], self.on_repr)
+                mask[row], first = True, min(first, row)
+                infos.put_record(index, final[2], final[3])
+        if first == count:
+            return merged
+        if (info := infos.merged(None if count == self.count else indices)) is None:
+            return None
+        finals: dict[str, Any] = {"final_obs": observations, "_final_obs": mask}
+        finals["final_info"], finals["_final_info"] = info, mask.copy()
+        # Gymnasium's keys come in the order of the first row that has each.
+        items, earlier = [*merged.items()], 0
+        while (
+            earlier < len(items) and self.infos.first_row_with(items[earlier][0], indices) < first
+        ):
+            earlier += 2
+        items[earlier:earlier] = finals.items()
+        return dict(items)
 
     def _owed_set(self) -> set[int]:
         if not isinstance(self.owed, set):
@@ -225,15 +225,3 @@ class Results(Inbox):
                     "numbers; use pool.env() or episodes, which take any reward",
                     env_id=index,
                 )
-
-
-def follow(plan: Plan) -> Any:
-    """Makes the batch."""
-    if type(plan) is _ARRAY:
-        return copy_array(plan)
-    if type(plan) is not list:
-        return tuple([follow(part) for part in plan]) if type(plan) is tuple else plan()
-    merged = {}
-    for pair in plan:
-        merged[pair[0]] = follow(pair[1])
-    return merged

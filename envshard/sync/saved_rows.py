@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from envshard.core.steps.blocks import Owner
 from envshard.errors import UsageError
 from envshard.formats import checkpoints, columns
+from envshard.protocol.frames import encoded_final
 from envshard.sync.results import Receipt, Results
 
 
@@ -31,7 +32,8 @@ def restore(owner: Owner, rows: Sequence[checkpoints.Row]) -> None:
         if row.owed:
             results.expect([index])
             results.ready.append(index)
-            results.finals.update({index: row.final} if row.final else {})
+            if row.final:
+                results.finals[index] = b"", row.final[0], b"", row.final[1]
 
 
 def _rows(results: Results, owner: Owner) -> list[checkpoints.Row]:
@@ -47,7 +49,7 @@ def _rows(results: Results, owner: Owner) -> list[checkpoints.Row]:
             observations[i],
             scores[i],
             infos[i],
-            results.finals.get(i),
+            encoded_final(results.finals[i]) if i in results.finals else None,
             i in results.owed,
         )
         for i in everyone

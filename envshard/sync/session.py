@@ -77,7 +77,7 @@ class BlockingSession:
     ) -> Batch | None:
         """Steps all of a vector's slots, and waits for them. `load` gives the owner the actions.
 
-        Returns None, and leaves the results ready, if they need more care than `whole_batch`'s.
+        Returns None, and leaves the results ready, if they need more care than `take_whole`'s.
         """
         results: Results = owner.inbox
         driver, began = self.driver, monotonic()
@@ -153,6 +153,8 @@ class BlockingSession:
         """
         driver, results = self.driver, owner.inbox
         if self._inside or results.owed or not owner.actions.load_alike(actions):
+            return False
+        if results.observations.shared is not None:  # Finding a batch for it is not compiled.
             return False
         if not (driver.can_step_fast(owner, indices) and self._acquire(False)):
             return False

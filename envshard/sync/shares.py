@@ -10,11 +10,15 @@ from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
+from gymnasium import spaces
 from gymnasium.vector import AutoresetMode
 
 from envshard.core import requests
-from envshard.formats import BY_ROW, batches, checkpoints, columns, values
+from envshard.formats import BY_ROW, batches, checkpoints, columns, layouts, values
 from envshard.formats.entries import Call, Reset
+from envshard.formats.plans import Plan
+from envshard.protocol.frames import decoded_record
+from envshard.protocol.messages import Final
 from envshard.sync import arguments
 from envshard.sync.owned import OwnedSlots
 from envshard.sync.results import Batch
@@ -43,7 +47,8 @@ class SharedVectorEnv(RemoteVectorEnv):
     def __init__(self, owned: OwnedSlots, settings: checkpoints.Vector) -> None:
         self._bounds = [0, *accumulate(slot.width for slot in owned.owner.slots.values())]
         super().__init__(owned, settings)
-        self._results.observations.bind = None
+        self._results.observations.bind = self._plan
+        self._are_equal = len({slot.width for slot in owned.owner.slots.values()}) == 1
 
     def set_attr(self, name: str, values: Any) -> None:
         """A list or a tuple holds one value for each share, or else for each row."""
@@ -90,6 +95,12 @@ class SharedVectorEnv(RemoteVectorEnv):
         return {i: requests.reset(each, options) for i, each in zip(slots, seeds, strict=True)}
 
     def _actions(self, slots: list[int], actions: Any) -> columns.Column:
+        if self._are_equal and self._splitter.takes_array and type(actions) is np.ndarray:
+            shape = len(slots), self._bounds[1], *actions.shape[1:]
+            if actions.shape[:1] == (shape[0] * shape[1],):
+                layout = layouts.of_rows(actions.reshape(shape))
+                if layout is not layouts.NO_LAYOUT:
+                    return columns.pack(layout, len(slots), actions.tobytes())
         bounds = [0, *accumulate(self._count_rows([share]) for share in slots)]
         if (given := batches.count_rows(self.action_space, actions)) != bounds[-1]:
             raise ValueError(f"got {given} actions for {bounds[-1]} envs")
@@ -98,8 +109,12 @@ class SharedVectorEnv(RemoteVectorEnv):
 
     def _batch(self, slots: list[int], whole: bool) -> Batch:
         results = self._results
+        infos = results.infos.decoded(slots, results.on_repr)
+        if whole and not results.losses and (found := results.observations.whole()) is not None:
+            batch, rewards, terminated, truncated = _end_to_end(found)
+            info = _join_infos(infos, [*pairwise(self._bounds)])
+            return batches.reuse(self._reused, batch), rewards, terminated, truncated, info
         shares = columns.decoded(results.observations.get(slots))
-        infos = results.infos.decoded(slots, self._session.driver.report_repr)
         _, _, truncated = results.scores(slots)
         for at, share in enumerate(slots):
             if share in results.losses:
@@ -115,21 +130,46 @@ class SharedVectorEnv(RemoteVectorEnv):
         batch = batches.reuse(self._reused, batch) if whole else batch
         return batch, rewards, terminated, truncated, info
 
-    def _lost(
-        self, share: Any, info: dict[str, Any], truncated: bool, final: tuple[bytes, bytes] | None
-    ) -> Any:
+    def _plan(self, layout: layouts.Layout, view: Any) -> Plan:
+        """Each array of the batch has an axis of shares, and then one of their rows."""
+        if not all(type(leaf) is layouts.Array for leaf in layout.leaves()):
+            return None
+        plan = _in_order(self.single_observation_space, view[0])
+        return None if plan is None else (plan, *view[1:])
+
+    def _lost(self, share: Any, info: dict[str, Any], truncated: bool, final: Final | None) -> Any:
         """The share's rows, marked as lost, and as truncated unless this is a reset."""
         observations, rewards, terminated, _ = share
         count = len(rewards)
         if final:
-            last = batches.members(self.single_observation_space, values.decode(final[0])[0], count)
+            last = batches.members(
+                self.single_observation_space, decoded_record(final[0], final[1], None)[0], count
+            )
             info |= {"final_obs": np.fromiter(last, object), "_final_obs": np.ones(count, bool)}
         info |= {"envshard_lost": np.ones(count, bool), "_envshard_lost": np.ones(count, bool)}
         nothing = np.zeros_like(rewards), np.zeros_like(terminated)
         return observations, *nothing, np.full(count, truncated)
 
 
-def _join_infos(infos: list[dict[str, Any]], spans: list[list[int]]) -> dict[str, Any]:
+def _in_order(space: Any, view: Any) -> Plan:
+    if isinstance(space, spaces.Dict) and type(view) is dict:
+        plans = [(key, _in_order(part, view.get(key))) for key, part in space.items()]
+        return None if any(plan is None for _, plan in plans) else plans
+    if isinstance(space, spaces.Tuple) and type(view) is tuple:
+        parts = tuple(map(_in_order, space, view))
+        return None if any(plan is None for plan in parts) else parts
+    return view if type(view) is np.ndarray else None
+
+
+def _end_to_end(found: Any) -> Any:
+    if type(found) is dict:
+        return {key: _end_to_end(part) for key, part in found.items()}
+    if type(found) is tuple:
+        return tuple(map(_end_to_end, found))
+    return found.reshape(-1, *found.shape[2:])
+
+
+def _join_infos(infos: list[dict[str, Any]], spans: Sequence[Sequence[int]]) -> dict[str, Any]:
     """Where a share lacks a key, its rows hold zeros, and so does that key's mask."""
     joined: dict[str, Any] = {}
     for key in dict.fromkeys(key for info in infos for key in info):

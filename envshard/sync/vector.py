@@ -13,11 +13,11 @@ from envshard.client.steps import returned
 from envshard.core import requests
 from envshard.core.slots.state import Kind
 from envshard.errors import EpisodeLost, ResetNeeded, UsageError
-from envshard.formats import batches, checkpoints, columns, values
+from envshard.formats import batches, checkpoints, columns
 from envshard.formats.entries import Call, Reset
-from envshard.sync import arguments, infos, saved_rows
+from envshard.sync import arguments, saved_rows
 from envshard.sync.owned import OwnedSlots
-from envshard.sync.results import Batch, Receipt, Results, follow
+from envshard.sync.results import Batch, Receipt, Results
 
 
 class RemoteVectorEnv(VectorEnv[Any, Any, Any]):
@@ -45,10 +45,12 @@ class RemoteVectorEnv(VectorEnv[Any, Any, Any]):
         self._results.observations.bind = self._joiner.plan
         self._read_only = requests.check_names(settings.read_only)
         self._settings = replace(settings, rows=[], read_only=self._read_only)
-        self._merges_infos, self._flights = settings.merge_infos, owned.session.core.flights
+        self._flights = owned.session.core.flights
         slots_are_rows = owned.owner.kind is Kind.VECTOR
         self._takes_array = slots_are_rows and self._splitter.takes_array
-        self._results.merges_infos = slots_are_rows and settings.merge_infos
+        self._results.slots_are_rows = slots_are_rows
+        self._results.merges_infos = settings.merge_infos
+        self._results.on_repr = owned.session.driver.report_repr
         self._loaded, self._warnings = owned.owner.actions, owned.session.core.slots.warnings
         self._receipts: list[Receipt] = []  # Of results that are on their way to the caller.
 
@@ -215,50 +217,12 @@ class RemoteVectorEnv(VectorEnv[Any, Any, Any]):
         return self._splitter.split(actions)
 
     def _batch(self, slots: list[int], whole: bool) -> Batch:
-        """These slots' results, in rows of their own or, if `whole`, among those of all envs."""
+        """The slots are in order. If `whole`, their rows lie among those of all envs."""
         results, rows = self._results, None if whole else slots
-        if len(slots) == self.num_envs and (batch := results.whole_batch()):
-            return batch
-        column = results.observations.get(rows)
-        plan = self._joiner.plan(column, whole) if type(column) is columns.Packed else None
-        observations = self._joiner.join(column, whole) if plan is None else follow(plan)
-        return observations, *results.scores(rows), self._info(slots, whole)
-
-    def _info(self, slots: list[int], whole: bool) -> dict[str, Any]:
-        results, report_repr = self._results, self._session.driver.report_repr
-        count, rows = (self.num_envs, slots) if whole else (len(slots), range(len(slots)))
-        finals, losses = {}, {}
-        for row, index in zip(rows, slots, strict=True) if results.finals or results.losses else ():
-            if final := results.finals.get(index):
-                last, last_info = (values.decode(each, report_repr) for each in final)
-                finals[row] = {"final_obs": last, "final_info": last_info}
-            if loss := results.losses.get(index):
-                losses[row] = {"envshard_lost": True, "envshard_lost_cause": loss.cause}
-        if self._merges_infos and len(slots) == count and not losses:
-            merged = results.infos.merged(None if count == self.num_envs else slots)
-            if merged is not None:
-                return self._with_finals(merged, finals, slots) if finals else merged
-        decoded = results.infos.decoded(slots, report_repr)
-        if not self._merges_infos:
-            if len(slots) < count:
-                given = dict(zip(rows, decoded, strict=True))
-                decoded = [given.get(row, {}) for row in range(count)]
-            for row in finals.keys() | losses.keys():
-                decoded[row] = {**finals.get(row, {}), **decoded[row], **losses.get(row, {})}
-            return {"rows": decoded}
-        found = zip(rows, decoded, strict=True)
-        parts = ((n, each) for n, info in found for each in (finals.get(n), info, losses.get(n)))
-        return infos.merge(((row, each) for row, each in parts if each), count)
-
-    def _with_finals(
-        self, merged: dict[str, Any], finals: dict[int, Any], slots: list[int]
-    ) -> dict[str, Any]:
-        """Gymnasium's keys come in the order of the first row that has each."""
-        first, keys = min(finals), [*merged][::2]
-        earlier = sum(self._results.infos.first_row_with(key, slots) < first for key in keys)
-        items = [*merged.items()]
-        items[2 * earlier : 2 * earlier] = infos.merge(finals.items(), len(slots)).items()
-        return dict(items)
+        observations = results.observations.whole() if whole else None
+        if observations is None:
+            observations = self._joiner.join(results.observations.get(rows), whole)
+        return observations, *results.scores(rows), results.info(slots, whole)
 
     def _check_idle(self, slots: list[int]) -> None:
         self._owned.check_open()

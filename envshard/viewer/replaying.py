@@ -153,7 +153,7 @@ def _compare(
             before = xxh3_64_intdigest(recorded.odd_score, before)
         reward = math.nan if recorded.odd_score else now.reward or 0.0
         (result := PackedResult()).set_score(reward, now.terminated, now.truncated)
-        if result.extend_checksum(before, b"", values.encode(seen)) != recorded.checksum:
+        if result.extend_checksum(before, [values.encode(seen)]) != recorded.checksum:
             return "the observation", "a large array with another checksum", _SHORT.repr(seen)
     return None
 

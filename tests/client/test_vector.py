@@ -215,6 +215,7 @@ def test_ctrl_c_while_results_are_unpacked_loses_none(pool, monkeypatch):
     envs = puppets(pool, 2, merge_infos=False)
     take = envs._take
     with monkeypatch.context() as patched, pytest.raises(KeyboardInterrupt):
+        patched.setattr(envs._results, "slots_are_rows", False)  # So Python unpacks them.
         patched.setattr(envs, "_take", lambda *a: signal.raise_signal(signal.SIGINT) or take(*a))
         envs.step([0, 0])
     assert envs.recv()[0].tolist() == [1, 1]

@@ -29,7 +29,7 @@ def opened(shard):  # noqa: F811
 
 def test_a_frame_is_answered_as_the_protocol_says(shard):  # noqa: F811
     peer, plain = opened(shard), gymnasium.make("CartPole-v1")
-    seeded_reset = pack([{0: ["reset", 0, 0, False, pack(3), pack(None)]}, None])
+    seeded_reset = pack([{0: ["reset", 0, 0, False, pack(3), pack(None)]}, None, None])
     step = request(2, ops=b"\0", layout=INT, records=struct.pack("<q", 1))
     asked, checksum = [request(tail=seeded_reset), step], 0
     wanted = [(plain.reset(seed=3)[0], 0.0), plain.step(1)[:2]]
@@ -62,8 +62,9 @@ def test_a_frame_is_answered_as_the_protocol_says(shard):  # noqa: F811
         (request(layout=pack(["array", "<f8", [2**40, 2**40]])), "malformed layout"),
         (request(layout=pack(["tuple", *[["array", "|u1", [2**27]]] * 200])), "malformed layout"),
         (request(tail=b"\x92"), "malformed"),
-        (request(tail=pack([{1: ["reset", 0, 0, False, b"", b""]}, None])), "for no slot"),
-        (request(tail=pack([{}, [b"", b""]])), "differ in length"),
+        (request(tail=pack([{1: ["reset", 0, 0, False, b"", b""]}, None, None])), "for no slot"),
+        (request(tail=pack([{}, [b"", b""], None])), "differ in length"),
+        (request(tail=pack([{}, None, [[1, 1, "", INT, 1], [0, 0]]])), "differ in length"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -92,7 +93,8 @@ def test_a_checksum_is_the_protocols_at_any_size(size):
     result.set_score(1.5, False, True)
     seed = xxhash.xxh3_64_intdigest(struct.pack("<d??", 1.5, False, True), 2**64 - 1)
     wanted = xxhash.xxh3_64_intdigest(b"abc" + record, seed)
-    assert result.extend_checksum(2**64 - 1, b"abc", record) == wanted
+    assert result.extend_checksum(2**64 - 1, [b"abc", record]) == wanted
+    assert result.extend_checksum(2**64 - 1, [b"abc", np.frombuffer(record, "u1")]) == wanted
 
 
 def test_a_generators_state_is_numpys_own_after_any_draw():

@@ -31,7 +31,7 @@ def request(seq=1, slots=(1,), ops=b"\1", layout=b"", records=b"", tail=b"", cou
 
 
 def step(seq, slots=(1,), action=b"\0"):
-    return request(seq, slots, bytes(len(slots)), tail=pack([{}, [action] * len(slots)]))
+    return request(seq, slots, bytes(len(slots)), tail=pack([{}, [action] * len(slots), None]))
 
 
 def count_in(frame):
@@ -150,7 +150,7 @@ def test_a_stream_begins_with_hello(shard):
         (pack([["launch", 1]]), "launch"),
         (pack([["describe", -1, 2, False]]), ">= 0"),
         (b"\x91" * 100_000, "malformed"),
-        (request(2, ops=b"\0", tail=pack([{}, []])), "differ in length"),
+        (request(2, ops=b"\0", tail=pack([{}, [], None])), "differ in length"),
         ("text", "not text"),
     ],
     ids=lambda value: ascii(value)[:30],

@@ -23,7 +23,7 @@ cdef class ShardSlot:
 
 @cython.final
 cdef class Client:
-    cdef public object secret, name, newest_slot, held, expires, chances, load
+    cdef public object secret, name, newest_slot, held, expires, chances, load, mapped
     cdef public Peer peer
     cdef public list jobs
     cdef readonly int64_t mark
@@ -40,7 +40,7 @@ cdef class Client:
 @cython.freelist(4)
 cdef class Job:
     cdef readonly Client client
-    cdef readonly list slots, orders
+    cdef readonly list slots, orders, cells
     cdef readonly bint announce, then_reset, alone
     cdef public Py_ssize_t next
     cdef int64_t _seq

@@ -11,6 +11,7 @@ from envshard.errors import ProtocolError
 from envshard.formats import MAX_MESSAGE_BYTES
 from envshard.formats.columns import pack_integers, unpack_integers
 from envshard.formats.packing import Buffer, PackedResult
+from envshard.net.shared_memory import Cell, Mapped
 from envshard.protocol import messages as m
 from envshard.protocol.frames import (
     ALONE,
@@ -70,6 +71,7 @@ class Client:
         self.has_read_load = True
         self.missed_load = False
         self.request = Frame()
+        self.mapped = Mapped()
         # The slots of its last frame, which is its block here. Opening or closing one ends it.
         self.last_numbers = b""
         self.last_slots: list[ShardSlot | None] = []
@@ -96,6 +98,7 @@ class Job:
         self.then_reset = flags & THEN_RESET > 0
         self.slots: list[ShardSlot] = []
         self.orders: list[Order] = []
+        self.cells: list[Cell] | None = None  # For each row of the request.
         self.next = 0  # The position of the first call that has not begun.
         self._seq = seq
         self._numbers = b""  # Those of `slots`, packed, if the request gave them so.
@@ -108,6 +111,7 @@ class Job:
         for at, slot in enumerate(slots):
             if slot is not None and slot.reply is not None and slot.seq < seq:
                 slot.seq, slot.reply = seq, None
+                slot.runner.cell = None if self.cells is None else self.cells[at]
                 self.slots.append(slot)
                 self.orders.append(orders[at])
             elif slot is not None and seq > slot.seq:

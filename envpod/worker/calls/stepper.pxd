@@ -6,13 +6,13 @@ from envpod.worker.calls.start cimport StartingState
 from envshard.formats.layouts cimport Layout
 from envshard.formats.packing cimport PackedResult
 
-cdef int _RESET, _STEP, _STEP_THEN_RESET, _RESTART
+cdef int _RESET, _STEP, _STEP_THEN_RESET, _RESTART, _SURELY_FITS
 cdef dict _known_actions
 cdef object Reset, PLAIN_RESET
 cdef Layout EMPTY_DICT, NO_LAYOUT
 
 cdef class Stepper:
-    cdef public object instance, keeper
+    cdef public object instance, keeper, cell
     cdef public uint64_t checksum
     cdef readonly Counts counts
     cdef readonly PackedResult result
@@ -36,12 +36,11 @@ cdef class Stepper:
     @cython.locals(result=PackedResult, has_ended=bint, is_odd=bint, number=double)
     cdef bint _after_step(self, object returned) except -1
     cdef _count_ending(self)
-    @cython.locals(last=PackedResult)
+    @cython.locals(last=PackedResult, size=Py_ssize_t)
     cdef _after_restart(self, object env, object returned)
-    @cython.locals(result=PackedResult, layout=Layout, record=bytes, encoded=bytes, pieces=list)
+    @cython.locals(result=PackedResult, layout=Layout, record=bytes, pieces=list)
     cdef _pack(self, object observation, object info)
     @cython.locals(record=bytes, layout=Layout)
     cdef bytes _pack_info(self, object info, Py_ssize_t beside)
 
 cdef object _decode(bytes order)
-cdef bytes _encoded(Layout layout, bytes record)

@@ -17,11 +17,12 @@ from envpod.worker.envs.libraries.base import resolved
 from envpod.worker.envs.libraries.tools import Tools
 from envpod.worker.failures import check_fits, describe_failure
 from envshard.errors import LoseEpisode
-from envshard.formats import TOOL_ERROR, columns, layouts, values
+from envshard.formats import TOOL_ERROR, layouts, values
 from envshard.formats.entries import PLAIN_RESET, Origin, Reset
 from envshard.formats.layouts import EMPTY_DICT, NO_LAYOUT, Layout
 from envshard.formats.packing import PackedResult
 from envshard.formats.rewards import as_number, by_agent
+from envshard.net.shared_memory import Cell
 from envshard.protocol import messages as m
 
 log = logging.getLogger("envpod")
@@ -58,6 +59,7 @@ class Stepper:
         self.keeper: Any = None  # If the shard takes snapshots.
         self.wants_note = self._is_noting = False  # Of the lasting state, at the next reset.
         self.result = PackedResult()  # Each step and reset writes it anew.
+        self.cell: Cell | None = None  # Where the client wants this request's observation.
         self.is_handed_over = False  # Another shard has its env now, with whatever that owns.
         self.checksum = self.count = 0  # Of the episode's results, and of its journal's entries.
         self._start = b""  # Of the reset that is running.
@@ -124,6 +126,7 @@ class Stepper:
             self._after_restart(env, returned)
         elif self._after_step(returned) and asked == _STEP_THEN_RESET:
             self.instance.heartbeat[v.BEAT] = monotonic()
+            self.result.unshare()  # The reset writes to the same cell.
             return self._go_on(env, _RESTART, self._call_reset(env, PLAIN_RESET))
         return self.result
 
@@ -202,11 +205,12 @@ class Stepper:
         last, self.result = self.result, PackedResult()
         self._after_reset(env, returned)
         self.result.keep_score_of(last)
-        observation = _encoded(last.layout, last.record)
-        info = _encoded(last.info_layout, last.info_record)
-        check_fits(sum(map(len, (observation, info, self.result.record, self.result.info_record))))
+        size = len(last.record) + len(last.info_record) + len(self.result.info_record)
+        if (size := size + len(self.result.record)) > _SURELY_FITS:
+            check_fits(size)
         self.result.event = event = self.result.event or m.Event()
-        event.final, event.score = (observation, info), last.event and last.event.score
+        event.final = last.layout.name, last.record, last.info_layout.name, last.info_record
+        event.score = last.event and last.event.score
 
     def _odd_reward(self, reward: Any, terminated: Any, truncated: Any) -> m.Event:
         """A reward that is no number, or flags that are by agent, travel beside the score."""
@@ -219,7 +223,11 @@ class Stepper:
     def _pack(self, observation: Any, info: Any) -> None:
         """Copies both, since the env may change them at its next call."""
         result, layout = self.result, self._layout
-        if (record := layout.pack(observation)) is None:
+        record: bytes | None
+        result.cell = None
+        if self.cell is not None and self.cell.write(observation):
+            result.cell, layout, record = self.cell, self.cell.layout, b""
+        elif (record := layout.pack(observation)) is None:
             layout, record = layouts.pack(observation)
             self._layout = layout
             record = values.encode(observation) if record is None else record
@@ -228,15 +236,14 @@ class Stepper:
         if type(info) is dict and not info:
             result.info_layout, result.info_record = EMPTY_DICT, b""
         else:
-            result.info_record = self._pack_info(info, len(record))
+            result.info_record = self._pack_info(info, layout.width or len(record))
             result.info_layout = self._info_layout
         if self.replayable:  # The checksum covers the encoded observation, whatever its layout.
-            encoded = record
-            if not (layout.header or layout is NO_LAYOUT):
-                pieces: list[Any] = []
+            pieces: list[Any] = [layout.header, record]
+            if result.cell is not None or not (layout.header or layout is NO_LAYOUT):
+                pieces.clear()
                 layout.encode(observation, pieces)
-                encoded = b"".join(pieces)
-            self.checksum = result.extend_checksum(self.checksum, layout.header, encoded)
+            self.checksum = result.extend_checksum(self.checksum, pieces)
 
     def _pack_info(self, info: Any, beside: int) -> bytes:
         if not isinstance(info, dict):
@@ -258,12 +265,6 @@ class Stepper:
             self._other_layouts = [*self._other_layouts[-3:], self._info_layout]
         check_fits(beside + len(record))
         return record
-
-
-def _encoded(layout: Layout, record: bytes) -> bytes:
-    if layout is EMPTY_DICT:
-        return values.EMPTY_DICT
-    return layout.header + record if layout.header else columns.encoded_record(layout, record)
 
 
 def _from_four(returned: Any) -> Any:

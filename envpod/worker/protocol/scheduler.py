@@ -37,6 +37,8 @@ class Scheduler:
             request = client.request
             request.read_request(data, at, stop)
             job, slots = Job(client, request.seq, request.flags), client.find(request)
+            if request.shared is not None:
+                job.cells = client.mapped.cells(*request.shared)
             self.answer(client, self._admit(job, slots, _orders(request), client.last_numbers))
 
     def ask(self, client: Client, request: m.Asked) -> list[Any]:

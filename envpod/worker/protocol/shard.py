@@ -186,6 +186,7 @@ class Shard:
     def _close(self, client: Client, number: int, abandoned: bool = False) -> None:
         if slot := client.slots.pop(number, None):
             slot.closed, runner = True, slot.runner
+            client.mapped.clear()  # The slot's vector may have ended.
             if runner.is_handed_over:  # Closing it would end what its copy now owns.
                 self._disowned.append(runner.instance.env)
                 runner.instance.env = runner.instance.first = None

@@ -22,7 +22,7 @@ from envshard.protocol import messages as m
 
 MAX_ENTRIES = 100_000
 MAX_BYTES = 64 * 2**20
-MAX_RUNS = 4  # Of a journal that keeps only the last episodes.
+MAX_RUNS = 4  # The most that are replayed only as a check.
 
 
 class Taken(msgspec.Struct):
@@ -170,10 +170,6 @@ class Journal:
     @property
     def has_begun(self) -> bool:
         return bool(self.runs) or self.dropped
-
-    @property
-    def keeps_few_episodes(self) -> bool:
-        return self._keep is not Keep.SINCE_SEEDED and self.mode == "never"
 
     @property
     def is_at_snapshot(self) -> bool:

@@ -1,11 +1,10 @@
 """Cuts an owner's latest rows into its slots' journals: when one is read, or the log is full.
 
-A row's *position* orders it among all of the owner's. Episodes that no journal keeps are skipped.
+A row's *position* orders it among all of the owner's.
 """
 
-import struct
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from itertools import pairwise
 from operator import itemgetter
 from typing import Any
@@ -20,16 +19,14 @@ from envshard.formats import columns
 from envshard.formats.entries import PLAIN_RESET
 from envshard.formats.layouts import NO_LAYOUT
 from envshard.formats.packing import SCORE, Buffer
-from envshard.protocol import frames
 
-_BYTES, _BYTES_FOR_A_SLOT, _MAX_BYTES = 2**18, 2**14, 2**25
+_BYTES, _BYTES_FOR_A_SLOT, _MAX_BYTES = 2**18, 2**16, 2**25
 _ENDED, _BEGAN, _SAVED, _RESTARTED = range(4)  # In the order in which they happen to one row.
-_STARTS_HEAD = struct.Struct("<QQ")
 
 Note = tuple[int, int, Any]
 """A position, what happened there, and its details."""
 
-_moment, _kind = itemgetter(0, 1), itemgetter(1)
+_moment = itemgetter(0, 1)
 
 
 class Log(Rounds):
@@ -83,28 +80,39 @@ class Log(Rounds):
             self._on_overflow(index, self.journals[index])
 
     def _notes(self, indices: Any, first: int) -> dict[int, list[Note]]:
+        def keys(positions: Any) -> Any:
+            """They order rows by slot, and within a slot by position."""
+            return indices[positions - first] * len(indices) + (positions - first)
+
         notes = defaultdict(list, self._snapshots)
         self._snapshots, scores = {}, as_array(self.scores, SCORE)
-        ends = np.flatnonzero(scores["terminated"] | scores["truncated"])
-        for index, position in zip(indices[ends].tolist(), (ends + first).tolist(), strict=True):
+        ends = np.flatnonzero(scores["terminated"] | scores["truncated"]) + first
+        starts, places = as_array(self.begun, "<i8").reshape(-1, 2).T
+        order = keys(starts).argsort()
+        starts, places = starts[order], places[order]
+        slots, start_keys = indices[starts - first], keys(starts)
+        saved = np.array([note[0] for own in notes.values() for note in own], np.int64)
+        ended = start_keys.searchsorted(keys(ends))  # The episode after the one that each ends.
+        is_special = np.zeros(len(indices), bool)
+        is_special[[position - first for position in (*self.resets, *self.lasting)]] = True
+        is_joined = _find_joined(
+            slots,
+            is_special[starts - first],
+            ended[indices[ends - first] == np.append(slots, -1)[ended]],
+            start_keys.searchsorted(keys(saved), "right"),
+        )
+        ends = ends[~is_joined[ended]]
+        for index, position in zip(indices[ends - first].tolist(), ends.tolist(), strict=True):
             notes[index].append((position, _ENDED, None))
-        for position, start in read_starts(self):
-            notes[indices.item(position - first)].append((position, _BEGAN, start))
+        for at, stop in pairwise(np.flatnonzero(~is_joined).tolist()):
+            own, position = notes[slots.item(at)], starts.item(at)
+            own.append((position, _BEGAN, self.start_at(places.item(at))))
+            if stop > at + 1:
+                own.append((position, _RESTARTED, starts[at + 1 : stop]))
         return notes
 
     def _add_episodes(self, own: Journal, notes: list[Note], is_reset: Any, first: int) -> None:
         notes.sort(key=_moment)
-        kinds = [*map(_kind, notes)]
-        own.begun += kinds.count(_BEGAN)
-        starts = [at for at, kind in enumerate(kinds) if kind == _BEGAN]
-        has_snapshot = _SAVED in kinds
-        may_skip = own.keeps_few_episodes and not (has_snapshot or self.lasting)
-        if may_skip and len(starts) > journal.MAX_RUNS:
-            own.retire_all()
-            own.lacks_episodes = True
-            del notes[: starts[-journal.MAX_RUNS]]
-        elif starts[3:] and not (may_skip or has_snapshot):
-            self._join_short_episodes(notes, starts[:-2], starts[-2])
         for position, kind, details in notes:
             if kind == _ENDED:
                 own.finish()
@@ -112,19 +120,14 @@ class Log(Rounds):
                 own.add_snapshot(details[0], position + 1, details[1])
             elif kind == _RESTARTED:
                 own.runs[-1].restarts = details
+                own.begun += len(details)
             else:  # Unless the row was a reset, it was the last episode's last step too.
                 until = position if is_reset[position - first] else position + 1
                 reset = self.resets.get(position, PLAIN_RESET)
                 if note := self.lasting.get(position):
                     reset = replace(reset, note=note)
-                own.begin(reset, details[1], details[2], until, position + 1)
-
-    def _join_short_episodes(self, notes: list[Note], early: list[int], stop: int) -> None:
-        """A run for each would cost more than their steps do. Only whole, plain ones are joined."""
-        later = [notes[at][0] for at in early[1:]]
-        is_plain = self.resets.keys().isdisjoint(later) and self.lasting.keys().isdisjoint(later)
-        if is_plain and notes[stop - 1][1] == _ENDED:
-            notes[early[0] + 1 : stop - 1] = [(0, _RESTARTED, later)]
+                own.begun += 1
+                own.begin(reset, details[0], details[1], until, position + 1)
 
     def _add_steps(self, indices: Any, is_reset: Any, first: int) -> list[int]:
         """Returns the indices of the slots that got some."""
@@ -139,7 +142,7 @@ class Log(Rounds):
         indices, positions, checksums = indices[rows], rows + first, as_array(self.checksums, "<u8")
         ordinals = (has_action.cumsum() - 1)[rows] if self.gaps else rows
         actions, stepped = columns.join(self.actions), []
-        firsts = np.flatnonzero(np.diff(indices, prepend=-1))
+        firsts = np.flatnonzero(indices != np.append(-1, indices[:-1])[: len(indices)])
         spans = pairwise([*firsts.tolist(), len(indices)])
         for index, (start, stop) in zip(indices[firsts].tolist(), spans, strict=True):
             if not (own := self.journals.get(index)):
@@ -151,7 +154,7 @@ class Log(Rounds):
                 if low < high:
                     run.add(columns.take(actions, ordinals[start + low : start + high]))
                     run.checksum = checksums.item(rows[start + high - 1])
-                if run.restarts:  # Until now, they were positions.
+                if run.restarts is not None:  # Until now, they were positions.
                     steps = positions[start + low : start + high]
                     run.restarts = steps.searchsorted(run.restarts, "right").tolist()
                     run.count += len(run.restarts)
@@ -159,14 +162,20 @@ class Log(Rounds):
         return stepped
 
 
-def read_starts(rounds: Rounds) -> Iterator[tuple[int, tuple[int, bytes, int]]]:
-    """The position at which each episode began, and its start as a frame has it."""
-    starts, at = rounds.starts.take(0, rounds.starts.size), 0
-    while at < len(starts):
-        base, size = _STARTS_HEAD.unpack_from(starts, at)
-        at += _STARTS_HEAD.size + size
-        for start in frames.read_starts(starts[at - size : at]):
-            yield base + start[0], start
+def _find_joined(slots: Any, is_special: Any, after_ends: Any, after_snapshots: Any) -> Any:
+    """Which episodes go into the run before them, with a last False. A run for each short episode
+    would cost more than its steps do.
+
+    The episodes are in order of their `slots`. An ending or a snapshot is given as the number of
+    the episode after its own. Only whole episodes with plain resets are joined. A replay may need
+    a slot's last two alone, and its last whole one. A snapshot counts the steps of its own.
+    """
+    is_joined = np.zeros(len(slots) + 1, bool)
+    is_joined[after_ends[after_ends > 0] - 1] = True
+    is_joined[1:-3] &= (slots[:-3] == slots[3:]) & ~is_special[1:-2] & is_joined[2:-2]
+    is_joined[0] = is_joined[-3:] = False
+    is_joined[after_snapshots] = is_joined[after_snapshots - 1] = False
+    return is_joined
 
 
 def as_array(buffer: Buffer, dtype: Any) -> Any:

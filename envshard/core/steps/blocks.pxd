@@ -18,6 +18,7 @@ cdef class LinkState:
 cdef class Inbox:
     cpdef put(self, Rows rows, Frame reply)
     cdef bint takes_in_place(self, Frame reply) except -1
+    cpdef object free_batch(self, list indices)
 
 @cython.final
 cdef class Owner:
@@ -47,7 +48,7 @@ cdef class Block(Rows):
     cdef readonly Places all_places
     cdef readonly RequestFrame frame
     cdef readonly int64_t seq, flags
-    cdef readonly object request
+    cdef readonly object request, batch
     cdef readonly set owed
     cdef public bint is_running
     cdef dict _by_number

@@ -74,6 +74,10 @@ class Inbox:
         """Whether `put` would only copy columns."""
         return False
 
+    def free_batch(self, indices: list[int]) -> Any:
+        """The shared memory, if any, into which shards may write these slots' next observations."""
+        return None
+
     def fail(self, index: int, error: Exception) -> None:
         raise NotImplementedError
 
@@ -126,6 +130,7 @@ class Block(Rows):
         self.frame = RequestFrame(numbers, rows)
         self.request: Request | None = None  # Set if the control plane sent it.
         self.owed: set[int] | None = None  # The rows still in flight, once that is not all.
+        self.batch: Any = None  # The shared memory that it names.
         self.is_running = False  # The shard has said that it is running it.
 
     def owes(self, row: int) -> bool:

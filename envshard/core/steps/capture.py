@@ -10,6 +10,7 @@ from envshard.formats.layouts import EMPTY_DICT, NO_LAYOUT, Layout
 from envshard.formats.packing import Buffer, Places
 from envshard.formats.recordings import LARGE_BYTES, Part
 from envshard.protocol.frames import Frame
+from envshard.protocol.messages import Final
 from envshard.protocol.request_frames import RequestFrame
 
 
@@ -63,7 +64,7 @@ class CaptureBuffer:
     def __init__(self) -> None:
         self.rounds, self.observations, self.infos = Rounds(), ColumnBuffer(), ColumnBuffer()
         self.times = Buffer()  # For each reply, its first position and the time in nanoseconds.
-        self.finals: dict[int, tuple[bytes, bytes]] = {}  # As an event has them, by position.
+        self.finals: dict[int, Final] = {}  # As an event has them, by position.
         self.odd_scores: dict[int, bytes] = {}
         self.notes: list[tuple[int, int, float, Any]] = []  # A position, a slot, a time and a note.
 

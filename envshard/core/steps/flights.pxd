@@ -6,7 +6,7 @@ from envshard.protocol.frames cimport Frame, is_frame, stamp, to_messages
 from envshard.formats.packing cimport Buffer, Places, has_ending
 from envshard.protocol.request_frames cimport Actions, RequestFrame
 
-cdef int64_t ANNOUNCE, THEN_RESET
+cdef int64_t ANNOUNCE, SHARED, THEN_RESET
 
 
 @cython.final

@@ -15,6 +15,7 @@ from envshard.formats.packing import Buffer, Places, has_ending
 from envshard.protocol import messages as m
 from envshard.protocol.frames import (
     ANNOUNCE,
+    SHARED,
     THEN_RESET,
     Frame,
     Message,
@@ -94,6 +95,10 @@ class Flights:
             return  # A repeat, or from a former instance.
         if not block.frame.ops_at:
             raise ProtocolError("the shard answered a request that is no step with a result")
+        if reply.flags == SHARED:
+            if block.batch is None:
+                raise ProtocolError("the shard answered by shared memory that it was not offered")
+            reply.batch = block.batch
         rows: Rows = block
         places, answered = block.all_places, block.all_rows
         if _is_whole(block, reply):
@@ -148,6 +153,8 @@ class Flights:
 
     def take(self, block: Block, row: int) -> Request:
         """Stop waiting for this row. Returns its part of the request."""
+        if block.batch is not None:  # The shard may still write to it.
+            block.batch.is_retired = True
         self._cross_off(block, [row])
         return block.part(row)
 
@@ -174,8 +181,11 @@ class Flights:
             blocks = self._control.route(owner, indices, actions)
         owner.indices = indices
         ended = owner.ended if owner.resets_next else None
+        # A recording takes its observations from the replies.
+        batch = owner.inbox.free_batch(indices) if owner.capture is None else None
         for block in blocks:
-            block.frame.write(actions, ended, block.places)
+            block.batch, shared = batch, None if batch is None else (batch.address, block.indices)
+            block.frame.write(actions, ended, block.places, shared)
             self._launch(block, flags)
 
     def _launch(self, block: Block, flags: int) -> None:
@@ -188,7 +198,7 @@ class Flights:
 
     def _land(self, block: Block) -> None:
         del self._blocks[block.seq]
-        block.seq = 0
+        block.seq, block.batch = 0, None
 
     def _cross_off(self, block: Block, rows: list[int]) -> None:
         if block.owed is None:

@@ -6,13 +6,13 @@ from envshard.formats.layouts cimport Layout
 from envshard.formats.packing cimport Buffer, Places
 from envshard.protocol.request_frames cimport RequestFrame
 
-cdef int64_t _NUMBER_BYTES, _SCORE_BYTES, _ROW_BYTES
+cdef int64_t _NUMBER_BYTES, _SCORE_BYTES, _START_BYTES, _ROW_BYTES
 cdef Layout NO_LAYOUT
 
 
 cdef class Rounds:
     cdef public int64_t position, size, rounds, most_bytes, most_rounds, record_count
-    cdef readonly Buffer indices, ops, scores, checksums, starts, records
+    cdef readonly Buffer indices, ops, scores, checksums, starts, begun, records
     cdef readonly dict resets
     cdef readonly list gaps, actions
     cdef readonly Layout layout
@@ -22,3 +22,7 @@ cdef class Rounds:
     cdef bint is_full(self) except -1
     @cython.locals(at=Py_ssize_t)
     cdef _append_rest(self, RequestFrame request, list rows)
+    @cython.locals(starts=Buffer)
+    cpdef tuple start_at(self, int64_t at)
+    @cython.locals(starts=Buffer, at=int64_t)
+    cdef _append_starts(self, Frame reply)

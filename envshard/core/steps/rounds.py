@@ -4,10 +4,10 @@ from envshard.formats.columns import SCORE, Column, Packed
 from envshard.formats.entries import Reset
 from envshard.formats.layouts import NO_LAYOUT, Layout
 from envshard.formats.packing import Buffer, Places
-from envshard.protocol.frames import Frame
+from envshard.protocol.frames import START_HEAD, Frame
 from envshard.protocol.request_frames import RequestFrame
 
-_NUMBER_BYTES, _SCORE_BYTES = 8, SCORE.size
+_NUMBER_BYTES, _SCORE_BYTES, _START_BYTES = 8, SCORE.size, START_HEAD.size
 _ROW_BYTES = 2 * _NUMBER_BYTES + _SCORE_BYTES + 1  # What is held of a row beside its action.
 
 
@@ -23,7 +23,8 @@ class Rounds:
         self.size = self.rounds = 0
         self.indices, self.ops, self.scores = Buffer(), Buffer(), Buffer()
         self.checksums = Buffer()
-        self.starts = Buffer()  # Those of each reply, after its position and their size.
+        self.starts = Buffer()  # As the replies have them.
+        self.begun = Buffer()  # For each of those, its position and where it lies in `starts`.
         self.resets: dict[int, Reset] = {}  # By position, unless they are plain.
         self.gaps: list[tuple[int, int]] = []  # The positions of the rows that had no action.
         self.actions: list[Column] = []  # The latest are still in `records`.
@@ -40,9 +41,7 @@ class Rounds:
         self.scores.append_from(data, reply.scores_at, count * _SCORE_BYTES)
         self.checksums.append_from(data, reply.checksums_at, count * _NUMBER_BYTES)
         if reply.starts_size:
-            self.starts.append_number(8, self.position)
-            self.starts.append_number(8, reply.starts_size)
-            self.starts.append_from(data, reply.starts_at, reply.starts_size)
+            self._append_starts(reply)
         if layout is not NO_LAYOUT:
             if layout is not self.layout:
                 self.close_records(layout)
@@ -66,6 +65,19 @@ class Rounds:
 
     def make_room(self) -> None:
         raise NotImplementedError
+
+    def start_at(self, at: int) -> tuple[bytes, int]:
+        """The starting state, and the reset's checksum."""
+        starts = self.starts
+        return starts.take(at + _START_BYTES, starts.read(at + 4, 4)), starts.read(at + 8, 8)
+
+    def _append_starts(self, reply: Frame) -> None:
+        starts, at = self.starts, self.starts.size
+        starts.append_from(reply.data, reply.starts_at, reply.starts_size)
+        while at < starts.size:
+            self.begun.append_number(8, self.position + starts.read(at, 4))
+            self.begun.append_number(8, at)
+            at += _START_BYTES + starts.read(at + 4, 4)
 
     def _append_rest(self, request: RequestFrame, rows: list[int]) -> None:
         if request.listed:

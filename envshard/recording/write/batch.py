@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from envshard.core.history.log import as_array, read_starts
+from envshard.core.history.log import as_array
 from envshard.core.steps.capture import CaptureBuffer, ColumnBuffer
 from envshard.formats import columns, values
 from envshard.formats import recordings as stored
@@ -20,6 +20,7 @@ from envshard.formats.layouts import EMPTY_DICT, NO_LAYOUT
 from envshard.formats.packing import SCORE
 from envshard.formats.recordings import LARGE_BYTES, Part
 from envshard.formats.rewards import as_number
+from envshard.protocol.frames import encoded_final
 
 Stretch = tuple[int, int, int, int, int, bool, int, float, float, float]
 """Its slot's index; its span in `Batch.order`; its first and last positions; whether it begins with
@@ -83,7 +84,8 @@ class Batch:
         buffer, (order, scores, checksums, places) = self.buffer, self._in_order
         positions = order[start:stop]
         # After a same-step reset, the row has the next episode's observation and info.
-        final = buffer.finals.get(positions[-1])
+        sent = buffer.finals.get(positions[-1])
+        final = encoded_final(sent) if sent else None
         own = positions[:-1] if final else positions
         observations, infos = self._take(buffer.observations, own), self._take(buffer.infos, own)
         if final:
@@ -104,7 +106,8 @@ class Batch:
 
     @cached_property
     def _starts(self) -> dict[int, tuple[bytes, int]]:
-        return {position: start[1:] for position, start in read_starts(self._rounds)}
+        begun = as_array(self._rounds.begun, "<i8").reshape(-1, 2).tolist()
+        return {position: self._rounds.start_at(at) for position, at in begun}
 
     @cached_property
     def _actions(self) -> columns.Column:

@@ -8,10 +8,13 @@ from enum import Enum, auto
 from mmap import mmap
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from envpod.worker.calls.stepper import Setup
-from envshard.formats import layouts
+from envshard.formats import layouts, values
 from envshard.formats.columns import SCORE
 from envshard.formats.packing import PackedResult
+from envshard.net.shared_memory import Cell
 from envshard.protocol import messages as m
 
 SHARED_BYTES = 2**23  # Only the pages that are written take memory.
@@ -88,6 +91,13 @@ class Channel:
             os.sched_setaffinity(0, allowed)
 
 
+def flatten_order(order: Any) -> Any:
+    """Pickling one of NumPy's values costs more than a cheap step, and encoding it does not."""
+    if isinstance(order, np.ndarray | np.generic) and order.dtype.kind in "biuf":
+        return values.encode(order)
+    return order
+
+
 def flatten(reply: PackedResult | m.SlotReply, shared: mmap | None) -> Any:
     """A large observation goes through shared memory, and its size stands in its place."""
     if not isinstance(reply, PackedResult):
@@ -100,11 +110,18 @@ def flatten(reply: PackedResult | m.SlotReply, shared: mmap | None) -> Any:
     return names, record, reply.info_record, reply.score, sums, reply.start, reply.event
 
 
-def unflatten(flat: Any, result: PackedResult, shared: Any) -> PackedResult | m.SlotReply:
+def unflatten(
+    flat: Any, result: PackedResult, shared: Any, cell: Cell | None
+) -> PackedResult | m.SlotReply:
     if isinstance(flat, m.SlotReply):
         return flat
     (name, info_name), record, result.info_record, score, sums, *rest = flat
-    result.record = shared[:record] if type(record) is int else record
+    record = memoryview(shared)[:record] if type(record) is int else record
+    if cell is not None and name == cell.layout.name:
+        cell.write_record(record)
+        result.cell, result.record = cell, b""
+    else:
+        result.cell, result.record = None, bytes(record)
     result.layout = layouts.named(name) if name else layouts.NO_LAYOUT
     result.info_layout = _info_layout(info_name)
     result.set_score(*SCORE.unpack(score))

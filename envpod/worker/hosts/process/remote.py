@@ -15,7 +15,7 @@ from envpod.worker.calls.instance import Instance
 from envpod.worker.calls.runner import Runner
 from envpod.worker.calls.served import Served
 from envpod.worker.calls.stepper import Order, Setup
-from envpod.worker.hosts.process.channel import Task, unflatten
+from envpod.worker.hosts.process.channel import Task, flatten_order, unflatten
 from envpod.worker.hosts.process.process import Process
 from envshard.formats.packing import PackedResult
 from envshard.protocol import messages as m
@@ -78,11 +78,11 @@ class RemoteRunner(Runner):
         setup = None if self._told is instance else self._setup
         self._told = instance
         try:
-            flat, state, done = await _ask((setup, order, then_reset))
+            flat, state, done = await _ask((setup, flatten_order(order), then_reset))
         except Ended as error:
             instance.env = None
             return self.dropped(str(error), error.cause, error.ending)
         self.reusable, self.is_handed_over, can_reuse = state
         instance.env = None if can_reuse is None else _REUSABLE if can_reuse else _NOT_REUSABLE
         self.counts.add(*done)
-        return unflatten(flat, self.result, instance.process.channel.shared)
+        return unflatten(flat, self.result, instance.process.channel.shared, self.cell)
