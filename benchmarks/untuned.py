@@ -18,10 +18,12 @@ from gymnasium import spaces, wrappers
 
 import envshard
 from benchmarks.measure import compare, race, rate, running
+from envshard.net import compression
 from envshard.rollout import Collector
 
 _LIMIT = "two vectors that move no data"
 _SPACE, _NEAR, _FAR = "envshard-bench", "192.168.76.1", "192.168.76.2"
+_INSIDE = f"ip netns exec {_SPACE}"
 
 
 def _normalised() -> gym.Env[Any, Any]:
@@ -177,31 +179,50 @@ def _run(script: str) -> None:
     subprocess.run(["sh", "-ec", script], check=True)
 
 
+class UncompressedRobot(Robot):
+    def __init__(self) -> None:
+        super().__init__()
+        compression.Compressor.shrink = lambda _, pieces: pieces
+
+
+@contextmanager
+def _far_away(env: str) -> Iterator[Callable[[], object]]:
+    """In a PID namespace too, so that the shards cannot share memory with the trainer."""
+    apart = *_INSIDE.split(), "unshare", "--pid", "--fork", "--kill-child", "--mount-proc"
+    up = Path(sys.executable).with_name("envshard"), "up", env, "--shards", 2, "--port", 0
+    with running(*apart, *up, "--host", _FAR) as shards:
+        assert shards.stdout
+        try:
+            with envshard.connect(shards.stdout.readline().strip().split(",")) as pool:
+                yield _stepping(pool.vector(16))
+        finally:
+            shards.kill()  # `unshare` ignores anything milder.
+
+
 def link() -> None:
     """The shards are in a network namespace of their own. It needs root."""
-    inside = f"ip netns exec {_SPACE}"
-    shaped = f"{inside} tc qdisc replace dev far root tbf rate 1gbit burst 256kb latency 50ms"
-    plain = f"{inside} tc qdisc replace dev far root pfifo"
+    shaped = f"{_INSIDE} tc qdisc replace dev far root tbf rate 1gbit burst 256kb latency 50ms"
+    plain = f"{_INSIDE} tc qdisc replace dev far root pfifo"
     _run(f"ip netns add {_SPACE}")
     try:
         _run(f"""ip link add {_SPACE} type veth peer name far netns {_SPACE}
         ip addr add {_NEAR}/30 dev {_SPACE}; ip link set {_SPACE} up
-        {inside} sh -c 'ip addr add {_FAR}/30 dev far; ip link set far up; ip link set lo up'""")
-        # In a PID namespace too, so that they cannot share memory with the trainer.
-        apart = *inside.split(), "unshare", "--pid", "--fork", "--kill-child", "--mount-proc"
-        up = Path(sys.executable).with_name("envshard"), "up", "--shards", 2, "--port", 0
-        with running(*apart, *up, "ale_py:ALE/Pong-v5", "--host", _FAR) as shards:
-            assert shards.stdout
-            with envshard.connect(shards.stdout.readline().strip().split(",")) as pool:
-                step = _stepping(pool.vector(16))
+        {_INSIDE} sh -c 'ip addr add {_FAR}/30 dev far; ip link set far up; ip link set lo up'""")
+        with _far_away("ale_py:ALE/Pong-v5") as step:
 
-                def over(script: str) -> float:
-                    _run(script)
-                    return rate(step, 16)
+            def over(script: str) -> float:
+                _run(script)
+                return rate(step, 16)
 
-                rates = race({"ours": partial(over, shaped), "no limit": partial(over, plain)}, 2)
-            shards.kill()  # `unshare` ignores anything milder.
+            rates = race({"ours": partial(over, shaped), "no limit": partial(over, plain)}, 2)
         compare("ALE/Pong, 16 envs, over 1 Gbit/s", rates, {"no limit": "0.9x"})
+        _run(shaped)
+        with (
+            _far_away(f"{__name__}:Robot") as ours,
+            _far_away(f"{__name__}:UncompressedRobot") as theirs,
+        ):
+            steps = {"ours": ours, "no compression": theirs}
+            _race("the robot's noise, over 1 Gbit/s", steps, 16, {"no compression": "0.95x"})
     finally:
         _run(f"ip netns del {_SPACE}")
 

@@ -117,6 +117,7 @@ class Flights:
             self._control.on_events(
                 link, rows, reply, bool(block.request and block.request.restarts)
             )
+        reply.batch = None  # The link would keep it after its vector has ended.
         if owner.log.is_full():
             owner.log.make_room()
 
