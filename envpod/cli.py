@@ -20,7 +20,7 @@ from envpod.tls import Certificate
 from envshard.cli import flags
 from envshard.cli.running import new_app, run_app
 from envshard.env_settings import EnvSettings, parse_names
-from envshard.errors import EnvError, StartFailure
+from envshard.errors import EnvError, StartFailure, with_own_line
 from envshard.local_shards import snapshot_key
 from envshard.local_shards.source import listen
 from envshard.net.stream import require_unix
@@ -41,9 +41,10 @@ def serve(
         bool, typer.Option("--trial-reset", help="Reset the env once before serving.")
     ] = False,
     tls: flags.Tls = None,
+    allow_plain: flags.AllowPlain = False,
 ) -> None:
     """Run one shard."""
-    certificate = Certificate(tls) if tls else None
+    certificate = Certificate(tls, not allow_plain) if tls else None
     whole = Settings(
         env,
         **asdict(settings),
@@ -69,7 +70,7 @@ def serve(
             sys.exit(1)
         if path := os.environ.get("ENVSHARD_TERMINATION_LOG"):
             print(error.remote_traceback, end="", file=sys.stderr)
-            Path(path).write_text(str(error))
+            Path(path).write_text(with_own_line(error))
         raise
 
 
@@ -83,7 +84,7 @@ def gateway(
     no_auth: flags.NoAuth = False,
     drain: Annotated[
         float,
-        typer.Option(envvar="ENVSHARD_DRAIN", min=0, help="How long SIGTERM waits for episodes."),
+        typer.Option(envvar="ENVSHARD_DRAIN", min=0, help="How long SIGTERM waits for clients."),
     ] = 0,
     peers: Annotated[
         str | None,
@@ -94,6 +95,7 @@ def gateway(
     ] = 0,
     two_tokens: flags.TwoTokens = False,
     tls: flags.Tls = None,
+    allow_plain: flags.AllowPlain = False,
     ca: flags.Ca = None,
 ) -> None:
     """Serve the JSON routes over a whole set of shards, with balance and recovery."""
@@ -101,7 +103,9 @@ def gateway(
 
     listener, tokens = _prepare(host, port, no_auth, two_tokens)
     own = GatewaySettings(target, settings.idle, drain, peers, wait_for_shards, ca)
-    asyncio.run(run_gateway(own, listener, tokens, Certificate(tls) if tls else None))
+    asyncio.run(
+        run_gateway(own, listener, tokens, Certificate(tls, not allow_plain) if tls else None)
+    )
 
 
 @app.command(hidden=True)

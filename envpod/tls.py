@@ -18,7 +18,8 @@ _PATIENCE_SECONDS = 60
 class Certificate:
     """It is read again whenever its files have changed, so a renewal restarts nothing."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, is_demanded: bool = True) -> None:
+        self.is_demanded = is_demanded
         self._files = folder / "tls.crt", folder / "tls.key"
         self._stamp: object = None
         try:

@@ -40,7 +40,8 @@ def _optional(field: str, help: str, **rest: Any) -> About:
 
 class EnvSettings(msgspec.Struct, frozen=True, kw_only=True):
     kwargs: Annotated[
-        dict[str, Any], About("env.kwargs", "The env's constructor arguments.", "JSON")
+        dict[str, Any],
+        _optional("env.kwargsJson", "The env's constructor arguments.", metavar="JSON"),
     ] = {}
     client_kwargs: Annotated[
         list[str], About("env.clientKwargs", "Those that clients may add.", "a,b")
@@ -228,6 +229,8 @@ class Setting:
     def in_spec(self, value: Any) -> Any:
         if self.about.is_optional and value == self.default:
             return None
+        if isinstance(value, dict):  # As an object, Kubernetes would sort it and change 1.0 to 1.
+            return json.dumps(value)
         if self.kind is float:
             return math.ceil(min(value, _LONGEST_IN_A_SPEC))
         return self.about.choices[value] if self.about.choices else value

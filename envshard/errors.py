@@ -10,6 +10,9 @@ Cause = Literal["timeout", "crash", "memory", "shard"]
 """Why an episode was lost. All but the last are its own doing."""
 
 
+OWN_LINE = "Raised at "
+"""A traceback from a shard begins so, if it passes through the env's own code."""
+
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029]")
 
 
@@ -17,6 +20,16 @@ def as_text(message: str, one_line: bool = False) -> str:
     """An env's message may quote a model. It must not drive a terminal, or forge a log's line."""
     text = _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], message)
     return text.replace("\n", "\\n") if one_line else text
+
+
+def own_line(traceback: str) -> str:
+    return traceback.partition("\n")[0] if traceback.startswith(OWN_LINE) else ""
+
+
+def with_own_line(error: Exception) -> str:
+    """For whoever shows no traceback."""
+    place = own_line(getattr(error, "remote_traceback", ""))
+    return f"{place}\n{error}" if place else str(error)
 
 
 class EnvShardError(Exception):

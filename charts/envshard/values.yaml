@@ -4,7 +4,7 @@ image:
   tag: ""  # Default: the chart's appVersion.
   pullPolicy: IfNotPresent
 
-# The image of a set that names none. Default: the operator's, so that an upgrade rolls those sets.
+# The image of a set that names none. Default: the operator's. A running set takes it at its next edit.
 shardImage: ""
 
 # Pull secrets, as [{name: NAME}]: the operator's, and those that every shard and gateway gets.
@@ -25,11 +25,12 @@ remoteTrainerSets: []
 # Refuses a new or changed podTemplate that names a service account, mounts its token or uses the
 # host, except in a namespace labelled envshard.dev/allow-pod-overrides=true.
 admission:
-  enabled: false
+  enabled: true
 
-# The requests of a shard whose set has neither a request nor a limit for that resource, such as
-# {cpu: 1, memory: 1Gi}. Changing them rolls those sets.
-shardRequests: {}
+# The requests of a shard or a gateway whose set has neither a request nor a limit for that resource.
+# A busy shard uses a whole core.
+shardRequests: {cpu: 100m, memory: 256Mi}
+gatewayRequests: {cpu: 100m, memory: 256Mi}
 
 # True on OpenShift, which gives each pod a user id of its own choice.
 platformAssignsUser: false
@@ -69,7 +70,7 @@ podMonitor:
   interval: 30s
   labels: {}
 
-# For the operator's pod.
+# For the operator's two pods, of which one acts. By default they prefer different nodes.
 logLevel: info
 podAnnotations: {}
 resources:

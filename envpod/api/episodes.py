@@ -4,11 +4,11 @@ import asyncio
 import copy
 import hashlib
 import logging
+import secrets
 from collections import OrderedDict, deque
 from collections.abc import Callable, Hashable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import takewhile
 from time import monotonic
 from typing import Any, NamedTuple, cast
 
@@ -23,7 +23,7 @@ log = logging.getLogger("envpod")
 _CONNECT_SECONDS = 10.0
 _ENDED_BYTES = 2**26
 _ENDED_OVERHEAD = 2**12
-_KEPT_KEYS, _KEY_BYTES = 1024, 400
+KEPT_KEYS, _KEY_BYTES = 1024, 400
 _REFUSAL_SECONDS = 2.0  # For this long, a start that was refused counts as demand.
 
 Step = tuple[Any, Any, bool, bool, dict[str, Any]]
@@ -37,9 +37,9 @@ class ReusedKey(Exception):
     pass
 
 
-class _LastStep(NamedTuple):
+class LastStep(NamedTuple):
     key: str | None = None  # Its Idempotency-Key.
-    action_hash: bytes | None = None  # Only if it had a key.
+    action_hash: bytes | None = None
     outcome: Any = None
 
 
@@ -50,10 +50,17 @@ class Entry:
     touched: float = field(default_factory=monotonic)
     turn: asyncio.Lock = field(default_factory=asyncio.Lock)
     keys: OrderedDict[str, None] = field(default_factory=OrderedDict)
-    last: _LastStep = field(default_factory=_LastStep)
+    last: LastStep = field(default_factory=LastStep)
     size: int = 0
     is_usual: bool = True  # It has no kwargs or options, which might change its spaces.
     action_space: Any = None
+
+    def remember(self, last: LastStep) -> None:
+        self.last = last
+        if last.key is not None:
+            self.keys[last.key] = None
+            if len(self.keys) > KEPT_KEYS:
+                self.keys.popitem(last=False)
 
 
 class Episodes:
@@ -91,16 +98,6 @@ class Episodes:
     def lost_count(self) -> int:
         return self._pool.stats.lost if self._pool else 0
 
-    def __contains__(self, name: Hashable) -> bool:
-        return name in self._live or name in self._ended
-
-    def may_be_retried(self, seconds: float) -> bool:
-        """Whether an episode has just ended with a step that had an Idempotency-Key."""
-        recent = takewhile(
-            lambda e: e.touched > monotonic() - seconds, reversed(self._ended.values())
-        )
-        return any(entry.last.key is not None for entry in recent)
-
     def wanted(self) -> int:
         """How many more slots could be used now."""
         refused = sum(at > monotonic() - _REFUSAL_SECONDS for at in self._refused_at)
@@ -125,6 +122,9 @@ class Episodes:
             await self._patient_pool()
         return self._served
 
+    def new_id(self) -> str:
+        return secrets.token_hex(16)
+
     async def start(
         self,
         name: Hashable,
@@ -134,14 +134,15 @@ class Episodes:
         *,
         label: str = "",
         make_room: Callable[[Entry], bool] | None = None,
+        lasts: bool = True,
     ) -> aio.Episode:
-        """Begin an episode, in place of any of that name.
+        """Begin an episode, in place of any of that name. If it `lasts`, it outlives a gateway.
 
         A full pool raises CapacityError. With `make_room`, it first ends an episode for which that
         is true, or else waits.
         """
         pool = await self._patient_pool()
-        await self.end(name)
+        await self._end(name)
         if make_room:
             await self.reclaim(make_room, wanted=1)
         elif pool.free_slots() < 1:
@@ -153,42 +154,36 @@ class Episodes:
         except UsageError:
             self._check_open()
             raise
-        await self.end(name)  # Another start of this name may have finished meanwhile.
-        self._live[name] = Entry(episode, label, is_usual=not (kwargs or options))
+        await self._end(name)  # Another start of this name may have finished meanwhile.
+        self._live[name] = self._new_entry(episode, label, not (kwargs or options))
         return episode
 
-    def find(self, name: Hashable) -> Entry:
+    async def find(self, name: Hashable) -> Entry:
         if entry := self._live.get(name) or self._ended.get(name):
             return entry
         raise UnknownEpisode("there is no such episode, or it has expired")
 
     async def step(self, name: Hashable, action: Any, key: str | None = None) -> Step:
         """`action` is JSON. A step with the last step's `key` is answered again, not run again."""
-        entry = self.find(name)
+        entry = await self.find(name)
         async with entry.turn:
             self._touch(name, entry)
             if key not in entry.keys:
                 await self._advance(name, entry, action, key)
             last_key, last_action, outcome = entry.last
-            if key != last_key or (key is not None and _hash(action) != last_action):
+            if key != last_key or (key is not None and hash_action(action) != last_action):
                 raise ReusedKey("this Idempotency-Key belongs to an earlier step or another action")
-        if isinstance(outcome, Exception):
-            raise copy.copy(outcome)  # The one that is kept must not gain this request's frames.
-        return cast(Step, outcome)
+        return answer(outcome)
 
     async def call(self, name: Hashable, attribute: str) -> Any:
-        entry = self.find(name)
+        entry = await self.find(name)
         async with entry.turn:
             self._touch(name, entry)
             return await entry.episode.call(attribute)
 
     async def end(self, name: Hashable) -> bool:
         """Returns whether the episode was under way."""
-        if ended := self._ended.pop(name, None):
-            self._ended_bytes -= ended.size
-        if entry := self._live.pop(name, None):
-            await entry.episode.close()
-        return entry is not None
+        return await self._end(name)
 
     async def reclaim(self, is_stale: Callable[[Entry], bool], wanted: int = 0) -> None:
         """End stale episodes until `wanted` slots are free, beyond those that are waited for."""
@@ -196,7 +191,7 @@ class Episodes:
             while self._pool and self._pool.free_slots() < wanted:
                 idle = (name for name, entry in self._live.items() if not entry.turn.locked())
                 stale = (name for name in idle if is_stale(self._live[name]))
-                if not await self.end(next(stale, None)):
+                if not await self._end(next(stale, None)):
                     return
 
     async def close(self) -> None:
@@ -206,6 +201,20 @@ class Episodes:
                 task.cancel()
         if self._pool:
             await self._pool.close()
+
+    def _new_entry(self, episode: aio.Episode, label: str, is_usual: bool) -> Entry:
+        return Entry(episode, label, is_usual=is_usual)
+
+    async def _end(self, name: Hashable) -> bool:
+        self._drop_ended(name)
+        if entry := self._live.pop(name, None):
+            await entry.episode.close()
+        return entry is not None
+
+    def _drop_ended(self, name: Hashable) -> Entry | None:
+        if ended := self._ended.pop(name, None):
+            self._ended_bytes -= ended.size
+        return ended
 
     def _check_open(self) -> None:
         if self._is_closed:
@@ -248,9 +257,12 @@ class Episodes:
         if self._live.get(name) is not entry:
             raise UnknownEpisode("the episode is over")
         checked = await self._check(entry, action)
+        await self._run(name, entry, checked, LastStep(key, hash_action(action)))
+
+    async def _run(self, name: Hashable, entry: Entry, action: Any, asked: LastStep) -> None:
         outcome: Step | Exception
         try:
-            outcome = await entry.episode.step(checked)
+            outcome = await entry.episode.step(action)
         except (EnvError, EpisodeLost) as error:
             error.actions = error.options = None  # No response shows them, and they may be large.
             outcome = error.with_traceback(None)
@@ -259,14 +271,10 @@ class Episodes:
         except UsageError:
             self._check_open()
             raise
-        entry.last = _LastStep(key, None if key is None else _hash(action), outcome)
-        if key is not None:
-            entry.keys[key] = None
-            if len(entry.keys) > _KEPT_KEYS:
-                entry.keys.popitem(last=False)
+        entry.remember(asked._replace(outcome=outcome))
         self._touch(name, entry)
         if entry.episode.done and self._live.get(name) is entry:
-            await self._retire(name, entry)
+            self._retire(name, self._live.pop(name))
 
     async def _check(self, entry: Entry, action: Any) -> Any:
         if entry.action_space is None:
@@ -280,16 +288,15 @@ class Episodes:
             raise json_values.InvalidField("action", "the env's action space does not contain it")
         return parsed
 
-    async def _retire(self, name: Hashable, entry: Entry) -> None:
-        self._ended[name] = self._live.pop(name)
-        outcome, episode = entry.last.outcome, entry.episode
+    def _retire(self, name: Hashable, entry: Entry) -> None:
+        self._ended[name], outcome = entry, entry.last.outcome
         if isinstance(outcome, Exception):
-            outcome = episode.observation, episode.info, str(outcome), vars(outcome)
+            outcome = entry.episode.observation, entry.episode.info, str(outcome), vars(outcome)
         kept = len(values.encode_info([repr(name), entry.label, *outcome]))
         entry.size = _ENDED_OVERHEAD + _KEY_BYTES * len(entry.keys) + kept
         self._ended_bytes += entry.size
         while self._ended_bytes > _ENDED_BYTES:
-            await self.end(next(iter(self._ended)))
+            self._drop_ended(next(iter(self._ended)))
 
     def _touch(self, name: Hashable, entry: Entry) -> None:
         if self._live.get(name) is entry:
@@ -307,8 +314,14 @@ class Episodes:
                     if entry.turn.locked() and table is self._live:
                         self._touch(name, entry)  # A slow step is no idleness.
                     else:
-                        await self.end(name)
+                        await self._end(name)
 
 
-def _hash(action: Any) -> bytes:
+def answer(outcome: Any) -> Step:
+    if isinstance(outcome, Exception):
+        raise copy.copy(outcome)  # The one that is kept must not gain this request's frames.
+    return cast(Step, outcome)
+
+
+def hash_action(action: Any) -> bytes:
     return hashlib.sha256(json_values.dumps(action).encode()).digest()

@@ -86,7 +86,7 @@ class Conversation:
         seed, episode_id = data.pop("seed", None), data.pop("episode_id", None)
         if seed is not None and (type(seed) is not int or seed < 0):
             raise InvalidField("seed", "expected an integer of 0 or more")
-        episode = await self._episodes.start(self, seed, data or None)
+        episode = await self._episodes.start(self, seed, data or None, lasts=False)
         self._state = {"episode_id": episode_id or str(uuid.uuid4()), "step_count": 0}
         return await self._observed(episode.observation, None, False, episode.info)
 

@@ -17,9 +17,10 @@ class Sessions:
     def __init__(self, episodes: Episodes) -> None:
         self._episodes = episodes
 
-    async def create(self) -> str:
+    async def create(self, lasts: bool = False) -> str:
+        """Unless it `lasts`, it belongs to one connection or request."""
         session = secrets.token_hex(16)
-        await self._episodes.start(episode_name(session), None, OPENENV_SESSION)
+        await self._episodes.start(episode_name(session), None, OPENENV_SESSION, lasts=lasts)
         return session
 
     async def end(self, session: str) -> bool:
@@ -56,7 +57,7 @@ class Sessions:
     async def _dispatch(self, method: str, params: Message, session: str | None) -> Message:
         named = str(params["session_id"]) if params.get("session_id") else None
         if method == "openenv/session/create":
-            return {"result": {"session_id": session or await self.create()}}
+            return {"result": {"session_id": session or await self.create(lasts=True)}}
         if method == "openenv/session/close":
             if named is None:
                 return rpc_failure(_BAD_PARAMETERS, "Invalid params - 'session_id' is required")

@@ -5,7 +5,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from urllib.parse import quote
 
-from envpod.api import relay
+from envshard.net.http import Route
+from envshard.protocol import TOKEN_HEADER
 
 ROUND_OVER_PATH = "/stats/round_over"
 _PATIENCE_SECONDS = 5
@@ -18,8 +19,9 @@ class Siblings:
 
     async def end_round(self, job_id: str) -> None:
         target = f"{ROUND_OVER_PATH}?job_id={quote(job_id, '', errors='replace')}"
-        request = relay.Message((b"POST", target.encode()))
-        telling = (relay.exchange(url, self.token, request) for url in self.urls)
+        headers = {TOKEN_HEADER: self.token} if self.token else {}
+        routes = map(Route, self.urls)
+        telling = (asyncio.to_thread(each.send, "POST", target, headers) for each in routes)
         with suppress(TimeoutError):
             async with asyncio.timeout(_PATIENCE_SECONDS):
                 await asyncio.gather(*telling, return_exceptions=True)

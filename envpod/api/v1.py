@@ -1,6 +1,5 @@
 """EnvShard's own JSON routes."""
 
-import secrets
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Header, Response, Security
@@ -82,7 +81,7 @@ def routes(episodes: Episodes) -> APIRouter:
 
     @router.post("/episodes", status_code=201, response_model=Started)
     async def start_episode(body: NewEpisode | None = None) -> Response:
-        body, name = body or NewEpisode(), secrets.token_hex(16)
+        body, name = body or NewEpisode(), episodes.new_id()
         episode = await episodes.start(name, body.seed, body.options, body.kwargs)
         return respond({"id": name, "observation": episode.observation, "info": episode.info}, 201)
 
@@ -98,7 +97,7 @@ def routes(episodes: Episodes) -> APIRouter:
 
     @router.delete("/episodes/{id}", status_code=204)
     async def end_episode(id: str) -> None:
-        episodes.find(id)
+        await episodes.find(id)
         await episodes.end(id)
 
     return router

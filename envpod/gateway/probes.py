@@ -9,12 +9,13 @@ from prometheus_client.core import CounterMetricFamily as Counter
 from prometheus_client.core import GaugeMetricFamily as Gauge
 from prometheus_client.registry import Collector
 
-from envpod.api.episodes import Episodes
-from envpod.gateway.forwarding import Traffic
+from envpod.gateway.episodes import GatewayEpisodes
+from envpod.gateway.successor import STAYING
+from envpod.gateway.traffic import Traffic
 
 
 class _Metrics(Collector):
-    def __init__(self, episodes: Episodes, traffic: Traffic) -> None:
+    def __init__(self, episodes: GatewayEpisodes, traffic: Traffic) -> None:
         self._episodes, self._traffic, self._started = episodes, traffic, time.time()
 
     def collect(self) -> Iterator[Metric]:
@@ -24,16 +25,16 @@ class _Metrics(Collector):
         yield Gauge("envshard_start_time_seconds", "When the gateway started.", self._started)
         yield Gauge("envshard_draining", "1 while the gateway drains.", traffic.is_draining)
         yield Counter("envshard_gateway_lost", "Episodes that were lost.", episodes.lost_count)
-        yield Counter(
-            "envshard_gateway_forwarded", "Requests passed to another.", traffic.forwarded
-        )
+        yield Counter("envshard_gateway_adopted", "Episodes of others.", episodes.adopted_count)
         responses = Counter("envshard_gateway_responses", "HTTP responses.", labels=["code"])
         for status in sorted({200, *traffic.responses}):
             responses.add_metric([str(int(status))], traffic.responses[status])
         yield responses
 
 
-def probe_routes(episodes: Episodes, traffic: Traffic, is_ready: Callable[[], bool]) -> APIRouter:
+def probe_routes(
+    episodes: GatewayEpisodes, traffic: Traffic, is_ready: Callable[[], bool]
+) -> APIRouter:
     router, registry = APIRouter(include_in_schema=False), CollectorRegistry()
     registry.register(_Metrics(episodes, traffic))
 
@@ -44,7 +45,9 @@ def probe_routes(episodes: Episodes, traffic: Traffic, is_ready: Callable[[], bo
     @router.get("/readyz")
     async def readyz() -> Response:
         # It stays ready as it drains: with no other, kube-proxy goes on sending requests to it.
-        return Response("ready\n") if is_ready() else Response("no shard yet\n", 503)
+        if not is_ready():
+            return Response("no shard yet\n", 503)
+        return Response("leaving\n" if traffic.is_draining else STAYING)
 
     @router.get("/metrics")
     async def metrics() -> Response:

@@ -1,4 +1,4 @@
-"""A gateway's life: it connects, serves, and on SIGTERM hands over to its successor."""
+"""A gateway's life: it connects, serves, and on SIGTERM stays until it is not needed."""
 
 import asyncio
 import logging
@@ -14,9 +14,10 @@ from envpod.api.app import create_app
 from envpod.api.episodes import Episodes
 from envpod.api.guard import Guard
 from envpod.auth import Tokens
-from envpod.gateway.forwarding import Forwarding, Traffic
-from envpod.gateway.peers import Peers
+from envpod.gateway import successor
+from envpod.gateway.episodes import GatewayEpisodes
 from envpod.gateway.probes import probe_routes
+from envpod.gateway.traffic import Traffic
 from envpod.server import serving
 from envpod.tls import Certificate
 from envshard.errors import Unavailable
@@ -27,7 +28,6 @@ log = logging.getLogger("envpod")
 
 _ROUTING_SECONDS = 5.0  # From a gateway's being ready until its Service has surely turned to it.
 _QUIET_SECONDS = 2.0
-_RETRY_SECONDS = 30.0  # For this long, it stays to answer an episode's last step again.
 
 
 @dataclass(frozen=True)
@@ -48,26 +48,19 @@ async def run_gateway(
 ) -> None:
     token = tokens[-1] if tokens else None  # During a rotation, the second is the one that stays.
     name = GATEWAY_NAME + socket.gethostname()
-    episodes = Episodes(
+    episodes = GatewayEpisodes(
         settings.target, token, settings.idle, name, settings.wait_for_shards, settings.ca
     )
-    traffic = Traffic()
+    if settings.peers:
+        parse_target(settings.peers)  # A mistake in it should not show only at the end.
 
     def is_ready() -> bool:
-        return peers.has_greeted and (episodes.connected or settings.wait_for_shards > 0)
+        return episodes.connected or settings.wait_for_shards > 0
 
-    port = listener.getsockname()[1]
-    # Gateways with TLS have their shards' certificate, so they know each other by it.
-    trust = parse_target(settings.target, token, settings.ca).trust if certificate else None
-    if certificate and settings.peers and not trust:
-        raise ValueError("with --tls and --peers, pass --ca and a dns:// or https:// target")
-    peers = Peers(
-        settings.peers, tokens, port, lambda: is_ready() and not traffic.is_draining, trust
-    )
     routes = create_app(episodes)
+    traffic = Traffic(routes)
     routes.include_router(probe_routes(episodes, traffic, is_ready))
-    routes.include_router(peers.routes())
-    app = Guard(Forwarding(routes, episodes, peers, traffic), tokens, needs_tls=bool(certificate))
+    app = Guard(traffic, tokens, needs_tls=bool(certificate and certificate.is_demanded))
 
     terminated = asyncio.Event()
     connecting = asyncio.create_task(
@@ -80,30 +73,30 @@ async def run_gateway(
         async def drain() -> None:
             await terminated.wait()
             log.info("draining: %d episodes are under way", episodes.live_count)
-            traffic.is_draining = True
+            traffic.is_draining, episodes.takes_orphans = True, False
             with suppress(TimeoutError):
                 async with asyncio.timeout(settings.drain):
-                    await _until_unneeded(episodes, peers, traffic, connections)
+                    await _until_unneeded(episodes, settings.peers, traffic, connections)
             connecting.cancel()
 
-        others = [asyncio.create_task(each) for each in (peers.run(), drain())]
+        draining = asyncio.create_task(drain())
         await asyncio.wait([connecting])
-        for task in others:
-            task.cancel()
+        draining.cancel()
         await episodes.close()
     if not connecting.cancelled():
         connecting.result()
 
 
 async def _until_unneeded(
-    episodes: Episodes, peers: Peers, traffic: Traffic, connections: Collection[object]
+    episodes: Episodes, peers: str | None, traffic: Traffic, connections: Collection[object]
 ) -> None:
+    """With no `peers`, it cannot know that anyone will go on with its episodes."""
+    if peers and await successor.wait_for(peers):
+        await asyncio.sleep(_ROUTING_SECONDS)
     began = monotonic()
     while True:
         is_quiet = monotonic() > max(began, traffic.last_from_a_client) + _QUIET_SECONDS
-        is_replaced = peers.successor_seconds > _ROUTING_SECONDS or not peers.may_be_replaced
-        is_needed = episodes.live_count or connections or episodes.may_be_retried(_RETRY_SECONDS)
-        if is_quiet and is_replaced and not is_needed:
+        if is_quiet and not (connections or (episodes.live_count and not peers)):
             return
         await asyncio.sleep(0.1)
 

@@ -48,7 +48,7 @@ def websocket_protocol(
             if response.status_code != HTTPStatus.SWITCHING_PROTOCOLS:
                 transport.close()
             elif has_tls:
-                supervisor.hand_over(relay(transport))
+                supervisor.hand_over(relay(transport), is_relayed=True)
             else:
                 supervisor.hand_over(transport.get_extra_info("socket").dup())
                 transport.close()

@@ -16,6 +16,7 @@ from starlette.routing import Route
 
 from envpod import vitals as v
 from envpod.supervisor.supervisor import Supervisor
+from envpod.tls import Certificate
 from envshard.protocol import CLIENTS_PATH
 
 _SIGNS = {"positive": v.POSITIVE_RETURNS, "negative": v.NEGATIVE_RETURNS}
@@ -79,12 +80,14 @@ class _Metrics(Collector):
             yield family
 
 
-def probe_routes(supervisor: Supervisor, needs_tls: bool) -> list[Route]:
+def probe_routes(supervisor: Supervisor, certificate: Certificate | None) -> list[Route]:
     registry = CollectorRegistry()
     registry.register(_Metrics(supervisor))
 
     async def healthz(_: Request) -> Response:
-        health = msgspec.structs.replace(supervisor.health(), tls=needs_tls)
+        health = supervisor.health()
+        if certificate:
+            health.tls, health.offers_tls = certificate.is_demanded, True
         return Response(msgspec.json.encode(health), media_type="application/json")
 
     async def readyz(_: Request) -> Response:

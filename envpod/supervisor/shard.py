@@ -56,16 +56,17 @@ async def run_shard(
         loop.add_reader(parent, hear_parent)
 
     # The JSON routes are one more client of this shard's own worker. That client stays in the pod
-    # and needs no TLS, so with a certificate it has a listener of its own.
-    inner = socket.create_server(("127.0.0.1", 0)) if certificate else listener
+    # and needs no TLS, so where that is demanded it has a listener of its own.
+    is_demanded = certificate and certificate.is_demanded
+    inner = socket.create_server(("127.0.0.1", 0)) if is_demanded else listener
     url, token = http_url(*inner.getsockname()[:2]), tokens[0] if tokens else None
     episodes = Episodes(url, token, settings.idle, HTTP_NAME)
     others = Siblings([each for each in siblings if each != url], token)
     json_routes = _json_routes(episodes, others)
     async with AsyncExitStack() as stack:
         for sock, own in {inner: None, listener: certificate}.items():
-            needs_tls = own is not None
-            routes = Router(probe_routes(supervisor, needs_tls), default=json_routes)
+            needs_tls = own is not None and own.is_demanded
+            routes = Router(probe_routes(supervisor, own), default=json_routes)
             app = Guard(routes, tokens, needs_tls)
             upgrade = websocket_protocol(supervisor, tokens, needs_tls)
             await stack.enter_async_context(serving(app, sock, own, upgrade))

@@ -16,7 +16,7 @@ from envpod import vitals as v
 from envpod.settings import Settings
 from envpod.supervisor.meter import Meter
 from envpod.supervisor.process import ForkedWorker, SpawnedWorker, WorkerProcess
-from envpod.worker import CONNECTION, DRAIN, OUT_OF_DESCRIPTORS, STOP
+from envpod.worker import CONNECTION, DRAIN, OUT_OF_DESCRIPTORS, RELAYED_CONNECTION, STOP
 from envshard import processes
 from envshard.errors import Cause, StartFailure
 from envshard.formats import RELEASE
@@ -75,9 +75,9 @@ class Supervisor:
     def connections(self) -> int:
         return int(self.vitals[v.CONNECTIONS]) + (self._worker.backlog if self._worker else 0)
 
-    def hand_over(self, sock: socket.socket) -> None:
+    def hand_over(self, sock: socket.socket, is_relayed: bool = False) -> None:
         assert self._worker is not None
-        self._worker.send(CONNECTION, sock)
+        self._worker.send(RELAYED_CONNECTION if is_relayed else CONNECTION, sock)
 
     def drain(self) -> None:
         if self.draining:

@@ -5,7 +5,7 @@ import msgspec
 from envshard.errors import StartFailure
 
 # What a supervisor sends on the control socket, one byte each. A connection comes with its socket.
-CONNECTION, DRAIN, STOP = b"c", b"d", b"s"
+CONNECTION, RELAYED_CONNECTION, DRAIN, STOP = b"c", b"r", b"d", b"s"
 
 SECRETS = "ENVSHARD_TOKEN", "ENVSHARD_SECOND_TOKEN", "ENVSHARD_SNAPSHOT_KEY"  # No env sees these.
 

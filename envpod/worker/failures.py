@@ -1,15 +1,21 @@
 """What a client is told when an env's call goes wrong."""
 
+import os
+import sysconfig
 import traceback
+from pathlib import Path
 from typing import Any
 
-from envshard.errors import InvalidAction, ProtocolError, StartFailure
+from envshard.errors import OWN_LINE, InvalidAction, ProtocolError, StartFailure
+from envshard.fingerprint.sources import OURS
 from envshard.formats import MAX_MESSAGE_BYTES, values
 
 ENV_ERRORS = (BaseException,)
 """What an env may raise without ending the worker. A panic in Rust is no `Exception`."""
 
 _LARGEST_REPLY = MAX_MESSAGE_BYTES - 2**16
+_OURS = [f"{root}{name}/" for root in ("", f"{Path(__file__).parents[2]}/") for name in OURS]
+_NOT_THE_ENVS = "<", *_OURS, *(sysconfig.get_path(name) for name in ("stdlib", "purelib"))
 
 
 class LacksState(Exception):
@@ -38,7 +44,22 @@ def explain(error: BaseException) -> tuple[str, str]:
     if isinstance(error, SyntaxError):
         line = f"SyntaxError: {error}"
     trace = "".join(traceback.format_exception(error))[-30_000:]
+    if place := _own_line(error):
+        trace = f"{OWN_LINE}{place}\n{trace}"
     return values.printable(line), values.printable(trace)
+
+
+def _own_line(error: BaseException) -> str:
+    """Where the env's own code raised it, or made the call that did. Empty if that is unknown."""
+    places: list[traceback.FrameSummary] = []
+    for each in filter(None, (error, error.__cause__)):
+        frames = traceback.extract_tb(each.__traceback__)
+        places += [frame for frame in frames if not frame.filename.startswith(_NOT_THE_ENVS)]
+    if not places:
+        return ""
+    last = places[-1]
+    name = last.filename.removeprefix(os.getcwd() + os.sep)
+    return values.printable(f"{name}:{last.lineno}, in {last.name}: {last.line}"[:300])
 
 
 def start_failure(error: BaseException) -> StartFailure:

@@ -76,6 +76,9 @@ class Episode(Closes):
         return data
 
     async def close(self) -> None:
+        self._close()
+
+    def _close(self) -> None:
         self._free()
         if listener := self._session.listeners.pop(self._slot.index, None):
             listener(UsageError("the episode is closed"))
@@ -150,7 +153,7 @@ class Episode(Closes):
             self.done = bool(terminated or truncated)
         elif isinstance(outcome, Exception) and not isinstance(outcome, InvalidAction):
             self._failure, self.done = outcome, True
-        if self.done:
+        if self.done and not self._slot.kept:  # Its shard must first be told how it has ended.
             self._free()
         self._hand_over(outcome)
 

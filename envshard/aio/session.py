@@ -50,7 +50,14 @@ class LoopSession:
         """Calls made in the same turn of the loop share one message for each shard."""
         if not self._flush_due:
             self._flush_due = True
-            self.loop.call_soon(self._flush)
+            self.loop.call_soon(self.flush_now)
+
+    def flush_now(self) -> None:
+        self._flush_due = False
+        if not self._closing:
+            with self._whole:
+                self._send()
+                self.count_waiting()
 
     def count_waiting(self) -> None:
         """Time counts as waited while any episode waits for its env."""
@@ -95,13 +102,6 @@ class LoopSession:
             self._deliver()
             self.count_waiting()
             self.flush_soon()  # After the tasks that were just woken have made their next calls.
-
-    def _flush(self) -> None:
-        self._flush_due = False
-        if not self._closing:
-            with self._whole:
-                self._send()
-                self.count_waiting()
 
     def _send(self) -> None:
         if self.actions:

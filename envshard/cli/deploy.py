@@ -1,18 +1,26 @@
-"""`envshard deploy`, `logs` and `delete`."""
+"""`envshard deploy`, `list`, `logs` and `delete`."""
 
+import json
+import shlex
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 import yaml
+from rich.table import Table
+from rich.text import Text as RichText
 
 from envshard.cli import flags
-from envshard.cli.running import as_text
-from envshard.deploy import manifests, packing
+from envshard.cli.actions import AsJson
+from envshard.cli.running import as_text, console, one_line
+from envshard.deploy import changes, manifests, packing
 from envshard.deploy.logs import PodLogs
 from envshard.deploy.manifests import Wishes
+from envshard.deploy.pods import read_shards
 from envshard.deploy.rollout import Rollout
 from envshard.env_settings import EnvSettings
 from envshard.kube.api import KubernetesApi, ask_for, sets_path
@@ -54,8 +62,19 @@ def deploy(
     cpu_limit: Annotated[Text, _help("Each shard's limit, such as 2.")] = None,
     memory_limit: Annotated[Text, _help("Each shard's limit, such as 4Gi.")] = None,
     tls: Annotated[
-        bool | None, _help("Encrypt (default: as before, or not).", "--tls/--no-tls")
+        bool | None,
+        _help("Only TLS, or none (default: as before, or either).", "--tls/--no-tls"),
     ] = None,
+    gateway: Annotated[
+        bool | None,
+        _help("For HTTP clients (default: as before, or none).", "--gateway/--no-gateway"),
+    ] = None,
+    include: Annotated[
+        list[str] | None, _help("Pack these files although they look secret.", metavar="PATTERN")
+    ] = None,
+    replace: Annotated[
+        bool, _help("Take another's set over, or cut its trainers off.", "--replace")
+    ] = False,
 ) -> None:
     """Serve an env from this folder on Kubernetes, and print its target once it works."""
     if shards == 0 and max_shards is None:
@@ -84,9 +103,13 @@ def deploy(
         cpu_limit,
         memory_limit,
         tls,
+        gateway,
+        replace,
     )
 
-    package = packing.pack(folder, requirements)
+    package = packing.pack(folder, requirements, include or ())
+    for file, kind in package.left_out.items():
+        _say(f"left out {file}: {kind}. To pack it, pass --include {shlex.quote(file)}")
     size = f"{len(package.data) / 2**10:,.1f} KiB"
     _say(f"packed {len(package.files)} files of {folder}: {size}, code {package.digest[:12]}")
     if dry_run:
@@ -99,6 +122,44 @@ def deploy(
     namespace = namespace or api.credentials.namespace
     Rollout(api, namespace, name, _say).deploy(package, wishes)
     print(f"k8s://{namespace}/{name}")
+
+
+def list_sets(
+    namespace: Annotated[Text, _help("Default: your kubeconfig's.")] = None, as_json: AsJson = False
+) -> None:
+    """Show a namespace's sets: their envs, sizes, states and releases, and who deployed them."""
+    if namespace is not None:
+        manifests.check_name("--namespace", namespace, 63, "a-z0-9")
+    api = KubernetesApi()
+    namespace = namespace or api.credentials.namespace
+    permission = f"list envshardsets in {namespace}"
+    found = api.call("GET", sets_path(namespace), permission, ask_for("researcher"))["items"]
+    with ThreadPoolExecutor(8) as threads:
+        rows = [*threads.map(partial(_row, api), found)]
+    if as_json:
+        print(json.dumps(rows))
+    elif rows:
+        table = Table(*(name.replace("_", " ") for name in rows[0]), box=None)
+        for row in rows:
+            table.add_row(*(RichText(one_line(str(cell))) for cell in row.values()))
+        console().print(table)
+    else:
+        _say(f"the namespace {namespace} has no set")
+
+
+def _row(api: KubernetesApi, shard_set: Any) -> dict[str, Any]:
+    metadata, status = shard_set["metadata"], shard_set["status"]
+    state: Any = next((c for c in status.get("conditions", []) if c["status"] == "True"), {})
+    shards = read_shards(api, metadata["namespace"], metadata["name"], most=1)
+    return {
+        "target": f"k8s://{metadata['namespace']}/{metadata['name']}",
+        "env": shard_set["spec"]["env"]["id"],
+        "ready": status.get("readyShards", 0),
+        "wanted": status.get("wantedShards", 0),
+        "state": state.get("reason", ""),
+        "release": next((s.health.release for s in shards if s), status.get("release", "")),
+        "deployed_by": metadata.get("annotations", {}).get(changes.DEPLOYED_BY, ""),
+    }
 
 
 def logs(

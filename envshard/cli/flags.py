@@ -33,6 +33,9 @@ Ca = Annotated[Path | None, typer.Option(help="The CA of shards with TLS (defaul
 Tls = Annotated[
     Path | None, typer.Option(metavar="FOLDER", help="Demand TLS, with its tls.crt and tls.key.")
 ]
+AllowPlain = Annotated[
+    bool, typer.Option("--allow-plain", help="With --tls, answer in plain text too.")
+]
 TwoTokens = Annotated[bool, _option("two-tokens", "Accept ENVSHARD_SECOND_TOKEN too.")]
 
 

@@ -8,7 +8,7 @@ import typer
 from envshard import compiled
 from envshard.cli import tasks
 from envshard.cli.check import check
-from envshard.cli.deploy import delete, deploy, logs
+from envshard.cli.deploy import delete, deploy, list_sets, logs
 from envshard.cli.recordings import export, replay, view
 from envshard.cli.run import run
 from envshard.cli.running import new_app, run_app
@@ -19,6 +19,7 @@ from envshard.formats import RELEASE
 app = new_app("Run, serve and inspect reinforcement-learning envs on shards.")
 for command in (run, check, deploy, status, logs, delete, up, view, replay, export):
     app.command()(command)
+app.command("list")(list_sets)
 app.add_typer(tasks.app, name="tasks")
 
 

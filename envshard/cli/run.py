@@ -7,6 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Annotated, Any
 
+import gymnasium
 import numpy as np
 import typer
 from gymnasium.vector import AutoresetMode
@@ -42,6 +43,11 @@ def run(
     arguments, row = settings.kwargs, parse_object(options, "--options")
     if re.fullmatch(r"[^/]+:\d+", env_or_target):
         raise ValueError(f"a shard's address needs its scheme: http://{env_or_target}")
+    if re.fullmatch(r"[a-z][-a-z0-9]*", env_or_target) and not _is_registered(env_or_target):
+        raise ValueError(
+            f"{env_or_target!r} is no Gymnasium id; for a set, pass k8s://NAMESPACE/"
+            f"{env_or_target} (see `envshard list`), and for your own env, MODULE:CALLABLE"
+        )
     if "://" in env_or_target:
         pool = envshard.connect(env_or_target, min_shards=shards or 1, record=record, ca=ca)
     else:
@@ -137,3 +143,7 @@ def _play_apart(players: list[Player], steps: int) -> tuple[list[float], float]:
     finally:
         threads.shutdown(wait=False)  # After an error, closing the pool ends the others.
     return returns, time.perf_counter() - began
+
+
+def _is_registered(name: str) -> bool:
+    return any(name in (spec.id, spec.name) for spec in gymnasium.registry.values())

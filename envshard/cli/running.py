@@ -3,8 +3,9 @@
 import sys
 
 import typer
+from rich.console import Console
 
-from envshard.errors import EnvShardError
+from envshard.errors import EnvShardError, own_line
 
 
 def new_app(help_text: str) -> typer.Typer:
@@ -21,7 +22,14 @@ def run_app(app: typer.Typer, name: str) -> None:
     try:
         app(prog_name=name)
     except (EnvShardError, ValueError, OSError) as error:
+        if place := own_line(getattr(error, "remote_traceback", "")):
+            print(one_line(place), file=sys.stderr)
         sys.exit(f"{name}: {one_line(str(error))}")
+
+
+def console() -> Console:
+    """In a pipe, no width is known, and no cell should be cut."""
+    return Console(width=None if sys.stdout.isatty() else 1000)
 
 
 def one_line(text: str) -> str:

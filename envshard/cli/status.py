@@ -14,14 +14,14 @@ from typing import Annotated, Any, get_args
 import msgspec
 import typer
 from prometheus_client.parser import text_string_to_metric_families
-from rich.console import Console, Group
+from rich.console import Group
 from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
 from envshard.cli import flags
 from envshard.cli.actions import AsJson
-from envshard.cli.running import one_line
+from envshard.cli.running import console, one_line
 from envshard.core.shards.link import Endpoint
 from envshard.errors import Cause, EnvShardError, Unavailable
 from envshard.net.http import Route
@@ -58,7 +58,7 @@ def status(
         reports = _reports(source)
         if not watch:
             rows = next(reports)
-            print(json.dumps(rows)) if as_json else _console().print(_tables(rows))
+            print(json.dumps(rows)) if as_json else console().print(_tables(rows))
             if source.is_autoscaled and not rows:
                 print("The set has no ready shard. A client wakes it.", file=sys.stderr)
             elif all(row["state"] == "unreachable" for row in rows):
@@ -172,11 +172,6 @@ def _limit(metrics: Row) -> str:
     if metrics["busy_ratio"] < _FULL:
         return "none"
     return "CPU" if metrics["cpu_ratio"] >= _FULL else "concurrency"
-
-
-def _console() -> Console:
-    """In a pipe, no width is known, and no cell should be cut."""
-    return Console(width=None if sys.stdout.isatty() else 1000)
 
 
 def _tables(rows: list[Row]) -> Group:

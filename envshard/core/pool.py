@@ -73,6 +73,7 @@ class Core:
     ) -> None:
         self.id = secrets.token_hex(5)  # Each episode's id begins with it.
         self.new_capture: Callable[[bool], Capture] | None = None  # Set if the pool records.
+        self.on_kept: Callable[[Link, m.OfKept], None] = lambda *_: None
         self.wait_timeout = wait_timeout
         self.wake_at = 0.0
         self.needs_a_shard = False  # Something waits, and no shard is usable.
@@ -189,6 +190,13 @@ class Core:
                 saving.note_copy(slots[-1], saving.last_seen(checkpoint, at))
         self.slots.claim(Claim(slots, self._clock(), timeout), Reason.RESTORE)
         return slots
+
+    def adopt(
+        self, slot: Slot, journal: Journal, link: Link, found: m.Found, repeats: bool
+    ) -> None:
+        """With `repeats`, the slot's first request must be its last step, again."""
+        self.slots.warn(self._versions.adopt(link))
+        arrivals.adopt(self.slots, self._add(slot, journal), link, found, repeats)
 
     def ask(self, slot: Slot, item: Call | m.Describe | m.Save, answers: Answers) -> None:
         if isinstance(item, Call) and item.name in self._calls_of_an_episode:
@@ -364,6 +372,8 @@ class Core:
             if reply.message not in self._cautions:  # Each shard says the same.
                 self._cautions.add(reply.message)
                 self.slots.warn(reply.message)
+        elif isinstance(reply, m.OfKept):
+            self.on_kept(link, reply)
         elif isinstance(reply, m.Refusal):
             raise ProtocolError(f"it refused the stream: {reply.message}")
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from envshard.deploy.packing import Package
+from envshard.formats import RELEASE
 from envshard.kube.api import API_VERSION
 
 Object = dict[str, Any]
@@ -29,6 +30,8 @@ class Wishes:
     cpu_limit: str | None = None
     memory_limit: str | None = None
     tls: bool | None = None
+    gateway: bool | None = None
+    replace: bool = False
 
 
 def name_for(env: str) -> str:
@@ -61,6 +64,7 @@ def shard_set(namespace: str | None, name: str, spec: Object) -> Object:
 
 def spec(name: str, package: Package, wishes: Wishes, former: Object) -> Object:
     code: Object = {"digest": package.digest, "configMaps": _part_names(name, package)}
+    code["release"] = RELEASE  # So that a deploy from a later release gives the set its image.
     code |= {"requirements": package.requirements} if package.requirements else {}
     code |= {"trialReset": True} if wishes.tries_reset else {}
     given = {"image": wishes.image, "snapshotKeySecret": wishes.snapshot_key_secret}
@@ -74,7 +78,11 @@ def spec(name: str, package: Package, wishes: Wishes, former: Object) -> Object:
             resources = fields.get("resources", {})
             fields["resources"] = resources | {kind: resources.get(kind, {}) | asked}
     if wishes.tls is not None:
-        fields["tls"] = former.get("tls", {}) | {"enabled": True} if wishes.tls else None
+        fields["tls"] = (
+            former.get("tls", {}) | {"enabled": True} if wishes.tls else {"enabled": False}
+        )
+    if wishes.gateway is not None:
+        fields["gateway"] = former.get("gateway", {}) | {"enabled": wishes.gateway}
     return _without_nones(fields | {"env": _without_nones(fields["env"])})
 
 

@@ -4,16 +4,18 @@ import gzip
 import hashlib
 import io
 import tarfile
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
 
 from pathspec import GitIgnoreSpec
 
+from envshard.deploy import credentials
+
 MAX_PACKED_BYTES, MAX_UNPACKED_BYTES = 8 * 2**20, 256 * 2**20
 _PART_BYTES = 900 * 2**10  # A ConfigMap holds at most 1 MiB.
-_NEVER = ".git", "__pycache__", ".env", ".env.*", "*.env", ".envrc", ".venv"
+_NEVER = ".git", "__pycache__", ".venv"
 _MARKS_OF_A_VENV = "pyvenv.cfg", "conda-meta"
 _OUTSIDE_REQUIREMENTS = ".envshard-requirements.txt"
 
@@ -26,6 +28,7 @@ class Package:
     data: bytes
     files: list[str]
     requirements: str | None
+    left_out: dict[str, str] = field(default_factory=dict)  # What each is taken to hold.
 
     @property
     def digest(self) -> str:
@@ -36,7 +39,8 @@ class Package:
         return [self.data[at : at + _PART_BYTES] for at in range(0, len(self.data), _PART_BYTES)]
 
 
-def pack(folder: Path, requirements: Path | None = None) -> Package:
+def pack(folder: Path, requirements: Path | None = None, include: Sequence[str] = ()) -> Package:
+    """`include` has patterns, as in .gitignore, of files to pack although they look secret."""
     if not folder.is_dir():
         raise ValueError(f"{folder} is no folder")
     root = folder.resolve()
@@ -55,6 +59,10 @@ def pack(folder: Path, requirements: Path | None = None) -> Package:
     sizes = {name: path.stat().st_size for name, path in files.items()}
     if sum(sizes.values()) > MAX_UNPACKED_BYTES:
         raise _too_large(folder, "256 MiB unpacked", sizes)
+    left_out = _find_secrets(root, files, include)
+    if name in left_out:
+        raise ValueError(f"{name} holds {left_out[name]}; remove that, or pass --include {name}")
+    files = {each: path for each, path in files.items() if each not in left_out}
     buffer = io.BytesIO()
     with (
         gzip.GzipFile("", "wb", 6, buffer, mtime=0) as compressed,
@@ -68,7 +76,24 @@ def pack(folder: Path, requirements: Path | None = None) -> Package:
                 break
     if buffer.tell() > MAX_PACKED_BYTES:
         raise _too_large(folder, "8 MiB packed", sizes)
-    return Package(buffer.getvalue(), sorted(files), name)
+    return Package(buffer.getvalue(), sorted(files), name, left_out)
+
+
+def _find_secrets(root: Path, files: dict[str, Path], include: Sequence[str]) -> dict[str, str]:
+    for pattern in include:
+        is_valid = _is_a_pattern(pattern)
+        if not (is_valid and any(map(GitIgnoreSpec.from_lines([pattern]).match_file, files))):
+            raise ValueError(f"--include {pattern} matches no file, or only what .gitignore names")
+    wanted, found = GitIgnoreSpec.from_lines(include), {}
+    for name, path in sorted(files.items()):
+        real = path.resolve()  # A link counts as what it leads to.
+        paths = [Path(name), real.relative_to(root)] if real.is_relative_to(root) else [Path(name)]
+        kind = next(filter(None, map(credentials.by_name, paths)), None)
+        if not wanted.match_file(name) and (
+            kind := kind or credentials.by_content(path.read_bytes())
+        ):
+            found[name] = kind
+    return found
 
 
 def _walk(root: Path, folder: Path, rules: _Rules, above: tuple[Path, ...]) -> Iterator[Path]:

@@ -9,13 +9,16 @@ from functools import partial
 from http import HTTPStatus
 from typing import Any, TypeVar
 
-from envshard.deploy import manifests
+from envshard.deploy import changes, manifests
 from envshard.deploy.logs import PodLogs
 from envshard.deploy.manifests import Object, Wishes
 from envshard.deploy.packing import Package
+from envshard.deploy.pods import read_shards
 from envshard.errors import EnvShardError, Unavailable
+from envshard.formats import RELEASE
 from envshard.kube.api import KubernetesApi, ask_for, explanation, sets_path
 from envshard.net.http import StatusError
+from envshard.protocol import VERSION
 
 _OPERATOR_SECONDS = 60
 _SCHEDULE_SECONDS = 600  # Beyond making the env: for a new node and a large image.
@@ -41,7 +44,6 @@ class Rollout:
         is_uploaded = False
         try:
             self._check_nothing_was_dropped(written, wishes)
-            self._warn_of_changed_kwargs(written, wishes)
             self._patiently(partial(self._upload, written, package))
             is_uploaded = True
             self._wait(written, package)
@@ -69,14 +71,22 @@ class Rollout:
                 f"{self._target} was not made by `envshard deploy`; choose another --name"
             )
         spec = manifests.spec(self._name, package, wishes, former["spec"] if former else {})
+        user = self._user()
         if former:
+            planned = self._replace_spec(former, spec, None, query="?dryRun=All")["spec"]
+            for change in changes.describe(former["spec"], planned):
+                self._say(f"  {change}")
+            if not wishes.replace:
+                self._check_harm(former, planned, user)
             fallback = former["spec"] if _works(former) else _fallback(former)
-            if fallback and "tls" in former["spec"]:  # Going back must not undo encryption.
+            if fallback and former["spec"].get("tls", {}).get(
+                "enabled"
+            ):  # Going back must not undo encryption.
                 fallback["tls"] = former["spec"]["tls"]
-            written = self._replace_spec(former, spec, json.dumps(fallback))
+            written = self._replace_spec(former, spec, json.dumps(fallback), user)
         else:
             made = manifests.shard_set(self._namespace, self._name, spec)
-            made["metadata"]["annotations"] = {_FALLBACK: "null"}
+            made["metadata"]["annotations"] = {_FALLBACK: "null", changes.DEPLOYED_BY: user}
             written = self._write("POST", sets_path(self._namespace), "create envshardsets", made)
         is_change = former and former["metadata"]["generation"] != written["metadata"]["generation"]
         self._say(f"{'updated' if is_change else 'kept' if former else 'made'} {self._target}")
@@ -86,20 +96,38 @@ class Rollout:
         """The API server leaves out the fields that its CRD lacks, and does not refuse them."""
         spec, stated = written["spec"], wishes.stated
         asked = {"code": True, "tls": wishes.tls, "sandbox": stated.get("sandbox"), **stated["env"]}
-        for name in ("code", "tls", "sandbox", "isolation"):
+        for name in ("code", "tls", "sandbox", "isolation", "kwargsJson"):
             if asked.get(name) and name not in spec | spec["env"]:
                 raise Unavailable(f"the cluster's EnvShard has no {name}; upgrade its chart")
 
-    def _warn_of_changed_kwargs(self, written: Object, wishes: Wishes) -> None:
-        """The API server stores 1.0 as 1, rounds huge integers, and sorts the keys of a map."""
-        stored = written["spec"]["env"]["kwargs"]
-        for name, value in wishes.stated["env"]["kwargs"].items():
-            given, kept = json.dumps(value), json.dumps(stored.get(name))
-            if given != kept:
-                self._say(
-                    f"warning: Kubernetes stores the kwarg {name!r} as {kept:.200}, not "
-                    f"{given:.200}; if that matters to the env, set it in a factory instead"
-                )
+    def _check_harm(self, former: Object, spec: Object, user: str) -> None:
+        """`spec` is as the API server would store it."""
+        owner = former["metadata"].get("annotations", {}).get(changes.DEPLOYED_BY, user)
+        if owner != user:
+            raise ValueError(
+                f"{self._target} was deployed by {owner}; choose another --name, or pass --replace "
+                "to take it over"
+            )
+        if spec == former["spec"]:
+            return
+        shards = read_shards(self._api, self._namespace, self._name)
+        why = changes.why_trainers_fail(former["spec"], spec)
+        others = [
+            each.health.release for each in shards if each and each.health.protocol != VERSION
+        ]
+        if others and not spec["image"]:
+            why = why or f"its shards are EnvShard {others[0]}, whose trainers refuse {RELEASE}"
+        if why and any(each is None or each.used for each in shards):
+            raise ValueError(
+                f"{self._target} is in use, and this deploy would cut its trainers off: {why}. "
+                "Choose another --name, or pass --replace"
+            )
+
+    def _user(self) -> str:
+        review = {"apiVersion": "authentication.k8s.io/v1", "kind": "SelfSubjectReview"}
+        path = "/apis/authentication.k8s.io/v1/selfsubjectreviews"
+        found = self._write("POST", path, "create selfsubjectreviews", review)
+        return str(found["status"]["userInfo"]["username"])
 
     def _undo(self, written: Object) -> None:
         now, metadata = self._read(), written["metadata"]
@@ -201,19 +229,22 @@ class Rollout:
                 raise OSError("the cluster has no EnvShardSet CRD; install the chart") from None
             raise
 
-    def _replace_spec(self, former: Object, spec: Object, fallback: str | None) -> Any:
+    def _replace_spec(
+        self, former: Object, spec: Object, fallback: str | None, user: str = "", query: str = ""
+    ) -> Any:
         """It fails if the spec is no longer the one that was read."""
         tests = [
             {"op": "test", "path": f"/metadata/{key}", "value": former["metadata"][key]}
             for key in ("uid", "generation")
         ]
         notes = former["metadata"].get("annotations", {}) | {_FALLBACK: fallback}
-        changes = {
+        notes |= {changes.DEPLOYED_BY: user} if user else {}
+        parts = {
             "/spec": spec,
             "/metadata/annotations": {k: v for k, v in notes.items() if v is not None},
         }
-        patch = [*tests, *({"op": "add", "path": k, "value": v} for k, v in changes.items())]
-        return self._write("PATCH", self._path, "patch envshardsets", patch)
+        patch = [*tests, *({"op": "add", "path": k, "value": v} for k, v in parts.items())]
+        return self._write("PATCH", self._path + query, "patch envshardsets", patch)
 
     def _write(self, method: str, path: str, permission: str, body: Any) -> Any:
         kind = "application/json-patch+json" if method == "PATCH" else "application/json"

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+from array import array
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from typing import IO, Any, NamedTuple
@@ -20,6 +21,7 @@ from envshard.errors import EnvError, StartFailure
 from envshard.fingerprint import sources
 from envshard.local_shards import snapshot_key, trainer_state
 from envshard.local_shards.forking import Template
+from envshard.net.calls import NO_SIGNAL
 from envshard.net.stream import close_in_forks, require_unix
 from envshard.protocol.messages import Health
 from envshard.targets.source import Fail, Publish, Source, http_url
@@ -148,7 +150,8 @@ class LocalSource(Source):
             unless_sent.enter_context(ours)
             for each in (ours, theirs):
                 each.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _BUFFER_BYTES)
-            socket.send_fds(lifelines[0], [b"!"], [theirs.fileno()])
+            rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, array("i", [theirs.fileno()])
+            lifelines[0].sendmsg([b"!"], [rights], NO_SIGNAL)  # `send_fds` drops its flags.
             unless_sent.pop_all()
         return ours
 
@@ -189,6 +192,8 @@ class LocalSource(Source):
         """Run one shard until it ends. Returns why it could not start, if that is what ended it."""
         # The shard ends when this socket does, which is however this process ends.
         lifeline, theirs = map(close_in_forks, socket.socketpair())
+        for each in (lifeline, theirs):
+            each.setblocking(True)  # Whatever default timeout the trainer has set.
         with lifeline:
             with self._lock, listener, theirs, tempfile.TemporaryFile() as factory:
                 if self.closed.is_set():

@@ -14,6 +14,7 @@ from envshard.formats.packing import Buffer
 from envshard.net.poller import MAX_EVENTS, Ready
 
 WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
+NO_SIGNAL = getattr(socket, "MSG_NOSIGNAL", 0)  # A trainer may have made SIGPIPE deadly.
 
 monotonic = time.monotonic
 _get_cpu = ctypes.PyDLL(None).sched_getcpu if sys.platform == "linux" else lambda: -1
@@ -22,7 +23,7 @@ _get_cpu = ctypes.PyDLL(None).sched_getcpu if sys.platform == "linux" else lambd
 def send(sock: socket.socket, fd: int, data: Buffer) -> int:
     """Returns how much the socket took. `fd` is its descriptor, or -1 if that must not be used."""
     try:
-        return sock.send(data.view(0, data.size))
+        return sock.send(data.view(0, data.size), NO_SIGNAL if fd >= 0 else 0)
     except OSError:
         return 0
 

@@ -60,6 +60,7 @@ cdef extern from "poll.h":
 cdef double LINGER_SECONDS = 0.0002, YIELDED_SECONDS = 0.000025
 
 WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
+NO_SIGNAL = MSG_NOSIGNAL
 
 
 cpdef double monotonic() noexcept:

@@ -21,8 +21,8 @@ _LONGEST_REST = 1024
 
 
 class Compressor:
-    def __init__(self, sock: socket.socket) -> None:
-        self._byte_ns = _NEAR_NS
+    def __init__(self, sock: socket.socket, is_relayed: bool = False) -> None:
+        self._byte_ns = _FAR_NS if is_relayed else _NEAR_NS
         with suppress(OSError, ValueError, IndexError):  # Then it is no IP socket, or has ended.
             peer = sock.getpeername()[0]
             if not ipaddress.ip_address(peer).is_loopback:

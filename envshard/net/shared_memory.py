@@ -19,6 +19,7 @@ from envshard.protocol.messages import SharedMemory
 
 if IS_AVAILABLE := IS_UNIX and hasattr(os, "memfd_create"):
     import fcntl
+    import resource
 
 _ALIGNMENT = 64
 _MOST_MAPPED = 256  # For one client.
@@ -80,6 +81,8 @@ def create(columns: Columns) -> tuple[Any, SharedMemory]:
         os.memfd_create(_name(secret), os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING), "r+b", 0
     )
     try:
+        if file.fileno() > resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2 > 0:
+            raise OSError("the rest of the descriptors are the trainer's")
         file.truncate(columns.size)
         fcntl.fcntl(file, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
         columns.memory = mmap.mmap(file.fileno(), columns.size, access=mmap.ACCESS_READ)

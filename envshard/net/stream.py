@@ -12,7 +12,7 @@ from time import monotonic
 from envshard.errors import UsageError
 from envshard.formats.packing import Buffer, append_websocket_header
 from envshard.net import compression
-from envshard.net.calls import WOULD_BLOCK, receive, send
+from envshard.net.calls import NO_SIGNAL, WOULD_BLOCK, receive, send
 from envshard.protocol import websocket
 from envshard.protocol.frames import Message
 from envshard.protocol.websocket import BINARY, header
@@ -72,7 +72,7 @@ def has_peer_vanished(sock: socket.socket) -> bool:
 
 
 class Stream:
-    def __init__(self, sock: socket.socket, *, client: bool) -> None:
+    def __init__(self, sock: socket.socket, *, client: bool, is_relayed: bool = False) -> None:
         self.socket = close_in_forks(sock)
         self.unsent = 0
         self.said_goodbye = False
@@ -81,7 +81,7 @@ class Stream:
         self.fd = -1 if self._tls else sock.fileno()
         self.reader = websocket.FrameReader(masked=not client)
         self._joined, self._expanded = Buffer(), Buffer()
-        self._compressor = None if client else compression.Compressor(sock)
+        self._compressor = None if client else compression.Compressor(sock, is_relayed)
         self._output: deque[bytes | memoryview] = deque()
         sock.setblocking(False)
         keep_alive(sock)
@@ -122,7 +122,7 @@ class Stream:
                 if self._tls or not IS_UNIX:  # Neither has `sendmsg`.
                     sent = self.socket.send(output[0])
                 else:
-                    sent = self.socket.sendmsg(islice(output, _MAX_PIECES))
+                    sent = self.socket.sendmsg(islice(output, _MAX_PIECES), (), NO_SIGNAL)
                 self.unsent -= sent
                 while output and sent >= len(output[0]):
                     sent -= len(output.popleft())

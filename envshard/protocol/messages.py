@@ -73,6 +73,38 @@ class CloseAndConfirm(Close):
     """Asks for `Closed`, once the env's own `close` has returned."""
 
 
+Name = Annotated[bytes, msgspec.Meta(min_length=32, max_length=32)]
+"""The SHA-256 of what HTTP clients call an episode."""
+
+
+class Keep(Item):
+    """Has the shard keep what another gateway needs to go on with an episode."""
+
+    name: Name
+    slot: Count  # 0 once the episode has ended.
+    step: Count  # How many steps it has been asked. If this has grown, the next frame is that step.
+    parts: list[bytes]
+    replaces: bool  # Otherwise the parts are added to those that it has.
+    is_answering: bool  # While this client lives, no other may adopt the episode.
+
+
+class Find(Item):
+    name: Name
+
+
+class Adopt(Item):
+    """It is refused, with `Taken`, if the episode has changed since `Found` gave this version."""
+
+    name: Name
+    slot: Count
+    version: Count
+    repeats: bool  # The next frame is the last step again, which is then not run twice.
+
+
+class Forget(Item):
+    name: Name
+
+
 class SlotRequest(Item):
     slot: Count
     seq: Count
@@ -102,6 +134,8 @@ class Replay(SlotRequest):
 
 class Save(SlotRequest):
     """Asks for a snapshot, with which the slot is about to move."""
+
+    is_whole: bool = False  # With all its blobs.
 
 
 Asked = Describe | Invoke | Replay | Save
@@ -150,6 +184,26 @@ class Opened(Item):
 
 class Closed(Item):
     slot: Count
+
+
+class Found(Item):
+    name: Name
+    state: Literal["unknown", "moved", "busy", "running", "ended"]
+    version: Count = 0
+    step: Count = 0
+    parts: list[bytes] = []
+
+
+class Taken(Item):
+    """The episode is another gateway's now, or another has its name."""
+
+    name: Name
+
+
+class Orphans(Item):
+    """Episodes whose gateway is gone."""
+
+    names: list[Name]
 
 
 class Refusal(Item):
@@ -255,12 +309,15 @@ class Health(msgspec.Struct):
     protocol: int = 1
     code: str | None = None
     tls: bool = False  # Whether all but its probes and metrics demand it.
+    offers_tls: bool = False
 
 
 Managing = Hello | Wait | Open | Lost | Handover | Close | CloseAndConfirm
-Request = Managing | Asked
+Keeping = Keep | Find | Adopt | Forget
+Request = Managing | Keeping | Asked
 Answer = Described | Returned | Saved | Replayed | Failed
-Reply = Welcome | Load | Opened | Closed | Refusal | Caution | Running | Answer
+OfKept = Found | Taken | Orphans
+Reply = OfKept | Welcome | Load | Opened | Closed | Refusal | Caution | Running | Answer
 
 _encode = msgspec.msgpack.Encoder().encode
 _requests = msgspec.msgpack.Decoder(list[Request]).decode

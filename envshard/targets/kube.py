@@ -15,7 +15,7 @@ from envshard.errors import AuthError, EnvShardError
 from envshard.kube.api import KubernetesApi, ask_for, check_permission
 from envshard.net import trust
 from envshard.net.http import Route, StatusError
-from envshard.protocol.messages import Health, Usage
+from envshard.protocol.messages import Health, Usage, check_shard
 from envshard.targets.kube_watch import PORT, SetWatch
 from envshard.targets.source import CutOff, Publish, Source
 
@@ -66,27 +66,25 @@ class KubernetesSource(Source):
         return self._proxy(endpoint, "" if is_plain else "https:")
 
     def read_health(self, endpoint: Endpoint) -> Health:
-        try:
-            return super().read_health(endpoint)
-        except (AuthError, ssl.SSLError):  # The set's TLS or CA may have changed since it was read.
-            with suppress(OSError):
-                self._watch.read_set()
-            return super().read_health(endpoint)
+        with suppress(AuthError, ssl.SSLError):
+            health = super().read_health(endpoint)
+            if not health.offers_tls or self._is_encrypted(self.route(endpoint)):
+                return health
+        with suppress(OSError):  # The set's TLS or CA may have changed since it was read.
+            self._watch.read_set()
+        return super().read_health(endpoint)
 
     def probe(self, endpoint: Endpoint) -> Health:
         try:
             health = self.read_health(endpoint)
         except (OSError, msgspec.DecodeError) as error:
-            if self._has_used_tls and not self._watch.has_tls and _is_from_a_plain_pod(error):
-                raise AuthError(
-                    f"{self} no longer has TLS, and a client that has used it never goes back to "
-                    "plain text; turn it on again, or restart this client"
-                ) from None
+            if _is_from_a_plain_pod(error):
+                return self._probe_plain_pod(endpoint)
             raise error if self._direct else self._interpret(error) from None
         if health.name != endpoint.name:
             raise ConnectionRefusedError(f"its address now belongs to {health.name!r}")
         self._has_reached_a_pod = True
-        self._has_used_tls |= health.tls
+        self._has_used_tls |= self._is_encrypted(self.route(endpoint))
         if not self._needs_tls:
             self._plain_pods.add(endpoint.key)
         return health
@@ -106,6 +104,25 @@ class KubernetesSource(Source):
             except AuthError as error:
                 raise PermissionError(error) from None
         return super().usages(endpoint)
+
+    def _probe_plain_pod(self, endpoint: Endpoint) -> Health:
+        """It is asked in plain text, with no token, only to say why it cannot be used."""
+        route = Route(endpoint.url) if self._direct else self._proxy(endpoint)
+        health = msgspec.json.decode(route.get("/healthz"), type=Health)
+        check_shard(health)
+        with suppress(OSError):
+            self._watch.read_set()
+        if self._has_used_tls and not self._watch.has_tls:
+            raise AuthError(
+                f"{self} no longer has TLS, and a client that has used it never goes back to "
+                "plain text; turn it on again, or restart this client"
+            )
+        if not self._needs_tls:
+            self._plain_pods.add(endpoint.key)
+            return health
+        raise ConnectionError(
+            "it has no TLS yet; if no new pod comes, upgrade the chart or set spec.tls.enabled"
+        )
 
     def _read_ca(self) -> str:
         own = None if self._watch.ca else trust.of_file(os.environ.get(trust.VARIABLE))

@@ -49,7 +49,7 @@ class SetWatch:
     def read_set(self) -> Any:
         path, permission = sets_path(self._namespace), f"get envshardsets in {self._namespace}"
         if found := self._api.get(f"{path}/{self._name}", permission, ask_for("trainer")):
-            self.has_tls = bool(found["spec"].get("tls", {}).get("enabled"))
+            self.has_tls = found["spec"].get("tls", {}).get("enabled", True)
             if (ca := found.get("status", {}).get("ca", "")) not in self.ca:
                 self.ca += f"\n{ca}"  # Pods that are leaving may still need an earlier one.
         return found

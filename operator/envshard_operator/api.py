@@ -1,6 +1,9 @@
 """The few Kubernetes calls that the operator makes, on plain JSON."""
 
+import asyncio
 import json
+import re
+from collections import defaultdict
 from typing import Any
 
 from kubernetes.aio.client import ApiClient
@@ -9,10 +12,13 @@ from envshard_operator import names
 from envshard_operator.names import Object
 
 _TIMEOUT_SECONDS = 30
+_CALLS_AT_ONCE = 4  # For one namespace, whose admission webhooks may be slow.
+_NAMESPACE = re.compile(r"/namespaces/([^/]+)")
 _ROOTS = {
     names.KIND: f"/apis/{names.API_VERSION}",
     "Deployment": "/apis/apps/v1",
     "PodDisruptionBudget": "/apis/policy/v1",
+    "Lease": "/apis/coordination.k8s.io/v1",
     "NetworkPolicy": "/apis/networking.k8s.io/v1",
     **dict.fromkeys(("ConfigMap", "Event", "Pod", "Secret", "Service"), "/api/v1"),
 }
@@ -27,6 +33,7 @@ class ApiError(OSError):
 class Api:
     def __init__(self, client: ApiClient) -> None:
         self._client = client
+        self._turns = defaultdict[str, asyncio.Semaphore](lambda: asyncio.Semaphore(_CALLS_AT_ONCE))
 
     async def has_crd(self) -> bool:
         return await self._get(_ROOTS[names.KIND]) is not None
@@ -42,6 +49,10 @@ class Api:
     async def create(self, obj: Object) -> Object:
         path = _collection(obj["kind"], obj["metadata"]["namespace"])
         return await self._call("POST", path, obj, fieldManager=names.MANAGER)
+
+    async def replace(self, obj: Object) -> Object:
+        """It fails if the object has changed since it was read."""
+        return await self._call("PUT", _path(obj), obj)
 
     async def apply(self, obj: Object) -> Object:
         patch = "application/apply-patch+yaml"
@@ -85,8 +96,9 @@ class Api:
             body=body,
             auth_settings=["BearerToken"],
         )
-        response: Any = await self._client.call_api(*request, _request_timeout=_TIMEOUT_SECONDS)
-        data = await response.read()
+        async with self._turns["".join(_NAMESPACE.findall(path)[:1])]:
+            response: Any = await self._client.call_api(*request, _request_timeout=_TIMEOUT_SECONDS)
+            data = await response.read()
         if response.status >= 400:
             raise ApiError(response.status, _explanation(data))
         return dict(json.loads(data))

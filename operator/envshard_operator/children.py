@@ -1,6 +1,5 @@
 """Reads and writes one set's children, and never touches an object that is not the set's own."""
 
-import asyncio
 import base64
 import secrets
 from collections.abc import Iterator, Sequence
@@ -12,12 +11,10 @@ from envshard_operator.api import Api, ApiError
 from envshard_operator.diagnosis import Problem
 from envshard_operator.names import Object
 from envshard_operator.objects import certificates, manifests, upgrades
+from envshard_operator.objects.pods import Defaults
 
 Applied = dict[tuple[str, str], tuple[Object, str]]
 """By a child's kind and name: what was last applied, and the resourceVersion that came of it."""
-
-
-_making_root_key = asyncio.Lock()
 
 
 class Blocked(Exception):
@@ -65,7 +62,7 @@ class Children:
 
     async def tls(self) -> tuple[Object | None, str | None]:
         """The Secret with the pods' key, and the CA that clients are to trust."""
-        if not (wanted := self._set["spec"].get("tls", {})).get("enabled"):
+        if not (wanted := self._set["spec"].get("tls", {})).get("enabled", True):
             return None, None
         if name := wanted.get("secretName"):
             return await self._given_certificate(name)
@@ -113,10 +110,12 @@ class Children:
             if each["metadata"]["name"] not in mounted and names.owns(self._set, each):
                 await self._api.delete(each | {"kind": "ConfigMap"})
 
-    async def apply(self, wanted: list[Object], deployment: Object | None) -> Object:
+    async def apply(
+        self, wanted: list[Object], deployment: Object | None, defaults: Defaults
+    ) -> Object:
         """Applies a Deployment and what goes with it, unless one of their names is taken."""
         others = [await self.read(each["kind"], each["metadata"]["name"]) for each in wanted[1:]]
-        settled = upgrades.settle_template(self._set, wanted[0], deployment)
+        settled = upgrades.settle_template(self._set, wanted[0], deployment, defaults)
         pairs = zip([settled, *wanted[1:]], [deployment, *others], strict=True)
         applied, *_ = [await self._apply(child, live) for child, live in pairs]
         return applied
@@ -130,10 +129,8 @@ class Children:
     async def _root_key(self) -> bytes:
         if (secret := await self._api.get("Secret", self._namespace, names.ROOT_KEY)) is None:
             fresh = manifests.root_key_secret(self._namespace, secrets.token_urlsafe(32))
-            async with _making_root_key:  # Sets are reconciled side by side.
-                secret = await self._api.get("Secret", self._namespace, names.ROOT_KEY)
-                with _refusals(fresh):
-                    secret = secret or await self._api.create(fresh)
+            with _refusals(fresh):  # If another set was quicker, this one is tried again.
+                secret = await self._api.create(fresh)
         if not (root := _decoded(secret).get("root")):
             fix = "add one, or delete the Secret to have it made anew"
             raise Blocked("SnapshotKeyMissing", f'Secret {names.ROOT_KEY} has no "root"; {fix}')

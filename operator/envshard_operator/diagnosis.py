@@ -18,6 +18,8 @@ _FOR_IMAGES = (
     "sandbox.images needs the `baseline` level: label the namespace "
     "pod-security.kubernetes.io/enforce=baseline, or use sandboxes with no image. "
 )
+_FOR_LIMITS = "Set spec.resources, or deploy with --cpu-limit and --memory-limit. "
+_FOR_A_QUOTA = "Use fewer shards or lower spec.resources, delete another set, or ask for more. "
 
 
 @dataclass(frozen=True)
@@ -59,10 +61,7 @@ class Workload:
         if (failure := conditions.get("ReplicaFailure", {})).get(
             "status"
         ) == "True" and self._still_matters(failure["message"], conditions):
-            is_for_images = "restricted" in failure["message"] and "SETUID" in failure["message"]
-            yield Problem(
-                "PodsRefused", (_FOR_IMAGES if is_for_images else "") + failure["message"]
-            )
+            yield Problem("PodsRefused", _way_out(failure["message"]) + failure["message"])
         for pod in self._current_pods():
             yield from _pod_problems(pod)
         if conditions.get("Progressing", {}).get("reason") == "ProgressDeadlineExceeded":
@@ -88,6 +87,16 @@ class Workload:
             and pod["status"].get("phase") not in ("Failed", "Succeeded")
         ]
         return sorted(pods, key=lambda pod: pod["metadata"]["name"])
+
+
+def _way_out(refusal: str) -> str:
+    if "restricted" in refusal and "SETUID" in refusal:
+        return _FOR_IMAGES
+    if "exceeded quota" in refusal:
+        return _FOR_A_QUOTA
+    if "failed quota" in refusal:
+        return _FOR_LIMITS
+    return ""
 
 
 def _pod_problems(pod: Object) -> Iterator[Problem]:

@@ -6,12 +6,14 @@ import json
 import logging
 import os
 import sys
+from contextlib import AsyncExitStack
 
 try:
     import aiohttp
     from kubernetes.aio import client, config
 
     from envshard_operator import monitoring
+    from envshard_operator.leadership import Leadership
     from envshard_operator.scaling.autoscaler import Autoscaler
     from envshard_operator.scaling.loads import PodReader
     from envshard_operator.watches import watch
@@ -21,9 +23,10 @@ except ModuleNotFoundError as missing:
 from envshard_operator.api import Api
 from envshard_operator.objects.pods import Defaults
 from envshard_operator.reconcile import Reconciler
-from envshard_operator.workqueue import WorkQueue
+from envshard_operator.workqueue import Key, Outcome, WorkQueue
 
-_WORKERS = 4
+# The API server stores JSON of up to 10,000 levels, and one set's must not end the watch of all.
+_RECURSION_LIMIT = 25_000
 
 
 def main() -> None:
@@ -35,11 +38,18 @@ def main() -> None:
     option("--health-port", type=int, help="serve /healthz and /metrics on this port")
     option("--log-level", default="info", choices=["debug", "info", "warning", "error"])
     option("--shard-requests", type=json.loads, default={}, help="for a set that has none; JSON")
+    option("--gateway-requests", type=json.loads, default={}, help="likewise; JSON")
     option("--platform-user", action="store_true", help="leave the pods' user id to the platform")
     option("--network-policy", type=json.loads, help="make one for each set, with this; JSON")
     option("--sandbox-pod", type=json.loads, help="for the pods of a set with sandboxes; JSON")
-    option("--own-account", nargs=2, metavar=("NAMESPACE", "NAME"), help="which no set may use")
+    option(
+        "--own-account",
+        nargs=2,
+        metavar=("NAMESPACE", "NAME"),
+        help="which no set may use",
+    )
     arguments = parser.parse_args()
+    sys.setrecursionlimit(_RECURSION_LIMIT)
     logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
     logging.getLogger("envshard_operator").setLevel(arguments.log_level.upper())
     try:
@@ -54,8 +64,8 @@ async def _operate(arguments: argparse.Namespace) -> None:
     else:
         await config.load_kube_config()  # type: ignore[no-untyped-call]
     # A connection that is kept open would hold up a gateway's drain.
-    to_pods = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=512, force_close=True))
-    async with client.ApiClient() as connection, to_pods:
+    to_pods = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0, force_close=True))
+    async with client.ApiClient() as connection, to_pods, AsyncExitStack() as stack:
         api = Api(connection)
         if not await api.has_crd():  # kopf looks only once, and would then watch nothing.
             sys.exit("envshard-operator: the EnvShardSet CRD is missing; install the Helm chart")
@@ -67,13 +77,25 @@ async def _operate(arguments: argparse.Namespace) -> None:
             arguments.network_policy,
             arguments.sandbox_pod,
             (arguments.own_account[0], arguments.own_account[1]) if arguments.own_account else None,
+            arguments.gateway_requests,
         )
         reader, metrics = PodReader(to_pods), monitoring.Metrics()
-        queue: WorkQueue = WorkQueue(lambda key: reconciler.reconcile(key))
+        leadership = None
+        if defaults.own_account:  # With a connection of its own, so that it waits for no set.
+            own = Api(await stack.enter_async_context(client.ApiClient()))
+            leadership = Leadership(own, *defaults.own_account, metrics.statuses.clear)
+            stack.push_async_callback(leadership.release)
+
+        async def reconcile(key: Key) -> Outcome:
+            if leadership:
+                await leadership.wait()
+            return await reconciler.reconcile(key)
+
+        queue = WorkQueue(reconcile)
         autoscaler = Autoscaler(reader, queue.add)
         reconciler = Reconciler(api, defaults, reader, autoscaler, metrics)
         async with monitoring.serving(metrics, arguments.health_port), asyncio.TaskGroup() as group:
-            jobs = [autoscaler.run(), *(queue.work() for _ in range(_WORKERS))]
+            jobs = [autoscaler.run(), queue.work(), *([leadership.run()] if leadership else [])]
             tasks = [*map(group.create_task, jobs)]
             await watch(queue, autoscaler.wake, arguments.namespace)
             for task in tasks:

@@ -17,6 +17,7 @@ MANAGED_BY_LABEL = "app.kubernetes.io/managed-by"
 # Tells the pods of the wanted template from those that a rollout is replacing.
 TEMPLATE_ANNOTATION = f"{GROUP}/template"
 
+MADE_BY_ANNOTATION = f"{GROUP}/made-by"  # The release that made a Deployment's template.
 
 WAITING_FOR_CODE = "WaitingForCode"
 # Clients write this Lease to wake an autoscaled set: its holder is the set's name.
@@ -44,7 +45,7 @@ def gateway_name(set_name: str) -> str:
 
 
 def gateways_name(set_name: str) -> str:
-    """Of the headless Service by which a gateway and its successor find each other."""
+    """Of the headless Service by which a gateway that is leaving finds its successor."""
     return f"{set_name}-gateways"
 
 

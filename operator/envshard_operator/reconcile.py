@@ -1,12 +1,16 @@
 """Brings one set's children and status in line with its spec, whatever happened before."""
 
+import json
 import logging
 from datetime import UTC, datetime
+from typing import Any
+
+import aiohttp
 
 from envshard_operator import names, status
 from envshard_operator.api import Api
 from envshard_operator.children import Applied, Blocked, Children
-from envshard_operator.diagnosis import Workload
+from envshard_operator.diagnosis import Problem, Workload
 from envshard_operator.monitoring import Metrics
 from envshard_operator.names import Object
 from envshard_operator.objects import manifests
@@ -20,7 +24,7 @@ from envshard_operator.workqueue import Key, Outcome
 log = logging.getLogger(__name__)
 
 _DELETION_COST = "controller.kubernetes.io/pod-deletion-cost"
-_HIGHEST_COST = 2**31 - 1
+_HIGHEST_COST, _MAX_DEPTH = 2**31 - 1, 64
 _NO_SANDBOXES = (
     "the cluster's administrator has not said how a pod may make sandboxes; set the chart's "
     "sandbox.seccompProfile, sandbox.appArmorProfile or sandbox.runtimeClassName"
@@ -59,10 +63,15 @@ class Reconciler:
         children = Children(self._api, shard_set, self._applied.setdefault(key, {}))
         try:
             found = await self._converge(key, shard_set, children)
-        except Blocked as blocked:
+        except (OSError, aiohttp.ClientError):  # The API server's trouble says nothing of the set.
+            raise
+        except Exception as error:
+            if not isinstance(error, Blocked):
+                log.exception("%s: an unexpected error", key)
+                error = Blocked("OperatorError", f"the operator cannot handle this set: {error!r}")
             running = await self._api.get("Deployment", *key)
             shards = Workload(running) if running and names.owns(shard_set, running) else None
-            found = Findings(shards, blocked=blocked.problem, ca=shard_set["status"].get("ca"))
+            found = Findings(shards, blocked=error.problem, ca=shard_set["status"].get("ca"))
         await self._report(key, shard_set, found)
         return Outcome.RETRY if found.blocked else Outcome.DONE
 
@@ -70,6 +79,7 @@ class Reconciler:
         spec = shard_set["spec"]
         if has_sandboxes(spec) and not self._defaults.sandbox_pod:
             raise Blocked("SandboxNotAllowed", _NO_SANDBOXES)
+        _check_spec(spec)
         self._check_accounts(key, spec)
         tls, ca = await children.tls()
         token, snapshot_key = await children.token(), await children.snapshot_key()
@@ -81,7 +91,9 @@ class Reconciler:
         if size.shards < current:
             await self._rank_for_deletion(await children.pods(names.SET_LABEL))
         wanted = manifests.shards(shard_set, token, self._defaults, snapshot_key, size.shards, tls)
-        shards = await _workload(children, await children.apply(wanted, live), names.SET_LABEL)
+        shards = await _workload(
+            children, await children.apply(wanted, live, self._defaults), names.SET_LABEL
+        )
 
         gateway = None
         if not spec["gateway"]["enabled"]:
@@ -90,13 +102,15 @@ class Reconciler:
             live = await children.read("Deployment", names.gateway_name(key.name))
             wanted = manifests.gateway(shard_set, token, self._defaults, tls)
             gateway = await _workload(
-                children, await children.apply(wanted, live), names.GATEWAY_LABEL
+                children, await children.apply(wanted, live, self._defaults), names.GATEWAY_LABEL
             )
 
         # Until the set has worked on the new code, `envshard deploy` may go back to the old.
         if shards.ready and (size.shards or "shards" in spec) and (not gateway or gateway.ready):
             await children.remove_unused_code()
-        return Findings(shards, gateway, size=size, ca=ca)
+        trouble = self._autoscaler.trouble(key)
+        problem = Problem("LoadUnknown", f"{trouble}; the set does not shrink") if trouble else None
+        return Findings(shards, gateway, problem, size, ca)
 
     def _check_accounts(self, key: Key, spec: Object) -> None:
         for template in (spec["podTemplate"], spec["gateway"]["podTemplate"]):
@@ -128,12 +142,31 @@ class Reconciler:
         if new == shard_set.get("status"):
             return
         await self._api.write_status(
-            shard_set, {"ca": None} | new
+            shard_set, {"ca": None, "release": None} | new
         )  # A merge keeps what is left out.
         for event in (status.resize_event(shard_set, new, now), status.event(shard_set, new, now)):
             if event:
                 log.info("%s: %s: %r", key, event["reason"], event["message"])
                 await self._api.create(event)
+
+
+def _check_spec(spec: Object) -> None:
+    """What the CRD's schema cannot say."""
+    level: list[Any] = [spec]
+    for _ in range(_MAX_DEPTH):
+        parts = (each.values() if isinstance(each, dict) else each for each in level)
+        level = [part for each in parts for part in each if isinstance(part, dict | list)]
+    if level:
+        raise Blocked("InvalidSpec", f"the spec is nested deeper than {_MAX_DEPTH} levels")
+    if "kwargsJson" in (env := spec["env"]):
+        if env["kwargs"]:
+            raise Blocked("InvalidSpec", "a set has env.kwargs or env.kwargsJson, and not both")
+        try:
+            is_an_object = isinstance(json.loads(env["kwargsJson"]), dict)
+        except (ValueError, RecursionError) as error:
+            raise Blocked("InvalidSpec", f"env.kwargsJson is not JSON: {error}") from None
+        if not is_an_object:
+            raise Blocked("InvalidSpec", "env.kwargsJson must be a JSON object")
 
 
 async def _workload(children: Children, deployment: Object, label: str) -> Workload:

@@ -45,6 +45,9 @@ def derive(shard_set: Object, found: Findings, now: str) -> Object:
         resized = {"lastResize": {"reason": found.size.reason, "message": text, "time": now}}
 
     published = {"ca": found.ca} if found.ca else {}
+    if found.shards and not spec["image"]:
+        notes = found.shards.deployment["metadata"].get("annotations", {})
+        published["release"] = notes.get(names.MADE_BY_ANNOTATION, "0.4.0")
     return (
         resized
         | published

@@ -1,7 +1,8 @@
 """The one queue of sets to look at.
 
-A set is never reconciled twice at once. One that is added during its reconcile gets another, and
-every set comes back by itself until it is gone, so a missed event costs only time.
+Each set has a task of its own, so none waits for another. A set is never reconciled twice at once.
+One that is added during its reconcile gets another, and every set comes back by itself until it is
+gone, so a missed event costs only time.
 """
 
 import asyncio
@@ -49,21 +50,25 @@ class WorkQueue:
         self._wanted.add(key)
 
     async def work(self) -> None:
-        """Reconciles until cancelled. Several may run side by side."""
-        while True:
-            key = await self._ready.get()
-            self._wanted.remove(key)
-            self._running.add(key)
-            if timer := self._timers.pop(key, None):
-                timer.cancel()
-            try:
-                outcome = await self._reconcile(key)
-            except Exception as error:
-                is_bug = not isinstance(error, OSError)
-                log.warning("%s: will try again after %r", key, error, exc_info=is_bug)
-                outcome = Outcome.RETRY
-            self._running.remove(key)
-            self._schedule(key, outcome)
+        """Reconciles until cancelled."""
+        async with asyncio.TaskGroup() as group:
+            while True:
+                key = await self._ready.get()
+                self._wanted.remove(key)
+                self._running.add(key)
+                group.create_task(self._run(key))
+
+    async def _run(self, key: Key) -> None:
+        if timer := self._timers.pop(key, None):
+            timer.cancel()
+        try:
+            outcome = await self._reconcile(key)
+        except Exception as error:
+            is_bug = not isinstance(error, OSError)
+            log.warning("%s: will try again after %r", key, error, exc_info=is_bug)
+            outcome = Outcome.RETRY
+        self._running.remove(key)
+        self._schedule(key, outcome)
 
     def _schedule(self, key: Key, outcome: Outcome) -> None:
         delay, backoff = self._resync, self._backoffs.pop(key, _FIRST_RETRY_SECONDS)

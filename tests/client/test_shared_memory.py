@@ -4,6 +4,8 @@ import copy
 import gc
 import os
 import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import gymnasium
@@ -19,7 +21,7 @@ from envshard.formats import layouts
 from envshard.net import shared_memory
 from envshard.protocol.messages import SharedMemory
 from tests.support.compare import Twins, assert_same
-from tests.support.shards import Shards, kill_worker, local_shard, processes, wait_until
+from tests.support.shards import ENVIRON, Shards, kill_worker, local_shard, processes, wait_until
 
 PICTURE = spaces.Box(0, 255, (200, 200, 4), np.uint8)
 
@@ -183,3 +185,23 @@ def test_a_shard_maps_only_a_clients_own_sealed_file(tmp_path):
             with pytest.raises(ProtocolError, match="shared memory"):
                 cells(**wrong)
     os.close(unsealed)
+
+
+def test_a_trainer_keeps_half_of_its_descriptors_its_sigpipe_and_its_socket_timeout():
+    script = f"""
+import os, resource, signal, socket, envshard
+from tests.support.shards import kill_worker, local_shard
+signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+socket.setdefaulttimeout(0.2)
+with envshard.local("{__name__}:Camera", shards=1) as pool:
+    socket.setdefaulttimeout(None)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))
+    vectors = [pool.vector(4) for _ in range(16)]
+    held = [each.reset() for each in vectors]
+    held = [each.step([0] * 4) for each in vectors for _ in range(4)]
+    files = [open(os.devnull) for _ in range(40)]
+    kill_worker(local_shard(pool))
+    vectors[0].step([0] * 4)
+    assert pool.stats.recreated_workers == 1
+"""
+    subprocess.run([sys.executable, "-c", script], env=ENVIRON, check=True)

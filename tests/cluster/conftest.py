@@ -6,7 +6,7 @@ import pytest
 
 from tests.cluster import kube
 from tests.cluster.kube import Namespace, image, shard_set
-from tests.cluster.programs import OUTSIDE, Script
+from tests.cluster.programs import OUTSIDE, Script, trainer_pod
 from tests.support.shards import release_0_4
 
 
@@ -22,20 +22,36 @@ def upgrade(tmp_path_factory):
         pinned = shard_set(
             "pinned", 1, env, image=image("-earlier"), gateway={"enabled": True}, **custom
         )
-        made.apply(pinned, shard_set("following", 1))
-        made.ready("pinned", "following")
+        kwargs = {"sutton_barto_reward": 1.0}  # Kubernetes stores it as 1.
+        saving = shard_set(
+            "saving", 1, {"id": "CartPole-v1", "kwargs": kwargs, "snapshots": "EveryStep"}
+        )
+        made.apply(pinned, shard_set("following", 1), saving)
+        made.ready("pinned", "following", "saving")
         made.kubectl("apply", "-f", "tests/stored/0.4.0/sets.yaml")
         names = "pinned", "following", "stored-fixed", "stored-scaled"
         specs = {name: made.get(f"ess/{name}")["spec"] for name in names}
         pods = made.pods("pinned") + made.pods("pinned", "gateway") + made.pods("following")
         python = ["env", "-C", str(earlier), *OUTSIDE]
-        with Script(python, "trainer", made.target("following"), "1") as trainer:
+        with Script(python, "caller") as earlier_client:
+            earlier_client.ask(
+                f"(env := envshard.connect({made.target('saving')!r}).env()).reset()"
+            )
+            saved = earlier_client.ask("[env.save().hex(), env.step(1)[0].tolist()]")
+        with (
+            Script(python, "trainer", made.target("following"), "1") as trainer,
+            trainer_pod(made, "pinned", "researcher") as inside,
+            Script(inside, "caller") as http,
+        ):
+            url, token = "http://pinned-gateway:8000/v1/episodes", made.token("pinned")
+            url += "/" + http.ask(f"post({url!r}, {token!r}, seed=0)")["id"] + "/step"
             trainer.ask()
             kube.helm("upgrade", reuse=True)
             made_by = r"jsonpath={.metadata.annotations.envshard\.dev/made-by}=0.4.0"
             made.wait(made_by, *(f"deployment/{name}" for name in (*names[:2], "pinned-gateway")))
             report = trainer.ask()
-        yield SimpleNamespace(namespace=made, specs=specs, pods=pods, report=report)
+            report["http"] = http.ask(f"post({url!r}, {token!r}, action=1)")
+        yield SimpleNamespace(namespace=made, specs=specs, pods=pods, report=report, saved=saved)
         made.remove()
 
 

@@ -121,12 +121,12 @@ class Namespace:
         path = self._pod_path(pod, "/eviction")
         self.kubectl("create", "--raw", path, "-f", "-", stdin=json.dumps(eviction))
 
-    def crash(self, pod: str) -> None:
+    def crash(self, pod: str, count: int = 1) -> None:
         """As running out of memory does. A deletion, even a forced one, lets a shard drain."""
         # In the pod's own PID namespace, -1 is every other process of that pod.
         with suppress(Refused):  # The command may end with its container.
             self.kubectl("exec", pod, "--", "python", "-c", "import os; os.kill(-1, 9)")
-        self.wait("jsonpath={.status.containerStatuses[0].restartCount}=1", f"pod/{pod}")
+        self.wait(f"jsonpath={{.status.containerStatuses[0].restartCount}}={count}", f"pod/{pod}")
 
     def _pod_path(self, pod: str, tail: str) -> str:
         return f"/api/v1/namespaces/{self.name}/pods/{pod}{tail}"
@@ -159,7 +159,7 @@ def helm(verb: str, *values: str, chart: str = "charts/envshard", reuse: bool = 
     """Installs or upgrades the release, and waits for its operator."""
     repository, tag = image().rsplit(":", 1)
     values = (f"image.repository={repository}", f"image.tag={tag}", *values)
-    options = [f"--set={value}" for value in values] + ["--reuse-values"] * reuse
+    options = [f"--set={value}" for value in values] + ["--reset-then-reuse-values"] * reuse
     run("helm", verb, "envshard", chart, "--namespace", SYSTEM.name, *options)
     SYSTEM.kubectl("rollout", "status", OPERATOR, f"--timeout={PATIENCE}s")
 

@@ -2,7 +2,6 @@ import json
 
 import pytest
 
-from tests.cluster import kube
 from tests.cluster.kube import SYSTEM, Namespace, Refused, eventually, shard_set
 
 TOKEN = {"name": "t", "projected": {"sources": [{"serviceAccountToken": {"path": "t"}}]}}
@@ -32,12 +31,14 @@ def try_to_make(namespace, **spec):
 @pytest.fixture(scope="module")
 def guarded(namespace):
     made = Namespace("envshard-test-guarded").create()
-    made.apply(shard_set("earlier", podTemplate={"spec": {"serviceAccountName": "a"}}))
-    kube.helm("upgrade", "admission.enabled=true", reuse=True)
+    label, template = "envshard.dev/allow-pod-overrides", {"spec": {"serviceAccountName": "a"}}
+    made.kubectl("label", f"namespace/{made.name}", f"{label}=true")
+    eventually("the label to count", lambda: not try_to_make(made, podTemplate=template))
+    made.apply(shard_set("earlier", podTemplate=template))
+    made.kubectl("label", f"namespace/{made.name}", f"{label}-")
     eventually("the policy", lambda: try_to_make(made, podTemplate={"spec": {"hostPID": True}}))
     yield made
     made.remove()
-    kube.helm("upgrade", "admission.enabled=false", reuse=True)
 
 
 def test_a_template_that_reaches_beyond_its_pod_is_refused(guarded):
@@ -51,6 +52,9 @@ def test_a_template_that_reaches_beyond_its_pod_is_refused(guarded):
         "hostPID": False,
     }
     assert try_to_make(guarded, podTemplate={"spec": usual}) == try_to_make(guarded) == ""
+    nulls = {"name": "envpod", "ports": None, "securityContext": {"capabilities": None}}
+    for pod in ({"volumes": None, "initContainers": None}, {"containers": [nulls]}):
+        assert try_to_make(guarded, podTemplate={"spec": pod}) == ""
 
 
 def test_an_earlier_set_may_change_all_but_its_template_unless_the_namespace_allows_it(guarded):

@@ -25,9 +25,13 @@ def test_by_default_no_trainer_role_reads_secrets_and_there_is_no_pod_monitor():
         ("ClusterRoleBinding", "r-operator"),
         ("CustomResourceDefinition", "envshardsets.envshard.dev"),
         ("Deployment", "r-operator"),
+        ("Role", "r-operator-lease"),
+        ("RoleBinding", "r-operator-lease"),
         ("ServiceAccount", "r-operator"),
         ("ValidatingAdmissionPolicy", "envshard-no-downgrade"),
+        ("ValidatingAdmissionPolicy", "r-pod-templates"),
         ("ValidatingAdmissionPolicyBinding", "envshard-no-downgrade"),
+        ("ValidatingAdmissionPolicyBinding", "r-pod-templates"),
     ]
 
 

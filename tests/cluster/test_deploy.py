@@ -79,7 +79,11 @@ def test_the_same_folder_rolls_nothing(namespace, project):
     ("file", "text", "cause"),
     [
         ("rules/scores.py", "VERSION = oops", "NameError: name 'oops' is not defined"),
-        ("game/env.py", GAME.replace("return 0, {}", "return {}['x']"), "reset raised KeyError"),
+        (
+            "game/env.py",
+            GAME.replace("return 0, {}", "return {}['x']"),
+            "Raised at game/env.py:17, in reset",
+        ),
         ("requirements.txt", "--no-index\nabsent", "No matching distribution found for absent"),
     ],
     ids=["import", "reset", "requirement"],
@@ -204,10 +208,24 @@ def test_isolated_instances_fail_alone_in_a_restricted_pod(namespace, project, t
     namespace.kubectl("delete", "ess/apart")
 
 
-def test_a_kwarg_that_kubernetes_changes_is_named(project):
-    flags = "--name=rounded", '--kwargs={"work": 0.0}'
-    code, target, progress = project.run("deploy", "game.env:Game", *flags)
-    assert code == 0 and "the kwarg 'work' as 0, not 0.0" in progress
-    code, _, progress = project.run("deploy", "game.env:Game", flags[0], '--kwargs={"work": 0}')
-    assert code == 0 and "kwarg" not in progress
-    assert project.run("delete", target.strip())[0] == 0
+def test_a_deploy_cuts_off_no_trainer_and_takes_no_colleagues_set_unasked(
+    namespace, project, tmp_path, monkeypatch
+):
+    flags, kwargs = ("--name=shared", "--gateway"), '--kwargs={"work": 0.0}'
+    target = project.deploy(*flags, kwargs)
+    with envshard.connect(target) as pool, pool.env():
+        assert repr(pool.env_info.kwargs) == "{'work': 0.0}"
+        code, _, progress = project.run("deploy", "game.env:Game", *flags)
+        assert code == 1 and 'env.kwargs: {"work": 0.0} -> {}' in progress
+        assert "would cut its trainers off" in progress and "--replace" in progress
+    config = namespace.kubeconfig_of("colleague", tmp_path, "envshard-researcher")
+    monkeypatch.setenv("KUBECONFIG", config)
+    code, _, progress = project.run("deploy", "game.env:Game", *flags, kwargs)
+    assert code == 1 and "was deployed by system:serviceaccount" in progress
+    project.deploy(*flags, kwargs, "--replace")
+    (row,) = [
+        each for each in json.loads(project.run("list", "--json")[1]) if each["target"] == target
+    ]
+    assert (row["release"], row["state"]) == (envshard.__version__, "ShardsReady")
+    assert row["deployed_by"].endswith(":colleague") and target in project.run("list")[1]
+    assert namespace.pods("shared", "gateway") and project.run("delete", target)[0] == 0

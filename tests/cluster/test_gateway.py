@@ -39,8 +39,26 @@ def test_no_request_fails_while_the_gateway_is_rolled_and_then_evicted(namespace
         )
         namespace.wait("delete", f"pod/{first}")
         (second,) = namespace.pods("rolled", "gateway")
-        assert namespace.metric(second, "gateway_forwarded_total") > 0
+        assert namespace.metric(second, "gateway_adopted_total") > 0
         namespace.evict(second)
         namespace.wait("delete", f"pod/{second}")
         assert players.ask() == []
     namespace.kubectl("delete", "ess/rolled")
+
+
+def test_players_who_retry_lose_nothing_to_one_fault_at_a_time(namespace):
+    env = {"id": "CartPole-v1", "kwargs": {"max_episode_steps": 10}}
+    namespace.apply(shard_set("hurt", 2, env, gateway={"enabled": True}))
+    namespace.ready("hurt")
+    with (
+        trainer_pod(namespace, "hurt") as python,
+        Script(python, "players", "hurt-gateway", "retry") as players,
+    ):
+        (gateway,), (shard, _) = namespace.pods("hurt", "gateway"), namespace.pods("hurt")
+        for pod, count in ((gateway, 1), (shard, 1), (gateway, 2)):
+            assert players.ask() == []
+            namespace.crash(pod, count)
+        assert players.ask() == []
+        assert namespace.metric(gateway, "gateway_adopted_total") >= 32
+        assert namespace.metric(gateway, "gateway_lost_total") == 0
+    namespace.kubectl("delete", "ess/hurt")

@@ -128,7 +128,7 @@ def test_a_rollout_fires_nothing_and_each_incident_fires_its_alert(namespace, pr
     namespace.kubectl("exec", gateway, "--", "python", "-c", BEGIN_AN_EPISODE)
     namespace.crash(gateway)
     eventually("a restart", lambda: alerts(prometheus, gateway) == {"EnvShardPodRestarted"})
-    eventually("its episodes", lambda: "EnvShardGatewayDied" in alerts(prometheus, "watched"))
+    eventually("its episode", lambda: prometheus("envshard_gateway_adopted_total == 1"))
     namespace.crash(shard)
     eventually("a restart", lambda: alerts(prometheus, shard) == {"EnvShardPodRestarted"})
     eventually("no shard", lambda: alerts(prometheus, "broken") == {"EnvShardNoShardReady"})

@@ -4,12 +4,13 @@ import json
 import subprocess
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
+from datetime import datetime
 from itertools import groupby
 
 import pytest
 
 from tests.cluster import kube
-from tests.cluster.kube import ROOT, Namespace, eventually, shard_set
+from tests.cluster.kube import ROOT, SYSTEM, Namespace, eventually, shard_set
 from tests.cluster.programs import Script, trainer_pod
 
 OWN = Namespace("envshard-test-nodes")  # It is not restricted, since the ledger needs a hostPath.
@@ -69,6 +70,7 @@ def ledger(tmp_path_factory):
 def players(namespace, ledger):
     """Each set has a shard on the second node and on the third. The trainer is on the first."""
     OWN.kubectl("create", "namespace", OWN.name)
+    OWN.kubectl("label", f"namespace/{OWN.name}", "envshard.dev/allow-pod-overrides=true")
     kube.allow_sandboxes()
     try:
         with trainer_pod(OWN, "all", "researcher") as python, ThreadPoolExecutor() as threads:
@@ -137,11 +139,39 @@ def test_a_node_is_drained(suffer):
     assert changes["vector"]["moved"] and not any(each["lost"] for each in changes.values())
 
 
+def acting_operator():
+    holder = SYSTEM.get("lease/envshard-operator")["spec"].get("holderIdentity")
+    return holder and SYSTEM.get(f"pod/{holder}")
+
+
+def move_the_acting_operator_to_the_third_node():
+    """The two prefer different nodes, and the second is cordoned."""
+
+    def is_there():
+        if not (pod := acting_operator()):
+            return False
+        if pod["spec"]["nodeName"] != "node3":
+            SYSTEM.kubectl("delete", f"pod/{pod['metadata']['name']}")
+            SYSTEM.kubectl("rollout", "status", kube.OPERATOR)
+        return pod["spec"]["nodeName"] == "node3"
+
+    eventually("the operator to move", is_there)
+
+
 def test_a_node_is_killed_and_nobody_waits_for_kubernetes(suffer):
+    def kill():
+        node("kill", 3)
+        OWN.apply(shard_set("later"))
+
+    move_the_acting_operator_to_the_third_node()
     OWN.ready(*SETS)
     pods = pods_on("node3")
-    assert_recovered(suffer("node3", lambda: node("kill", 3)))
+    assert_recovered(suffer("node3", kill))
+    OWN.ready("later")
     assert not any("deletionTimestamp" in OWN.get(f"pod/{each}")["metadata"] for each in pods)
+    made = OWN.get("ess/later"), OWN.get("deployment/later")
+    asked, served = (datetime.fromisoformat(each["metadata"]["creationTimestamp"]) for each in made)
+    print(f"the other operator took over after {served - asked}")
 
 
 def test_the_init_of_a_node_refuses_to_run_outside_its_namespaces():

@@ -1,5 +1,7 @@
 """A set that can't run says why, and recovers when the fix is applied."""
 
+import json
+
 import pytest
 
 import envshard
@@ -96,3 +98,16 @@ def test_a_bad_edit_is_not_ready_although_the_old_shard_still_serves(namespace):
     namespace.ready("serving")
     assert pod in namespace.pods("serving")
     namespace.kubectl("delete", "ess/serving")
+
+
+def test_a_spec_that_is_nested_as_deep_as_kubernetes_allows_stops_no_other_set(namespace):
+    deep = json.dumps(shard_set("deep", 0, {"id": "a", "kwargs": {"a": "HERE"}}))
+    deep = deep.replace('"HERE"', "[" * 3000 + "]" * 3000)
+    path = f"/apis/envshard.dev/v1alpha1/namespaces/{namespace.name}/envshardsets"
+    namespace.kubectl("create", "--raw", path, "-f", "-", stdin=deep)
+    try:
+        namespace.wait("jsonpath={.status.conditions[2].reason}=InvalidSpec", "ess/deep")
+        namespace.apply(shard_set("shallow"))
+        namespace.ready("shallow")
+    finally:
+        namespace.kubectl("delete", "ess/deep", "ess/shallow", "--ignore-not-found")

@@ -12,18 +12,19 @@ from tests.cluster.programs import Script, trainer_pod
 from tests.support.certificates import issue
 
 MARK = "an-observation-4711"
-TLS = {"enabled": True}
+TLS, NO_TLS = {"enabled": True}, {"enabled": False}
 
 
 @pytest.fixture(scope="module")
 def pod(namespace, witness):
     """Evaluates Python in a pod."""
-    witness("clear", {"mark": MARK}, gateway=TLS)
+    witness("clear", {"mark": MARK}, gateway=TLS, tls=NO_TLS)
+    witness("usual", {"mark": MARK}, gateway=TLS)
     witness("sealed", {"mark": MARK}, gateway=TLS, tls=TLS)
     with trainer_pod(namespace, "both", "researcher") as python, Script(python, "caller") as script:
-        namespace.ready("clear", "sealed")
+        namespace.ready("clear", "usual", "sealed")
         yield script.ask
-    namespace.kubectl("delete", "ess/clear", "ess/sealed")
+    namespace.kubectl("delete", "ess/clear", "ess/usual", "ess/sealed")
 
 
 @contextmanager
@@ -49,7 +50,7 @@ def capture(path):
             tcpdump.send_signal(signal.SIGINT)
 
 
-@pytest.mark.parametrize("name", ["clear", "sealed"])
+@pytest.mark.parametrize("name", ["clear", "usual", "sealed"])
 def test_a_capture_holds_the_token_and_an_observation_only_without_tls(
     namespace, pod, tmp_path, name
 ):
@@ -96,7 +97,7 @@ def test_a_renewal_restarts_no_pod_and_breaks_no_stream(namespace, pod):
 def test_a_running_set_takes_a_certificate_from_a_secret_under_its_trainer(
     namespace, pod, tmp_path
 ):
-    namespace.apply(shard_set("given", 1))
+    namespace.apply(shard_set("given", 1, tls=NO_TLS))
     namespace.ready("given")
     pod(f"(env := (pool := envshard.connect({namespace.target('given')!r})).env()).reset(seed=0)")
     namespace.patch("ess/given", spec={"tls": TLS | {"secretName": "issued"}})
@@ -117,7 +118,7 @@ def test_a_client_goes_back_to_plain_text_only_if_it_has_never_used_tls(namespac
         namespace.patch("ess/wavering", spec=spec)
         namespace.wait("delete", *(f"pod/{name}" for name in before))
 
-    namespace.apply(shard_set("wavering", 1, drainSeconds=5))
+    namespace.apply(shard_set("wavering", 1, drainSeconds=5, tls=NO_TLS))
     namespace.ready("wavering")
     target = namespace.target("wavering")
     with envshard.connect(target, wait_timeout=120) as pool, pool.env() as env:
@@ -125,12 +126,12 @@ def test_a_client_goes_back_to_plain_text_only_if_it_has_never_used_tls(namespac
         namespace.patch("ess/wavering", spec={"tls": TLS | {"secretName": "never-issued"}})
         namespace.crash(*namespace.pods("wavering"))  # A failure makes the client read the set.
         assert env.step(0)[1] == 1
-        roll(tls=None, leaseSeconds=30)
+        roll(tls=NO_TLS | {"secretName": None}, leaseSeconds=30)
         assert env.step(1)[1] == 1
-        roll(tls=TLS)
+        roll(tls=None)
         assert env.step(0)[1] == 1 and not pool.stats.lost
         pod(f"(env := envshard.connect({target!r}, wait_timeout=120).env()).reset()")
-        roll(tls=None)
+        roll(tls=NO_TLS)
         with pytest.raises(envshard.AuthError, match="no longer has TLS"):
             env.step(1)
         assert "no longer has TLS" in pod("env.step(0)")

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -158,5 +159,8 @@ def test_the_last_release_upgrades_whole_and_a_rollback_to_it_changes_nothing(na
     with pytest.raises(Refused, match="would drop fields"):
         helm("rollback", "envshard", str(revision))
     assert of_the_release() == before and len(before) >= 6
-    kube.helm("upgrade")
+    with pytest.raises(Refused, match="last rollback was refused") as stopped:
+        helm("upgrade", "envshard", "charts/envshard", "--reuse-values", "--set=logLevel=debug")
+    helm(*re.search(r"`helm (rollback envshard \d+)", str(stopped.value))[1].split())
+    kube.helm("upgrade", reuse=True)
     assert namespace.get("ess/stored")["spec"] == spec | {"tls": {"enabled": True}}

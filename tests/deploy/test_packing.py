@@ -1,4 +1,5 @@
 import io
+import json
 import os
 import random
 import subprocess
@@ -33,6 +34,22 @@ def test_secrets_and_environments_are_left_out_whatever_gitignore_says(tmp_path)
     write(tmp_path, {".gitignore": "!*", "env/game.py": "", **dict.fromkeys(hidden, "secret")})
     (tmp_path / "innocent").symlink_to(".env")
     assert pack(tmp_path).files == [".gitignore", "env/game.py"]
+
+
+def test_keys_are_left_out_by_name_and_by_content_and_named_unless_they_are_included(tmp_path):
+    key = "-----BEGIN PRIVATE KEY-----\n" + "MIIEvQ" * 11 + "\n-----END PRIVATE KEY-----\n"
+    secrets = dict.fromkeys(["keys/id_rsa", ".aws/credentials", "a/.netrc"], "")
+    secrets |= {"robot.json": json.dumps({"private_key": key}), "a.txt": key.replace("\n", "\r\n")}
+    secrets |= {"settings.py": f'TOKEN = "hf_{"a" * 34}"'}
+    harmless = {"keys/id_rsa.pub": "", "parse.py": 'HEAD = "-----BEGIN PRIVATE KEY-----"'}
+    write(tmp_path, secrets | harmless)
+    package = pack(tmp_path)
+    assert (package.files, [*package.left_out]) == (sorted(harmless), sorted(secrets))
+    assert pack(tmp_path, include=["*.json", "keys/"]).files == sorted(
+        [*harmless, "robot.json", "keys/id_rsa"]
+    )
+    with pytest.raises(ValueError, match="--include absent matches no file"):
+        pack(tmp_path, include=["absent"])
 
 
 def test_the_same_content_gives_the_same_bytes_and_comes_back_whole(tmp_path):

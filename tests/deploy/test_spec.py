@@ -48,7 +48,7 @@ def test_a_dry_run_lists_the_files_and_prints_the_set_with_no_cluster(tmp_path, 
     ran = CliRunner().invoke(app, ["deploy", "game:make", *flags], catch_exceptions=False)
     assert "  game.py\n  odd\\x1b[2J\n" in ran.stderr
     made = yaml.safe_load(ran.stdout)["spec"]
-    assert (made["env"]["snapshots"], made["env"]["kwargs"]) == ("EveryStep", {"n": "no"})
+    assert (made["env"]["snapshots"], made["env"]["kwargsJson"]) == ("EveryStep", '{"n": "no"}')
     assert made["resources"] == {"requests": {"cpu": "2"}}
     assert made["code"]["requirements"] == "requirements.txt"
 

@@ -28,7 +28,7 @@ def test_only_a_shard_that_is_seen_to_be_idle_is_removed(shards, monkeypatch, st
         async with aiohttp.ClientSession() as session:
             reader, polled = loads.PodReader(session), asyncio.Queue()
             read = reader.loads
-            reader.loads = lambda pods: polled.put_nowait(None) or read(pods)
+            reader.loads = lambda *given: polled.put_nowait(None) or read(*given)
             autoscaler = Autoscaler(reader, lambda _: None)
             await autoscaler.size(key, parent, 1, [POD], [])
             polling = asyncio.create_task(autoscaler.run())

@@ -39,6 +39,10 @@ def test_every_setting_reaches_the_shard():
         "ENVSHARD_HOST": "0.0.0.0",
         "ENVSHARD_PORT": "8000",
         "ENVSHARD_NO_AUTH": "false",
+        "ENVSHARD_TWO_TOKENS": "true",
+        "ENVSHARD_SECOND_TOKEN": {
+            "secretKeyRef": {"name": "pong-token", "key": "second-token", "optional": True}
+        },
         "ENVSHARD_TOKEN": {"secretKeyRef": {"name": "pong-token", "key": "token"}},
         "ENVSHARD_NAME": {"fieldRef": {"fieldPath": "metadata.name"}},
         "ENVSHARD_TERMINATION_LOG": "/dev/termination-log",

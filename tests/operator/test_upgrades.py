@@ -9,12 +9,13 @@ from tests.operator.sets import SECRET, shard_set
 
 @pytest.fixture
 def reconcile(monkeypatch):
-    def run(release, live=None, secret=SECRET, generation=1, **spec):
+    def run(release, live=None, secret=SECRET, generation=1, tag=None, **spec):
         monkeypatch.setattr(upgrades, "_RELEASE", release)
         parent = shard_set(**spec) | {"status": {"observedGeneration": 1}}
         parent["metadata"]["generation"] = generation
-        wanted = manifests.shards(parent, secret, Defaults(f"image:{release}"))[0]
-        return upgrades.settle_template(parent, wanted, live)
+        defaults = Defaults(f"image:{tag or release}")
+        wanted = manifests.shards(parent, secret, defaults)[0]
+        return upgrades.settle_template(parent, wanted, live, defaults)
 
     return run
 
@@ -63,4 +64,12 @@ def test_pods_that_have_no_snapshot_key_are_not_rolled_for_one():
     unedited = {"spec": {}, "metadata": {"generation": 1}, "status": {"observedGeneration": 1}}
     live = deployment({"name": "envpod", "image": "old"}, token="a")
     wanted = deployment({"name": "envpod", "image": "new"}, token="a", snapshot_key="b")
-    assert upgrades.settle_template(unedited, wanted, live)["spec"] == live["spec"]
+    assert upgrades.settle_template(unedited, wanted, live, Defaults(""))["spec"] == live["spec"]
+
+
+def test_other_values_of_the_chart_reach_only_a_set_whose_pods_have_never_worked(reconcile):
+    live = reconcile("1")
+    for reason, wanted in (("NewReplicaSetAvailable", "image:1"), ("ReplicaSetUpdated", "image:b")):
+        live["status"] = {"conditions": [{"type": "Progressing", "reason": reason}]}
+        assert image(reconcile("1", live, tag="b")) == wanted
+        assert image(reconcile("2", live)) == "image:1"

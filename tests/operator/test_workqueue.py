@@ -8,7 +8,7 @@ A, B, C = (Key("team", name) for name in "abc")
 
 @asynccontextmanager
 async def working(resync=3600):
-    """A queue with two workers, and their calls: a key, and a future for the outcome."""
+    """A queue and its calls: a key, and a future for the outcome."""
     calls = asyncio.Queue()
 
     async def reconcile(key):
@@ -18,10 +18,9 @@ async def working(resync=3600):
 
     queue = WorkQueue(reconcile, resync)
     async with asyncio.TaskGroup() as group:
-        workers = [group.create_task(queue.work()) for _ in range(2)]
+        worker = group.create_task(queue.work())
         yield queue, calls.get
-        for worker in workers:
-            worker.cancel()
+        worker.cancel()
 
 
 def test_events_during_a_reconcile_cause_one_more_and_never_a_second_at_once():
@@ -62,5 +61,16 @@ def test_a_set_comes_back_by_itself_until_it_is_gone():
                 key, outcome = await next_call()
                 assert key == B
                 outcome.set_result(Outcome.DONE)
+
+    asyncio.run(scenario())
+
+
+def test_no_number_of_sets_that_hang_holds_up_another():
+    async def scenario():
+        async with working() as (queue, next_call):
+            keys = [*(Key("team", str(number)) for number in range(500)), A]
+            for key in keys:
+                queue.add(key)
+            assert [(await next_call())[0] for _ in keys] == keys
 
     asyncio.run(scenario())

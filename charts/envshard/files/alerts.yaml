@@ -39,7 +39,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: >-
-            The gateway of {{ $labels.namespace }}/{{ $labels.envshard_dev_set }} vanished with episodes under way, which are lost.
+            The gateway of {{ $labels.namespace }}/{{ $labels.envshard_dev_set }} vanished with episodes under way, which no successor has adopted.
       - alert: EnvShardWorkersRestarting
         expr: >-
           sum by (namespace, envshard_dev_set) (increase(envshard_worker_restarts_total[15m])) > 5

@@ -4,7 +4,7 @@ metadata:
   name: envshardsets.envshard.dev
   labels:
     # It grows with each release that adds a field. See templates/rollback-policy.yaml.
-    envshard.dev/schema: "4"
+    envshard.dev/schema: "5"
   annotations:
     # Deleting the CRD would delete every set.
     helm.sh/resource-policy: keep
@@ -50,7 +50,9 @@ spec:
               required: [env]
               x-kubernetes-validations:
                 - rule: has(self.shards) != has(self.autoscale)
-                  message: a set must have either spec.shards or spec.autoscale, and not both
+                  message: >-
+                    a set must have either spec.shards or spec.autoscale, and not both; to size an
+                    autoscaled set, edit its minShards and maxShards, or deploy it with --shards
               properties:
                 shards:
                   description: The number of pods. Each has one worker process, which uses one core.
@@ -99,6 +101,10 @@ spec:
                       minItems: 1
                       maxItems: 16
                       items: {type: string, maxLength: 253, pattern: '^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$'}
+                    release:
+                      description: The release of EnvShard that packed it.
+                      type: string
+                      maxLength: 64
                     trialReset:
                       description: Whether a shard must reset the env once before it is ready.
                       type: boolean
@@ -141,6 +147,12 @@ spec:
                       type: object
                       x-kubernetes-preserve-unknown-fields: true
                       default: {}
+                    kwargsJson:
+                      description: >-
+                        In place of kwargs, the same as JSON text, whose numbers and order
+                        Kubernetes leaves alone.
+                      type: string
+                      maxLength: 100000
                     clientKwargs:
                       description: The names of the keyword arguments that a client may set.
                       type: array
@@ -331,13 +343,14 @@ spec:
                   description: Encryption of streams and JSON routes.
                   type: object
                   x-kubernetes-validations:
-                    - rule: "!has(self.secretName) || (has(self.enabled) && self.enabled)"
-                      message: tls.secretName needs tls.enabled
+                    - rule: "!has(self.secretName) || !has(self.enabled) || self.enabled"
+                      message: tls.secretName cannot go with tls.enabled false
                   properties:
                     enabled:
                       description: >-
                         True makes the shards and the gateway demand TLS, on all but their probes
-                        and metrics. If unset, false.
+                        and metrics, and false turns it off. If unset, k8s:// clients use it, and
+                        plain text is answered too.
                       type: boolean
                     secretName:
                       description: >-
@@ -364,7 +377,7 @@ spec:
                   default: {}
                   properties:
                     enabled:
-                      description: Whether to run the gateway. Its crash loses its episodes.
+                      description: Whether to run the gateway.
                       type: boolean
                       default: false
                     resources: *resources
@@ -380,7 +393,10 @@ spec:
                   type: integer
                   format: int32
                 ca:
-                  description: With spec.tls, the certificate that clients verify the pods by, as PEM.
+                  description: The certificate that clients verify the pods by, as PEM.
+                  type: string
+                release:
+                  description: The release of its pods, unless spec.image names an image.
                   type: string
                 wantedShards:
                   description: The number that spec.shards or the autoscaler asks for.

@@ -7,7 +7,7 @@ app.kubernetes.io/instance: {{ .Release.Name | quote }}
 {{ include "envshard.selector" . }}
 app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
 app.kubernetes.io/managed-by: {{ .Release.Service }}
-envshard.dev/schema: "4"
+envshard.dev/schema: "5"
 {{- end }}
 
 {{- define "envshard.hasPolicies" -}}
@@ -50,9 +50,15 @@ enableServiceLinks: false
 securityContext:
   runAsNonRoot: true
   seccompProfile: {type: RuntimeDefault}
-{{- range $field := list "imagePullSecrets" "nodeSelector" "tolerations" "affinity" "priorityClassName" }}
+{{- range $field := list "imagePullSecrets" "nodeSelector" "affinity" "priorityClassName" }}
 {{- with get $.Values $field }}
 {{ $field }}: {{ toJson . }}
 {{- end }}
 {{- end }}
+{{- /* If both pods were on a node that dies, they would otherwise wait five minutes for it. */}}
+{{- $tolerations := .Values.tolerations | default list }}
+{{- range $taint := list "not-ready" "unreachable" }}
+{{- $tolerations = append $tolerations (dict "key" (print "node.kubernetes.io/" $taint) "operator" "Exists" "effect" "NoExecute" "tolerationSeconds" 5) }}
+{{- end }}
+tolerations: {{ toJson $tolerations }}
 {{- end }}

@@ -4,9 +4,12 @@ metadata:
   name: {{ .Release.Name }}-operator
   namespace: {{ .Release.Namespace | quote }}
   labels: {{- include "envshard.labels" . | nindent 4 }}
+  annotations:
+    envshard.dev/values: {{ toJson .Values | sha256sum | quote }}
 spec:
-  # One at a time, so that two versions never undo each other. Trainers don't need it to be up.
-  replicas: 1
+  # One holds a Lease and acts, and the other takes over if its node dies.
+  replicas: 2
+  # Operators up to 0.4.0 take no Lease. Trainers don't need one to be up.
   strategy: {type: Recreate}
   selector:
     matchLabels: {{- include "envshard.selector" . | nindent 6 }}
@@ -19,6 +22,16 @@ spec:
     spec:
       serviceAccountName: {{ .Release.Name }}-operator
       {{- include "envshard.placement" . | nindent 6 }}
+      {{- if not .Values.affinity }}
+      affinity:
+        podAntiAffinity:
+          preferredDuringSchedulingIgnoredDuringExecution:
+            - weight: 100
+              podAffinityTerm:
+                topologyKey: kubernetes.io/hostname
+                labelSelector:
+                  matchLabels: {{- include "envshard.selector" . | nindent 20 }}
+      {{- end }}
       containers:
         - name: operator
           image: {{ include "envshard.image" . | quote }}
@@ -33,6 +46,9 @@ spec:
             - --log-level={{ .Values.logLevel | default "info" }}
             {{- with .Values.shardRequests }}
             - {{ print "--shard-requests=" (toJson .) | toJson }}
+            {{- end }}
+            {{- with .Values.gatewayRequests }}
+            - {{ print "--gateway-requests=" (toJson .) | toJson }}
             {{- end }}
             {{- if .Values.platformAssignsUser }}
             - --platform-user

@@ -25,23 +25,32 @@ spec:
     # A set from before the policy keeps its templates for as long as they do not change.
     - name: pods
       expression: "[0, 1].filter(i, variables.now[i] != variables.before[i]).map(i, dyn(variables.now[i]))"
+    # A null removes a generated list.
+    - name: volumes
+      expression: "variables.pods.map(p, 'volumes' in p && type(p.volumes) == list ? p.volumes : [])"
+    - name: containers
+      expression: >-
+        variables.pods.map(p, 'containers' in p && type(p.containers) == list ? p.containers : []) +
+        variables.pods.map(p, 'initContainers' in p && type(p.initContainers) == list ? p.initContainers : [])
   validations:
     - expression: "variables.pods.all(p, !('serviceAccountName' in p) && !('serviceAccount' in p))"
       message: a podTemplate may not name a service account{{ $wayOut }}
     # A null removes the generated `false`.
     - expression: >-
-        variables.pods.all(p,
-          (!('automountServiceAccountToken' in p) || p.automountServiceAccountToken == false) &&
-          p.?volumes.orValue([]).all(v, v.?projected.?sources.orValue([]).all(s, !('serviceAccountToken' in s))))
+        variables.pods.all(p, !('automountServiceAccountToken' in p) || p.automountServiceAccountToken == false) &&
+        variables.volumes.all(own, own.all(v, !('projected' in v) || v.projected == null ||
+          !('sources' in v.projected) || v.projected.sources == null ||
+          v.projected.sources.all(s, !('serviceAccountToken' in s))))
       message: a podTemplate may not mount a service account's token{{ $wayOut }}
     - expression: >-
-        variables.pods.all(p,
-          ['hostNetwork', 'hostPID', 'hostIPC'].all(f, !(f in p) || p[f] != true) &&
-          p.?volumes.orValue([]).all(v, !('hostPath' in v)) &&
-          (p.?containers.orValue([]) + p.?initContainers.orValue([])).all(c,
-            c.?securityContext.?privileged.orValue(false) != true &&
-            size(c.?securityContext.?capabilities.?add.orValue([])) == 0 &&
-            c.?ports.orValue([]).all(port, !('hostPort' in port))))
+        variables.pods.all(p, ['hostNetwork', 'hostPID', 'hostIPC'].all(f, !(f in p) || p[f] != true)) &&
+        variables.volumes.all(own, own.all(v, !('hostPath' in v))) &&
+        variables.containers.all(own, own.all(c,
+          (!('ports' in c) || c.ports == null || c.ports.all(port, !('hostPort' in port))) &&
+          (!('securityContext' in c) || c.securityContext == null || [c.securityContext].all(s,
+            (!('privileged' in s) || s.privileged != true) &&
+            (!('capabilities' in s) || s.capabilities == null || !('add' in s.capabilities) ||
+              s.capabilities.add == null || size(s.capabilities.add) == 0)))))
       message: a podTemplate may not use the host's namespaces, files, ports or privileges{{ $wayOut }}
 ---
 apiVersion: admissionregistration.k8s.io/v1

@@ -18,7 +18,7 @@ cdef class ShardSlot:
     cdef readonly int64_t number, width
     cdef public int64_t seq
     cdef readonly Runner runner
-    cdef public object reply
+    cdef public object reply, kept
     cdef public bint closed, in_call, slow
 
 @cython.final

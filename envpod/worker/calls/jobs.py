@@ -49,6 +49,7 @@ class ShardSlot:
         self.reply: m.SlotReply | PackedResult | None = _UNASKED
         self.closed = False
         self.in_call = False  # Set by a host whose calls overlap.
+        self.kept: Any = None  # If its episode outlives its client.
         self.slow = False  # Its last call took long.
 
 
@@ -109,6 +110,8 @@ class Job:
         """Takes the slots to which the request is new. Returns the replies for the others."""
         seq, others = self._seq, []
         for at, slot in enumerate(slots):
+            if slot is not None and slot.kept is not None:
+                slot.kept.see(seq, orders[at])
             if slot is not None and slot.reply is not None and slot.seq < seq:
                 slot.seq, slot.reply = seq, None
                 slot.runner.cell = None if self.cells is None else self.cells[at]

@@ -79,6 +79,8 @@ class Runner(Stepper):
         """For what is no step or reset, and for a slot's first request."""
         began, kind, keeper = monotonic(), type(order), self.keeper
         if kind is m.Save and keeper:
+            if order.is_whole:
+                keeper.blobs.known = set()
             snapshot = self._take()
             self.is_handed_over = not (self.replayable or snapshot.problem)
             return m.Saved(0, 0, snapshot)

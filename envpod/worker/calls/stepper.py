@@ -16,7 +16,7 @@ from envpod.worker.envs import adapting
 from envpod.worker.envs.libraries.base import resolved
 from envpod.worker.envs.libraries.tools import Tools
 from envpod.worker.failures import check_fits, describe_failure
-from envshard.errors import LoseEpisode
+from envshard.errors import LoseEpisode, own_line
 from envshard.formats import TOOL_ERROR, layouts, values
 from envshard.formats.entries import PLAIN_RESET, Origin, Reset
 from envshard.formats.layouts import EMPTY_DICT, NO_LAYOUT, Layout
@@ -97,7 +97,8 @@ class Stepper:
         self.reusable = False
         self.counts.errors += 1
         if kind != "attribute":  # Callers ask for attributes only to see whether they exist.
-            log.warning("slot %s failed: %r", self.instance.streams.slot, message[:1000])
+            told = f"{own_line(trace)} {message[:1000]}".strip()
+            log.warning("slot %s failed: %r", self.instance.streams.slot, told)
         return m.Failed(0, 0, kind, message, trace)
 
     def dropped(self, message: str, cause: m.Cause, ending: m.Ending) -> m.Failed:

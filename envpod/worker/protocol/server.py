@@ -6,7 +6,7 @@ import select
 import socket
 
 from envpod import vitals as v
-from envpod.worker import DRAIN, OUT_OF_DESCRIPTORS, STOP
+from envpod.worker import DRAIN, OUT_OF_DESCRIPTORS, RELAYED_CONNECTION, STOP
 from envpod.worker.calls.jobs import Peer
 from envpod.worker.protocol.capacity import TELLING_SECONDS
 from envpod.worker.protocol.shard import Shard
@@ -29,10 +29,10 @@ _SWEEP_SECONDS = 0.25
 
 
 class Connection(Peer):
-    def __init__(self, sock: socket.socket, server: "Server") -> None:
+    def __init__(self, sock: socket.socket, server: "Server", is_relayed: bool) -> None:
         super().__init__()
         self.opened_at = monotonic()
-        self.stream = Stream(sock, client=False)
+        self.stream = Stream(sock, client=False, is_relayed=is_relayed)
         self._server = server
         self._events = READ
         self._fd = sock.fileno()
@@ -141,7 +141,7 @@ class Server:
             else:
                 sock = socket.socket(fileno=fds[0])
                 sock.set_inheritable(False)
-                Connection(sock, self).on_ready(READ)
+                Connection(sock, self, order == RELAYED_CONNECTION).on_ready(READ)
                 self._vitals[v.CONNECTIONS] = len(self.connections)
         return True
 

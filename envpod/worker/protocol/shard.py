@@ -1,7 +1,8 @@
 """The shard's side of the protocol, with no I/O: who its clients are, and which slots they hold.
 
 Invariants:
-- A slot belongs to one client id and outlives that client's connection by the lease.
+- A slot belongs to one client id and outlives that client's connection by the lease. A
+  gateway's may pass to another: see kept.py.
 - The slots in use never pass the capacity, and free ones go to the oldest waiting ticket first.
 """
 
@@ -24,6 +25,7 @@ from envpod.worker.hosts.process.remote import RemoteRunner
 from envpod.worker.hosts.threads import ThreadHost
 from envpod.worker.patches import torch_random
 from envpod.worker.protocol.capacity import Capacity
+from envpod.worker.protocol.kept import KeptEpisodes
 from envpod.worker.protocol.scheduler import Scheduler
 from envshard.errors import ProtocolError
 from envshard.formats import values
@@ -61,6 +63,7 @@ class Shard:
             host.concurrency = 1
         self.capacity = Capacity(settings, self._clients.values(), vitals, clock)
         self.scheduler = Scheduler(host, self.capacity, self._counts, self.receive)
+        self._kept = KeptEpisodes(self._clients.values(), self.capacity, settings.idle, clock)
         self._warned: dict[str, set[str]] = {}  # By a client's secret: what it was warned of.
 
     def receive(self, peer: Peer, requests: list[m.Request]) -> None:
@@ -75,6 +78,9 @@ class Shard:
         for request in requests:
             if isinstance(request, m.Asked):
                 replies += self.scheduler.ask(client, request)
+            elif isinstance(request, m.Keeping):
+                if (kept := self._kept.receive(client, request, replies)) and kept.slot:
+                    self._close(kept.client, kept.slot.number)
             else:
                 self._manage(client, request, replies)
         self.scheduler.answer(client, replies)
@@ -86,7 +92,7 @@ class Shard:
             client.expires, client.chances = self._clock() + self._settings.lease, _LAST_CHANCES
             self.capacity.on_disconnect(client)
             if goodbye or not client.slots:
-                self._forget(client, abandoned=False)
+                self._release(client, abandoned=False)
 
     def expire(self) -> None:
         now = self._clock()
@@ -95,10 +101,11 @@ class Shard:
                 # Its new connection may have waited, unread, behind one long env call.
                 client.chances -= 1
                 if client.chances < 0:
-                    log.warning("the lease of %r ran out, on %d slots", client.name, client.held)
-                    if client.name.startswith(GATEWAY_NAME):
-                        self._vitals[v.ABANDONED_BY_GATEWAYS] += client.held
-                    self._forget(client, abandoned=True)
+                    self._end_lease(client)
+        for kept in self._kept.sweep():
+            assert kept.slot
+            self._vitals[v.ABANDONED_BY_GATEWAYS] += 1
+            self._close(kept.client, kept.slot.number, abandoned=True)
         self.capacity.expire()
         self._instances.expire(now)
         if not self._settings.is_isolated:
@@ -116,7 +123,9 @@ class Shard:
     def close(self) -> None:
         self.drain()  # So that no client takes this for a crash, which would have closed nothing.
         for client in list(self._clients.values()):
-            self._forget(client, abandoned=True)
+            for number in list(client.slots):
+                self._close(client, number, abandoned=True)
+            self._release(client, abandoned=True)
         self._instances.trim(0)
         self.host.close()
 
@@ -186,6 +195,7 @@ class Shard:
     def _close(self, client: Client, number: int, abandoned: bool = False) -> None:
         if slot := client.slots.pop(number, None):
             slot.closed, runner = True, slot.runner
+            self._kept.on_closed(slot)
             client.mapped.clear()  # The slot's vector may have ended.
             if runner.is_handed_over:  # Closing it would end what its copy now owns.
                 self._disowned.append(runner.instance.env)
@@ -198,9 +208,19 @@ class Shard:
                 self._instances.discard(runner.instance)
             self.capacity.count(client, -slot.width)
 
-    def _forget(self, client: Client, abandoned: bool) -> None:
-        for number in list(client.slots):
+    def _end_lease(self, client: Client) -> None:
+        if count := sum(slot.width for slot in client.slots.values() if not slot.kept):
+            log.warning("the lease of %r ran out, on %d slots", client.name, count)
+            if client.name.startswith(GATEWAY_NAME):
+                self._vitals[v.ABANDONED_BY_GATEWAYS] += count
+        self._release(client, abandoned=True)
+
+    def _release(self, client: Client, abandoned: bool) -> None:
+        """The client is forgotten, unless it has episodes that another may adopt."""
+        for number in [number for number, slot in client.slots.items() if not slot.kept]:
             self._close(client, number, abandoned)
+        if client.slots:
+            return
         self._instances.forget(client.secret)
         del self._clients[client.secret]
         self._warned.pop(client.secret, None)

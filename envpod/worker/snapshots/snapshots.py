@@ -22,6 +22,7 @@ from envpod.worker.snapshots import pickling
 from envshard.errors import SandboxError
 from envshard.formats import blobs, values
 from envshard.formats.descriptions import Code
+from envshard.formats.stored_kwargs import as_stored
 from envshard.protocol import messages as m
 from envshard.sandbox import Sandbox, box
 
@@ -107,6 +108,7 @@ class Snapshots:
         self._culprits: dict[str, str] = {}  # By the error, since one takes long to find.
         self._key, self._env = settings.snapshot_key.encode(), settings.env
         self._kwargs, self._code = values.encode_sorted(settings.kwargs), code
+        self._stored_kwargs = values.encode_sorted(as_stored(settings.kwargs))
         self._hands_over, self._is_isolated = settings.hands_over, settings.is_isolated
 
     def note_cost(self, seconds: float) -> None:
@@ -214,15 +216,17 @@ class Snapshots:
 
     def _verify(self, data: bytes, kwargs: bytes, what: str) -> tuple[bytes, bool]:
         signature, body = data[:_SIGNATURE_BYTES], data[_SIGNATURE_BYTES:]
-        return body, hmac.compare_digest(signature, self._sign(body, kwargs, what))
+        tried = {self._kwargs, self._stored_kwargs}
+        signed = (self._sign(body, kwargs, what, own) for own in tried)
+        return body, any(hmac.compare_digest(signature, each) for each in signed)
 
-    def _sign(self, body: bytes, kwargs: bytes, what: str) -> bytes:
-        signer = self._signer(what, kwargs).copy()
+    def _sign(self, body: bytes, kwargs: bytes, what: str, own: bytes | None = None) -> bytes:
+        signer = self._signer(what, own or self._kwargs, kwargs).copy()
         signer.update(body)
         return signer.digest()
 
-    def _new_signer(self, what: str, kwargs: bytes) -> hmac.HMAC:
-        subject = _encode([f"envshard {what} 1", self._env, self._kwargs, kwargs])
+    def _new_signer(self, what: str, own: bytes, kwargs: bytes) -> hmac.HMAC:
+        subject = _encode([f"envshard {what} 1", self._env, own, kwargs])
         return hmac.new(self._key, subject, "sha256")
 
 

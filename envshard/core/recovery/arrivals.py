@@ -52,6 +52,11 @@ def become_copy(slots: Slots, slot: Slot) -> None:
         slots.place(slot, Reason.FORK)
 
 
+def adopt(slots: Slots, slot: Slot, link: Link, found: m.Found, repeats: bool) -> None:
+    """For a new slot, whose env is the one that the shard has kept for another client."""
+    _settle(slot, slots.placement.adopt(slot, link, found, repeats))
+
+
 def refused(slots: Slots, claim: Claim) -> None:
     if not claim.optional:
         slots.placement.retry(claim)
@@ -104,6 +109,8 @@ def replay(slots: Slots, slot: Slot, state: Replaying) -> None:
 def _settle(slot: Slot, instance: RemoteInstance) -> None:
     enter(slot, instance)
     slot.shard_name = instance.link.name
+    if slot.kept:
+        instance.link.outbox.append(slot.kept.whole(instance.number))
     if slot.owner.capture:
         slot.owner.capture.note(slot.index, notes.Placed(instance.link.name, instance.link.code))
 

@@ -124,7 +124,13 @@ class Fleet:
         """Returns whether the stream is still wanted."""
         if link.phase is not Phase.DIALLING:
             return False
-        link.greet(self._clock(), self._name, self._slots.instances.unanswered(link))
+        instances = self._slots.instances
+        kept = [
+            each.slot.kept.whole(each.number)
+            for each in instances.on(link)
+            if each.slot.kept and each.slot.instance is each
+        ]
+        link.greet(self._clock(), self._name, [*kept, *instances.unanswered(link)])
         return True
 
     def dropped(self, link: Link, trouble: str) -> None:
@@ -166,6 +172,10 @@ class Fleet:
             self._slots.stats.reconnects += 1
             log.info("resumed the stream to %s", link.name)
         kept = set(welcome.slots)
+        for instance in self._slots.instances.on(link):
+            slot = instance.slot
+            if slot.kept and slot.instance is instance and instance.number not in kept:
+                slot.kept.on_taken()  # A copy of it would give the episode two owners.
         instances = self._slots.instances.on(link)
         if expired := [
             instance
@@ -194,7 +204,7 @@ class Fleet:
         return "; ".join(found[:4]) or "no other shard is listed"
 
     def _is_owed_a_reply(self, link: Link) -> bool:
-        if link.phase is Phase.GREETING or link.closing:
+        if link.phase is Phase.GREETING or link.closing or link.searches:
             return True
         return any(True for _ in self._slots.instances.unanswered(link))
 

@@ -15,6 +15,7 @@ from envshard.formats import checkpoints as stored
 from envshard.formats import spaces, values
 from envshard.formats.descriptions import Code, ServedEnv, SnapshotMode
 from envshard.formats.entries import Actions, Call, Reset
+from envshard.formats.stored_kwargs import as_stored
 
 _CALLS = {
     stored.Vector: "a vector; restore it with a blocking pool (envshard.connect or local)",
@@ -43,7 +44,7 @@ def check_fits(checkpoint: stored.Checkpoint, env: ServedEnv, kinds: tuple[type,
     theirs, ours = values.decode(checkpoint.kwargs), values.decode(env.kwargs)
     if checkpoint.env != env.id:
         difference = f"it is of {checkpoint.env!r}, and the shards serve {env.id!r}"
-    elif values.encode_sorted(theirs) != values.encode_sorted(ours):
+    elif values.encode_sorted(theirs) not in map(values.encode_sorted, (ours, as_stored(ours))):
         difference = f"its kwargs are {theirs}, and the shards' are {ours}"
     elif not spaces.fits_stored(values.decode(checkpoint.spaces), values.decode(env.spaces)):
         difference = f"the shards serve {env.id!r} with other spaces"
@@ -92,6 +93,11 @@ def fill(
     )
 
 
+def store_without_snapshots(slot: Slot) -> stored.SavedSlot:
+    """For a client that will have the env itself, and can ask it for a snapshot."""
+    return _store_journal(slot, slot.journal, [])
+
+
 def note_copy(slot: Slot, seen: tuple[bytes, bytes], parent: Slot | None = None) -> None:
     """Tells the recording where a copy begins. `seen` is its latest observation and info."""
     journal = slot.journal
@@ -127,6 +133,10 @@ def _store_slot(slot: Slot) -> stored.SavedSlot:
         stored.Mark(k.snapshot, journal.position_of(k), k.count, [root.digest for root in k.roots])
         for k in journal.marks
     ]
+    return _store_journal(slot, journal, marks)
+
+
+def _store_journal(slot: Slot, journal: Journal, marks: list[stored.Mark]) -> stored.SavedSlot:
     prologue, *runs = map(_store_run, (journal.prologue or Run(), *journal.runs))
     prologue.omitted = int(journal.lacks_calls or journal.prologue is None)
     saved = stored.SavedSlot(slot.kwargs, slot.width, prologue, runs, marks, origin=slot.origin)

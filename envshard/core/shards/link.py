@@ -59,6 +59,7 @@ class Link(LinkState):
         self.residents: set[int] = set()  # The slots in `numbers` that are not episodes.
         self.leaving: set[int] = set()  # The residents that are being moved to even the load.
         self.closing: set[int] = set()  # Closed slots whose envs may still be closing.
+        self.searches = 0  # How many `Find`s it has not answered.
         self.incarnation: str | None = None  # The worker that holds `numbers`.
         self.expected: str | None = None  # The worker that is being dialled.
         self.env: ServedEnv | None = None  # From the latest welcome, as the next fields are.
@@ -107,9 +108,9 @@ class Link(LinkState):
     def _hands_over(self) -> bool:
         return self.env is not None and not self.env.replayable and self.snapshots != "never"
 
-    def open(self, request: m.Open, resident: bool) -> None:
-        self.numbers[request.slot] = request.width
-        self.held += request.width
+    def open(self, request: m.Open | m.Adopt, width: int, resident: bool) -> None:
+        self.numbers[request.slot] = width
+        self.held += width
         if resident:
             self.residents.add(request.slot)
         self.outbox.append(request)
@@ -147,7 +148,7 @@ class Link(LinkState):
         else:
             self.retry_later(now)
         self.phase, self.trouble, self.has_load = Phase.DOWN, trouble, False
-        self.outbox, self.closing, self.is_down = [], set(), True
+        self.outbox, self.closing, self.searches, self.is_down = [], set(), 0, True
 
     def retry_later(self, now: float) -> None:
         self.probe_at = now + min(1.0, max(0.01, (now - self.down_at) / 20))

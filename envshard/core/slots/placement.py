@@ -87,11 +87,17 @@ class Placement:
                 begun,
                 slot.origin,
             )
-            link.open(request, resident=not is_episode)
+            link.open(request, slot.width, resident=not is_episode)
             self.instances[number] = RemoteInstance(link, number, slot, request)
             claim.instances.append(self.instances[number])
         claim.unconfirmed = len(claim.instances)
         return True
+
+    def adopt(self, slot: Slot, link: Link, found: m.Found, repeats: bool) -> RemoteInstance:
+        self._last_number = number = self._last_number + 1
+        link.open(m.Adopt(found.name, number, found.version, repeats), 1, resident=False)
+        self.instances[number] = RemoteInstance(link, number, slot, None)
+        return self.instances[number]
 
     def close(self, instance: RemoteInstance, disowns: bool = False) -> None:
         if self.instances.pop(instance.number, None):

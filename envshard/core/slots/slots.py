@@ -119,21 +119,24 @@ class Slots:
             outcomes.answer(slot, error)
 
     def lose(self, slot: Slot, why: str, cause: Cause | None = None) -> None:
-        self.stats.lost += 1
         crashes = slot.crashes or CrashHistory()
         if crashes.offence not in why and not cause:
             why = f"in its own call, {crashes.offence}; then {why}"
         cause = cause or crashes.cause
         slot.loss = EpisodeLost(f"{slot} is lost: {why}", cause=cause, **outcomes.evidence(slot))
         log.warning("%s", slot.loss)
-        self.untold_losses[cause] += 1
-        self.placement.is_due = True
+        self.count_loss(cause)
         if slot.owner.capture:
             outcomes.note_failure(slot, slot.request, slot.loss)
         slot.journal.forget_episodes()
         slot.pinned, slot.stays, slot.crashes = False, False, None
         if outcomes.what_is_asked(slot) == "call" and not self.replayable:
             outcomes.answer(slot, slot.loss)  # It may have run.
+
+    def count_loss(self, cause: Cause) -> None:
+        self.stats.lost += 1
+        self.untold_losses[cause] += 1
+        self.placement.is_due = True
 
     def tell_losses(self) -> None:
         for link in self.usable:

@@ -14,6 +14,7 @@ A caller's request has one owner at a time: the slot while it waits, and a `Bloc
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from operator import attrgetter
+from typing import Protocol
 
 from envshard.core.history.blobs import Roots
 from envshard.core.history.journal import Journal
@@ -98,6 +99,16 @@ class Saving:
 State = Nowhere | Placing | Replaying | RemoteInstance | Saving
 
 
+class Kept(Protocol):
+    """An episode whose shard keeps what another client needs to go on with it."""
+
+    def whole(self, number: int) -> m.Keep:
+        """All that the shard of this instance should have."""
+
+    def on_taken(self) -> None:
+        """It must release the slot."""
+
+
 @dataclass(slots=True, eq=False)
 class Slot:
     owner: Owner
@@ -114,11 +125,22 @@ class Slot:
     stays: bool = False  # It is not moved for balance, which would restart its lasting state.
     loss: EpisodeLost | None = None  # Not yet reported.
     crashes: CrashHistory | None = None  # Set if its request may be what ends workers.
+    kept: Kept | None = None
 
     @property
     def is_busy(self) -> bool:
         """Whether its caller waits for an answer."""
         return bool(self.request or (isinstance(self.state, RemoteInstance) and self.state.flight))
+
+    @property
+    def instance(self) -> RemoteInstance | None:
+        """The one that has its env. During a move, that is the former."""
+        state = self.state
+        if isinstance(state, Placing | Replaying):
+            return state.former
+        if isinstance(state, Saving):
+            return state.instance
+        return state if isinstance(state, RemoteInstance) else None
 
     @property
     def journal(self) -> Journal:

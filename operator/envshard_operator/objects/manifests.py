@@ -58,7 +58,8 @@ def shards(
     template = pods.shard_template(shard_set, secret, defaults, key, tls)
     deployment = _deployment(shard_set, name, label, template)
     deployment["spec"]["replicas"] = shard_set["spec"].get("shards", count)
-    if "code" in shard_set["spec"]:  # Nobody has seen that code run, so it must prove itself first.
+    # Nobody has seen that code run, or that image with this template, so each must prove itself.
+    if "code" in shard_set["spec"] or shard_set["spec"]["image"]:
         deployment["spec"]["strategy"]["rollingUpdate"]["maxUnavailable"] = 0
 
     service = _headless_service(shard_set, name, label)
@@ -83,7 +84,6 @@ def gateway(
     name = names.gateway_name(set_name)
     template = pods.gateway_template(shard_set, secret, defaults, tls)
     deployment = _deployment(shard_set, name, label, template)
-    # Episodes live in a gateway's memory. Two that overlap forward to each other.
     overlap = {"type": "RollingUpdate", "rollingUpdate": {"maxSurge": 1, "maxUnavailable": 0}}
     deployment["spec"] |= {"replicas": 1, "strategy": overlap}
 

@@ -77,6 +77,7 @@ class Defaults:
     network_policy: Object | None = None
     sandbox_pod: Object | None = None  # The part of a pod's spec that lets it make sandboxes.
     own_account: tuple[str, str] | None = None  # The operator's namespace and service account.
+    gateway_requests: Object = field(default_factory=dict)
 
 
 def shard_template(
@@ -93,7 +94,7 @@ def shard_template(
     # The kwargs may hold secrets, and any user of a node can read a command line.
     variables = _variables(
         ENVSHARD_ENV=env["id"],
-        ENVSHARD_KWARGS=json.dumps(env["kwargs"], sort_keys=True),
+        ENVSHARD_KWARGS=env.get("kwargsJson") or json.dumps(env["kwargs"], sort_keys=True),
         ENVSHARD_TERMINATION_LOG="/dev/termination-log",
     )
     annotations = {}
@@ -110,8 +111,7 @@ def shard_template(
             "envpod",
             "serve",
             *_flags(spec, *_FLAGS),
-            *_token_flags(secret),
-            *_tls_flags(tls),
+            *_tls_flags(spec, tls),
         ],
         "env": [*variables, pod_name],
         "resources": _with_default_requests(spec["resources"], defaults.requests),
@@ -121,6 +121,7 @@ def shard_template(
         "topologyKey": "kubernetes.io/hostname",
         "whenUnsatisfiable": "ScheduleAnyway",
         "labelSelector": {"matchLabels": selector},
+        "matchLabelKeys": ["pod-template-hash"],  # In a roll, the pods that leave must not count.
     }
     own = {
         "containers": [container],
@@ -208,19 +209,28 @@ def _code(code: Object, container: Object) -> Object:
     return {"initContainers": [unpack], "containers": [shard], "volumes": volumes}
 
 
-def _token_flags(secret: Object | None) -> list[str]:
-    return ["--two-tokens"] if secret and secret["data"].get(_SECOND_TOKEN) else []
+def _tls_flags(spec: Object, tls: Object | None) -> list[str]:
+    if tls is None:
+        return []
+    return (
+        [f"--tls={_TLS}"]
+        if spec.get("tls", {}).get("enabled")
+        else [f"--tls={_TLS}", "--allow-plain"]
+    )
 
 
-def _tls_flags(tls: Object | None) -> list[str]:
-    return [f"--tls={_TLS}"] if tls else []
+def second_token(secret_name: str) -> list[Object]:
+    """The variables by which a pod accepts it too, if the Secret has one."""
+    source = {"secretKeyRef": {"name": secret_name, "key": _SECOND_TOKEN, "optional": True}}
+    second = {"name": "ENVSHARD_SECOND_TOKEN", "valueFrom": source}
+    return [*_variables(ENVSHARD_TWO_TOKENS=True), second]
 
 
 def _tls_files(shard_set: Object, tls: Object) -> Object:
     """The kubelet keeps them up to date. The key of the set's own CA stays out of its pods."""
     name, annotations = tls["metadata"]["name"], {}
     sources: list[Object] = [{"secret": {"name": name}}]
-    if "secretName" not in shard_set["spec"]["tls"]:
+    if "secretName" not in shard_set["spec"].get("tls", {}):
         only_key = {"name": name, "items": [{"key": "tls.key", "path": "tls.key"}]}
         sources = [{"secret": only_key}, {"configMap": {"name": name}}]
         annotations[f"{names.GROUP}/tls"] = digest(tls["metadata"]["uid"])  # New keys roll them.
@@ -257,15 +267,16 @@ def gateway_template(
     def address(service: str) -> str:
         return f"dns://{service}.{shard_set['metadata']['namespace']}.svc:{PORT}"
 
-    command = ["envpod", "gateway", address(name), *_token_flags(secret), *_tls_flags(tls)]
+    command = ["envpod", "gateway", address(name), *_tls_flags(spec, tls)]
     command += _flags(spec, "idleSeconds", "drainSeconds")
     command.append(f"--peers={address(names.gateways_name(name))}")
     if tls:
-        has_ca = "secretName" not in spec["tls"] or tls["data"].get("ca.crt")
+        has_ca = "secretName" not in spec.get("tls", {}) or tls["data"].get("ca.crt")
         command.append(f"--ca={f'{_TLS}/ca.crt' if has_ca else _SYSTEM_CA}")
     if "autoscale" in spec:
         command.append(f"--wait-for-shards={spec['startTimeoutSeconds']}")
-    container = {"name": "envpod", "command": command, "resources": spec["gateway"]["resources"]}
+    resources = _with_default_requests(spec["gateway"]["resources"], defaults.gateway_requests)
+    container = {"name": "envpod", "command": command, "resources": resources}
     # A pool keeps to the env that it first saw, so another env needs another gateway.
     env = [spec["env"], spec["code"]["digest"]] if "code" in spec else spec["env"]
     own = {
@@ -296,12 +307,9 @@ def _common(
         variables.append({"name": "ENVSHARD_TOKEN", "valueFrom": source})
         # A pod reads its token once. The UID also salts the digest of a token that was edited.
         token = [secret["metadata"]["uid"], secret["data"]["token"]]
-        if _token_flags(secret):
-            source = {
-                "secretKeyRef": source["secretKeyRef"] | {"key": _SECOND_TOKEN, "optional": True}
-            }
-            variables.append({"name": "ENVSHARD_SECOND_TOKEN", "valueFrom": source})
-            token.append(secret["data"][_SECOND_TOKEN])
+        variables += second_token(secret["metadata"]["name"])
+        if second := secret["data"].get(_SECOND_TOKEN):
+            token.append(second)
         annotations[f"{names.GROUP}/token"] = digest(token)
     container = {
         "name": "envpod",

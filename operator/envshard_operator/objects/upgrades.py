@@ -1,57 +1,71 @@
 """An upgrade of the operator restarts no pod, since that would cut off the set's trainers.
 
-A Deployment notes which spec its pod template was made from, and by which release. Another release
-leaves that template alone until the spec is edited.
+A Deployment notes which spec its pod template was made from, by which release, and with which
+chart's values. Any other operator leaves that template alone until the spec is edited.
 """
 
+from dataclasses import asdict
 from importlib.metadata import version
 
 from envshard_operator import names
 from envshard_operator.names import Object
 from envshard_operator.objects.merge import merge
-from envshard_operator.objects.pods import digest
+from envshard_operator.objects.pods import Defaults, digest, second_token
 
 _RELEASE = version("envshard")
-_MADE_FROM, _MADE_BY = f"{names.GROUP}/made-from", f"{names.GROUP}/made-by"
+_MADE_FROM, _MADE_WITH = f"{names.GROUP}/made-from", f"{names.GROUP}/made-with"
 _SCALING = "shards", "autoscale"
+_TOKEN_MARK = f"{names.GROUP}/token"
 # The annotations of a pod template that change with the Secrets which its pods read.
-_SECRET_MARKS = [f"{names.GROUP}/{name}" for name in ("token", "snapshot-key", "tls")]
+_SECRET_MARKS = _TOKEN_MARK, f"{names.GROUP}/snapshot-key", f"{names.GROUP}/tls"
 
 
-def settle_template(shard_set: Object, wanted: Object, live: Object | None) -> Object:
+def settle_template(
+    shard_set: Object, wanted: Object, live: Object | None, defaults: Defaults
+) -> Object:
     """The Deployment to apply, of which `wanted` has today's template and `live` is running."""
     spec = digest({name: part for name, part in shard_set["spec"].items() if name not in _SCALING})
-    notes = live["metadata"].get("annotations", {}) if live else {}
-    if _MADE_FROM in notes:
-        is_edited = notes[_MADE_FROM] != spec
-    else:  # Releases up to 0.4.0 made no such note.
+    marks = {
+        _MADE_FROM: spec,
+        names.MADE_BY_ANNOTATION: _RELEASE,
+        _MADE_WITH: digest(asdict(defaults)),
+    }
+    template = wanted["spec"]["template"]
+    if live is not None:
+        # Releases up to 0.4.0 made no such notes.
         seen = shard_set.get("status", {}).get("observedGeneration")
-        is_edited = seen != shard_set["metadata"]["generation"]
-    made_by, template = notes.get(_MADE_BY, "0.4.0"), wanted["spec"]["template"]
-    if live is None or is_edited or made_by == _RELEASE:
-        made_by = _RELEASE
-    elif _has_secrets_of(running := live["spec"]["template"], template):
-        template = running
-    else:
-        template = _with_image(template, running)
-    marks = {"annotations": {_MADE_FROM: spec, _MADE_BY: made_by}}
-    settled = wanted["spec"] | {"template": template}
-    return wanted | {"metadata": merge(wanted["metadata"], marks), "spec": settled}
+        is_seen = seen == shard_set["metadata"]["generation"]
+        former = {
+            _MADE_FROM: spec if is_seen else "",
+            names.MADE_BY_ANNOTATION: "0.4.0",
+            _MADE_WITH: "",
+        }
+        former |= {k: v for k, v in live["metadata"].get("annotations", {}).items() if k in marks}
+        # The chart's values may have been changed to mend it, as with a pull secret.
+        may_mend = former[names.MADE_BY_ANNOTATION] == _RELEASE and _never_worked(live)
+        if former[_MADE_FROM] == spec and former != marks and not may_mend:
+            marks, template = former, _with_secrets(shard_set, live["spec"]["template"], template)
+    metadata = merge(wanted["metadata"], {"annotations": marks})
+    return wanted | {"metadata": metadata, "spec": wanted["spec"] | {"template": template}}
 
 
-def _has_secrets_of(running: Object, template: Object) -> bool:
-    """Pods that take no snapshots need no key for them."""
+def _never_worked(live: Object) -> bool:
+    """Whether the pods of its template have yet to be all ready."""
+    conditions = live.get("status", {}).get("conditions", [])
+    progress = [each["reason"] for each in conditions if each["type"] == "Progressing"]
+    is_unready = not live.get("status", {}).get("readyReplicas")
+    return is_unready and bool(progress) and progress != ["NewReplicaSetAvailable"]
+
+
+def _with_secrets(shard_set: Object, running: Object, template: Object) -> Object:
+    """The running template, changed only so that its pods roll if their Secrets have changed."""
     have, want = (each["metadata"].get("annotations", {}) for each in (running, template))
-    marks = [mark for mark in _SECRET_MARKS if mark in have or "snapshot" not in mark]
-    return all(have.get(mark) == want.get(mark) for mark in marks)
-
-
-def _with_image(template: Object, running: Object) -> Object:
-    """Each container that both have keeps the image that it runs."""
-    pod = dict(template["spec"])
-    for kind in pod.keys() & {"containers", "initContainers"}:
-        images = {each["name"]: each["image"] for each in running["spec"].get(kind, [])}
-        pod[kind] = [
-            each | {"image": images.get(each["name"], each["image"])} for each in pod[kind]
-        ]
-    return template | {"spec": pod}
+    changed = {k: want[k] for k in _SECRET_MARKS if k in have and want.get(k, have[k]) != have[k]}
+    if not changed:
+        return running
+    changed[names.TEMPLATE_ANNOTATION] = digest([have.get(names.TEMPLATE_ANNOTATION), changed])
+    patch: Object = {"metadata": {"annotations": changed}}
+    if _TOKEN_MARK in changed:
+        variables = second_token(names.token_name(shard_set["metadata"]["name"]))
+        patch["spec"] = {"containers": [{"name": "envpod", "env": variables}]}
+    return dict(merge(running, patch))

@@ -1,6 +1,7 @@
 """Polls the pods of autoscaled sets, and has a set reconciled when its size should change."""
 
 import asyncio
+import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from time import monotonic
@@ -9,6 +10,8 @@ from envshard_operator.names import Object
 from envshard_operator.scaling.loads import PodReader, is_running
 from envshard_operator.scaling.sizing import Size, Sizer
 from envshard_operator.workqueue import Key
+
+log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 2.0
 
@@ -20,6 +23,7 @@ class _Followed:
     shards: Sequence[Object] = ()
     gateways: Sequence[Object] = ()
     is_polled: bool = False
+    trouble: str | None = None  # Why its load is not known.
 
 
 class Autoscaler:
@@ -47,6 +51,9 @@ class Autoscaler:
             await self._measure(followed)
         return followed.sizer.size()
 
+    def trouble(self, key: Key) -> str | None:
+        return self._sets[key].trouble if key in self._sets else None
+
     def forget(self, key: Key) -> None:
         self._sets.pop(key, None)
 
@@ -66,9 +73,16 @@ class Autoscaler:
                 await asyncio.sleep(_POLL_SECONDS)
 
     async def _poll(self, key: Key, followed: _Followed) -> None:
-        await self._measure(followed)
+        before = followed.trouble
+        try:
+            await self._measure(followed)
+            self._check(key, followed)
+        except Exception as error:  # It must not end the polls of other sets.
+            log.exception("%s: its load could not be read", key)
+            followed.trouble = f"its load could not be read: {error!r}"
         followed.is_polled = False
-        self._check(key, followed)
+        if followed.trouble != before:
+            self._reconcile_soon(key)
 
     def _check(self, key: Key, followed: _Followed) -> None:
         if followed.sizer.size().shards != followed.sizer.current:
@@ -76,7 +90,10 @@ class Autoscaler:
 
     async def _measure(self, followed: _Followed) -> None:
         pods = followed.shards
-        shards, gateways = await asyncio.gather(*map(self._reader.loads, (pods, followed.gateways)))
+        problems: list[str] = []
+        reading = (self._reader.loads(each, problems) for each in (pods, followed.gateways))
+        shards, gateways = await asyncio.gather(*reading)
+        followed.trouble = min(problems, default=None)
         pairs = [(_is_leaving(pod), load) for pod, load in zip(pods, shards, strict=True)]
         staying = [load for is_leaving, load in pairs if not is_leaving]
         now = monotonic()

@@ -2,11 +2,10 @@
 
 import asyncio
 import logging
-import math
+import re
 from collections.abc import Sequence
 
 import aiohttp
-from prometheus_client.parser import text_string_to_metric_families
 
 from envshard_operator.names import Object
 from envshard_operator.objects.pods import PORT
@@ -16,7 +15,10 @@ log = logging.getLogger(__name__)
 
 _TIMEOUT = aiohttp.ClientTimeout(total=3)
 _MAX_BYTES = 2**16
+_AT_ONCE = 32  # Of one set's pods.
 _METRICS = "slots_used", "slots_wanted", "busy_ratio", "resets_total"
+_SAMPLE = re.compile(rf"^envshard_({'|'.join(_METRICS)}) (.*)$", re.MULTILINE)
+_LARGEST = 2.0**53
 
 
 def is_running(pod: Object) -> bool:
@@ -30,27 +32,33 @@ class PodReader:
     def __init__(self, session: aiohttp.ClientSession) -> None:
         self._session = session
 
-    async def loads(self, pods: Sequence[Object]) -> list[PodLoad | None]:
-        """None for a pod that did not answer."""
-        return await asyncio.gather(*map(self._load, pods))
+    async def loads(
+        self, pods: Sequence[Object], problems: list[str] | None = None
+    ) -> list[PodLoad | None]:
+        """None for a pod that did not answer, or whose answer is then among the `problems`."""
+        turns = asyncio.Semaphore(_AT_ONCE)
 
-    async def _load(self, pod: Object) -> PodLoad | None:
-        try:
-            families = text_string_to_metric_families(await self._get(pod, "/metrics"))
-            found = {sample.name: sample.value for each in families for sample in each.samples}
-        except (aiohttp.ClientError, TimeoutError, ValueError) as error:
-            log.debug("pod %s did not give its load: %r", pod["metadata"]["name"], error)
+        async def load(pod: Object) -> PodLoad | None:
+            name = pod["metadata"]["name"]
+            try:
+                async with turns:
+                    return _parse(await self._get(pod, "/metrics"))
+            except (aiohttp.ClientError, OSError) as error:
+                log.debug("pod %s did not give its load: %r", name, error)
+            except ValueError as error:
+                if problems is not None:
+                    problems.append(f"pod {name} gives no usable /metrics: {str(error)[:200]}")
             return None
-        used, wanted, busy, resets = read = [found.get(f"envshard_{n}", 0.0) for n in _METRICS]
-        if not all(math.isfinite(each) and each >= 0 for each in read):
-            return None
-        return PodLoad(int(used), int(wanted), busy, resets)
+
+        return await asyncio.gather(*map(load, pods))
 
     async def _get(self, pod: Object, path: str) -> str:
         address = pod["status"]["podIP"]
         url = f"http://{f'[{address}]' if ':' in address else address}:{PORT}{path}"
         # A pod runs its owner's code, which must not redirect the operator or fill its memory.
-        async with self._session.get(url, timeout=_TIMEOUT, allow_redirects=False) as response:
+        async with self._session.get(
+            url, timeout=_TIMEOUT, allow_redirects=False, auto_decompress=False
+        ) as response:
             body = b""
             async for part in response.content.iter_any():
                 body += part
@@ -59,3 +67,12 @@ class PodReader:
             if response.status != 200:
                 raise ValueError(f"HTTP {response.status}")
             return body.decode()
+
+
+def _parse(text: str) -> PodLoad:
+    found = {name: float(value) for name, value in _SAMPLE.findall(text)}
+    for name, value in found.items():
+        if not 0 <= value < _LARGEST:
+            raise ValueError(f"envshard_{name} is {value:g}")
+    used, wanted, busy, resets = (found.get(name, 0.0) for name in _METRICS)
+    return PodLoad(int(used), int(wanted), busy, resets)

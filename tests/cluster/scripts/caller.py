@@ -9,10 +9,10 @@ from urllib.request import Request, urlopen
 import envshard
 
 
-def post(url, token, ca=None):
+def post(url, token, ca=None, **body):
     headers = {"Authorization": f"Bearer {token}", "Content-Type": "application/json"}
     context = ca and ssl.create_default_context(cadata=ca)
-    return json.load(urlopen(Request(url, b"{}", headers), context=context))
+    return json.load(urlopen(Request(url, json.dumps(body).encode(), headers), context=context))
 
 
 def certificate(host):

@@ -1,6 +1,7 @@
-"""64 players of CartPole at the gateway HOST, who never retry, and compare with Gymnasium.
+"""64 players of CartPole at the gateway HOST, who compare with Gymnasium.
 
-For each line of input it waits until each has finished another game, and reports any failures.
+They retry a broken connection only with a second argument. For each line of input it waits until
+each has finished another game, and reports any failures.
 """
 
 import http.client
@@ -9,6 +10,7 @@ import os
 import sys
 import threading
 import time
+import uuid
 
 import gymnasium
 import numpy as np
@@ -22,13 +24,21 @@ finished, failures = [0] * PLAYERS, []
 
 
 def play(player):
-    connection = http.client.HTTPConnection(sys.argv[1], 8000, timeout=100)
+    connection = http.client.HTTPConnection(sys.argv[1], 8000, timeout=10 if sys.argv[2:] else 100)
     local = gymnasium.make("CartPole-v1", max_episode_steps=LENGTH)
 
     def post(path, **body):
-        connection.request("POST", path, json.dumps(body), HEADERS)
-        response = connection.getresponse()
-        reply = json.load(response)
+        headers = HEADERS | {"Idempotency-Key": str(uuid.uuid4())}
+        while True:
+            try:
+                connection.request("POST", path, json.dumps(body), headers)
+                reply = json.load(response := connection.getresponse())
+                break
+            except (OSError, http.client.HTTPException):
+                if not sys.argv[2:]:
+                    raise
+                connection.close()
+                time.sleep(0.5)
         if player % 2:  # The others keep their connection for as long as they may.
             connection.close()
         assert response.status < 300, (response.status, reply)
