@@ -21,6 +21,7 @@ import envshard
 from benchmarks import measure
 from benchmarks.measure import compare, interleave, python, race, row, running, stepper
 from envshard.core.history.log import Log
+from envshard.net import shared_memory
 from tests.support.certificates import issue
 from tests.support.nginx import nginx
 from tests.support.shards import Shards
@@ -159,8 +160,11 @@ def native() -> None:
     compare("EnvPool's HalfCheetah in shards, 64 envs", rates, {"EnvPool in process": "0.8x"})
 
 
+@patch.object(shared_memory, "IS_AVAILABLE", False)
 def encrypted() -> None:
+    """With no shared memory, as between machines."""
     for work, env, count in (
+        ("CartPole, 64 envs", "CartPole-v1", 64),
         ("CartPole, 1,024 envs", "CartPole-v1", 1024),
         ("ALE/Pong, 16 envs", "ale_py:ALE/Pong-v5", 16),
     ):
@@ -176,7 +180,7 @@ def encrypted() -> None:
             ):
                 pools = {"TLS": ours, "plain text": theirs}
                 rates = race({name: stepper(pool.vector(count)) for name, pool in pools.items()})
-        compare(f"{work}, with TLS", rates, {"plain text": "0.7x"})
+        compare(f"{work}, with TLS", rates, {"plain text": "0.9x"})
 
 
 def journaling() -> None:

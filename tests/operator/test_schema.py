@@ -3,6 +3,7 @@ import re
 import yaml
 
 from tests.operator.sets import ROOT, SCHEMA
+from tests.surface.test_surface import RELEASED
 
 REQUIRED = "env.id", "maxShards", "digest", "configMaps"
 
@@ -35,6 +36,6 @@ def test_the_stored_sets_have_every_field_of_their_release_and_the_schema_still_
 
     stored = yaml.safe_load_all((ROOT / "tests/stored/0.4.0/sets.yaml").read_text())
     held = {path for each in stored for path in paths(each["spec"])}
-    pinned = "\n".join(path.read_text() for path in ROOT.glob("tests/surface/surface*.txt"))
+    pinned = "\n".join((ROOT / "tests/surface" / name).read_text() for name in RELEASED)
     released = set(re.findall(r"^v1alpha1\.spec\.(\S+)", pinned, re.M))
     assert released <= held and released <= dict(fields(SCHEMA["properties"]["spec"])).keys()

@@ -72,7 +72,6 @@ def _enter() -> str:
 def _fork(job: tuple[Any, ...], fds: list[int], own_pids: int | None) -> int:
     if own_pids is not None:
         linux.call("unshare", linux.NEW_PIDS)
-    pid = -1
     try:
         if not (pid := os.fork()):
             _work(job, fds)
