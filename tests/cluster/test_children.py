@@ -96,6 +96,7 @@ def test_the_longest_name_gets_all_its_children_and_they_go_with_it(namespace):
         "deployment.apps/NAME",
         "service/NAME",
         "secret/NAME-token",
+        "secret/NAME-tls",
         "secret/NAME-snapshot-key",
         "poddisruptionbudget.policy/NAME",
     }

@@ -11,6 +11,7 @@ from contextlib import ExitStack
 import pytest
 
 import envshard
+from envshard.formats import RELEASE
 from tests.cluster.kube import Namespace, eventually, kubeconfig, shard_set
 from tests.cluster.project import GAME, Project
 from tests.cluster.relay import relay
@@ -82,7 +83,7 @@ def test_the_same_folder_rolls_nothing(namespace, project):
         (
             "game/env.py",
             GAME.replace("return 0, {}", "return {}['x']"),
-            "Raised at game/env.py:17, in reset",
+            "Raised at game/env.py:18, in reset",
         ),
         ("requirements.txt", "--no-index\nabsent", "No matching distribution found for absent"),
     ],
@@ -226,6 +227,6 @@ def test_a_deploy_cuts_off_no_trainer_and_takes_no_colleagues_set_unasked(
     (row,) = [
         each for each in json.loads(project.run("list", "--json")[1]) if each["target"] == target
     ]
-    assert (row["release"], row["state"]) == (envshard.__version__, "ShardsReady")
+    assert (row["release"], row["state"]) == (RELEASE, "ShardsReady")
     assert row["deployed_by"].endswith(":colleague") and target in project.run("list")[1]
     assert namespace.pods("shared", "gateway") and project.run("delete", target)[0] == 0
