@@ -23,7 +23,7 @@ from envpod.api.episodes import (
 )
 from envpod.gateway import memos
 from envshard import EnvShardError, EpisodeLost, Unavailable, aio
-from envshard.aio.keeping import Found, Keeper, KeptEpisode
+from envshard.aio.keeping import Answer, Found, Keeper, KeptEpisode
 from envshard.errors import UsageError
 from envshard.formats import values
 
@@ -37,6 +37,10 @@ after_response: ContextVar[list[Callable[[], None]]] = ContextVar("after_respons
 _TRIES = 8  # Each ends when another gateway takes the episode back.
 _ORPHANS_AT_ONCE = 64
 _LOST = "the episode is lost: its shard and its gateway both died, or it expired long ago"
+_UNSURE = (
+    "the episode is lost: its gateway died while it answered a step with this action, so this may"
+    " be a retry or a new step. An Idempotency-Key tells them apart"
+)
 
 
 class _Over:
@@ -55,8 +59,7 @@ _NO_EPISODE: Any = _Over()
 class _Entry(Entry):
     kept: KeptEpisode | None = None
     is_taken: bool = False
-    # Its last step had no key, and the gateway that was asked died before it had answered.
-    owes_answer: bool = False
+    answer: Answer = Answer.SENT  # Of the last step, if that had no key and another gateway.
 
 
 class GatewayEpisodes(Episodes):
@@ -97,21 +100,24 @@ class GatewayEpisodes(Episodes):
         key = _key(name)
         is_lost = not await self._fetch(key) and self._is_of_another_gateway(name)
         if is_lost and key not in self._ended:
-            log.warning("%s", _LOST)
-            self._keeper.count_loss()
-            super()._retire(key, _Entry(_NO_EPISODE, "", last=LastStep(outcome=EpisodeLost(_LOST))))
+            self._lose(key, _Entry(_NO_EPISODE, ""), _LOST)
         return await super().find(key)
 
     async def step(self, name: Hashable, action: Any, key: str | None = None) -> Step:
         async def attempt(entry: _Entry) -> Step:
-            owes_answer, entry.owes_answer = entry.owes_answer, False
+            before, entry.answer = entry.answer, Answer.SENT
+            may_be_retry = key is None and before is not Answer.SENT
             try:
-                if owes_answer and key is None and entry.last.action_hash == hash_action(action):
+                if may_be_retry and entry.last.action_hash == hash_action(action):
+                    if before is Answer.SENDING and self._live.get(_key(name)) is entry:
+                        self._lose(_key(name), self._live.pop(_key(name)), _UNSURE)
                     return answer(entry.last.outcome)
                 return await Episodes.step(self, _key(name), action, key)
             finally:
                 if key is None and entry.kept:
-                    _after_response(entry.kept.answered)
+                    self._check_open()  # An answer that no shard hears of would be given again.
+                    entry.kept.note(Answer.SENDING)
+                    _after_response(partial(entry.kept.note, Answer.SENT))
 
         return await self._as_owner(name, attempt)
 
@@ -154,6 +160,12 @@ class GatewayEpisodes(Episodes):
                 has_moved = entry.last is not before and type(entry.last.outcome) is tuple
                 if not (has_moved or entry.episode.done):  # The action was refused.
                     kept.send_base()
+
+    def _lose(self, name: Hashable, entry: Entry, why: str) -> None:
+        log.warning("%s", why)
+        self._keeper.count_loss()
+        entry.last = LastStep(outcome=EpisodeLost(why))
+        self._retire(name, entry)
 
     def _retire(self, name: Hashable, entry: Any) -> None:
         if entry.kept:
@@ -204,7 +216,7 @@ class GatewayEpisodes(Episodes):
         for each in asked[:-1]:
             entry.remember(each)
         last = asked[-1] if asked else entry.last
-        entry.owes_answer = last.key is None and not found.is_answered
+        entry.answer = found.answer if last.key is None else Answer.SENT
         if found.journal is None:
             if entry.last.outcome is not None:
                 super()._retire(key, entry)

@@ -7,6 +7,7 @@ and adopts the env itself. So an episode is lost only if its shard and its clien
 
 import asyncio
 from collections.abc import Callable
+from enum import Enum
 from time import monotonic
 from typing import NamedTuple
 
@@ -24,7 +25,12 @@ from envshard.protocol import messages as m
 
 _PATIENCE_SECONDS, _BUSY_SECONDS = 600.0, 0.05
 _SMALLEST_BASE = 2**15
-_ANSWERED = b""  # A part that says that the answer to the last step has gone to whoever asked.
+
+
+class Answer(bytes, Enum):
+    """How far the answer to the last step has got towards whoever asked. Each is a part, too."""
+
+    UNSENT, SENDING, SENT = b"0", b"1", b"2"
 
 
 class _Base(msgspec.Struct, array_like=True):
@@ -43,7 +49,7 @@ class Found(NamedTuple):
     memo: bytes
     journal: SavedSlot | None
     steps: list[Step]  # Since the base. The last may not have run.
-    is_answered: bool
+    answer: Answer
 
 
 _encode = msgspec.msgpack.Encoder().encode
@@ -56,7 +62,7 @@ class KeptEpisode:
         self.name, self.episode, self._keeper, self._memo = name, episode, keeper, memo
         self._slot, self._session = episode._slot, episode._session
         self._step, self._pending = 0, b""  # The number and the part of the step that is running.
-        self._is_answered, self._is_answering = True, False
+        self._answer, self._is_answering = Answer.SENT, False
         self._room = 0  # For parts, until a new base would be smaller.
         self._last_link: Link | None = None  # The one that was told of its ending.
 
@@ -66,19 +72,19 @@ class KeptEpisode:
 
     def begin_step(self, action: bytes, memo: bytes, is_repeatable: bool) -> None:
         """Unless it `is_repeatable`, whoever asked cannot say whether a request is a new step, and
-        `answered` must follow."""
+        `note` must follow, before and after the answer."""
         self._step, self._pending = self._step + 1, _encode(Step(action, memo))
-        self._is_answered, self._is_answering = False, not is_repeatable
+        self._answer, self._is_answering = Answer.UNSENT, not is_repeatable
         self._add(self._pending)
 
     def end_step(self) -> None:
         """Call once the memo has the step's outcome."""
         self._pending = b""
 
-    def answered(self) -> None:
+    def note(self, answer: Answer) -> None:
         if not self._pending:
-            self._is_answered, self._is_answering = True, False
-            self._add(_ANSWERED)
+            self._answer, self._is_answering = answer, answer is Answer.SENDING
+            self._add(answer.value)
             self._session.flush_now()
 
     def end(self) -> None:
@@ -119,8 +125,7 @@ class KeptEpisode:
 
     def _parts(self, journal: SavedSlot | None) -> list[bytes]:
         base = _encode(_Base(self._memo(), journal))
-        parts = [base, self._pending] if self._pending else [base]
-        return [*parts, _ANSWERED] if self._is_answered else parts
+        return [base, *filter(None, [self._pending]), self._answer.value]
 
     def _keep(self, number: int, parts: list[bytes], replaces: bool) -> m.Keep:
         return m.Keep(self.name, number, self._step, parts, replaces, self._is_answering)
@@ -194,7 +199,7 @@ class Keeper:
         episode = Episode(session, slot, 0, self._pool)
         del session.listeners[slot.index]  # It has been asked nothing.
         slot.kept = kept = KeptEpisode(self, found.reply.name, episode, memo)
-        kept._step, kept._is_answered = found.reply.step, found.is_answered
+        kept._step, kept._answer = found.reply.step, found.answer
         kept._pending = _encode(found.steps[-1]) if found.steps else b""
         session.flush_soon()
         return kept
@@ -242,5 +247,6 @@ def _may_answer(link: Link) -> bool:
 def _read(link: Link, reply: m.Found) -> Found:
     first, *parts = reply.parts
     base = msgspec.msgpack.decode(first, type=_Base)
-    steps = [msgspec.msgpack.decode(part, type=Step) for part in parts if part != _ANSWERED]
-    return Found(link, reply, base.memo, base.journal, steps, parts[-1:] == [_ANSWERED])
+    steps = [msgspec.msgpack.decode(part, type=Step) for part in parts if len(part) > 1]
+    answer = Answer(parts[-1]) if len(parts[-1]) == 1 else Answer.UNSENT
+    return Found(link, reply, base.memo, base.journal, steps, answer)

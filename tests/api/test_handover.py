@@ -1,5 +1,6 @@
 """Episodes outlive their gateway: another goes on with them, and no step runs twice."""
 
+import asyncio
 import itertools
 import os
 import signal
@@ -12,6 +13,8 @@ import gymnasium
 import httpx
 import pytest
 
+from envpod.gateway.episodes import GatewayEpisodes, after_response
+from envshard.protocol import GATEWAY_NAME
 from tests.support.shards import free_port, wait_until
 
 pytestmark = pytest.mark.slow
@@ -178,6 +181,25 @@ def test_a_games_step_that_was_cut_off_is_answered_and_not_run_again(shards, gam
     for name, secret in (("cut", "1"), ("answered", "1"), ("reused", "2")):
         assert post(new, "/step", instance_id=name, action=secret).json()["done"]
     assert post(new, "/step", instance_id="unknown").status_code == 404
+
+
+def test_a_step_with_no_key_gets_no_old_answer_though_its_gateway_died_in_answering(shards):
+    async def answer_and_die():
+        old = GatewayEpisodes(shard.url, None, 300, f"{GATEWAY_NAME}old")
+        after_response.set([])  # Nobody calls these.
+        for name in (names := [old.new_id(), old.new_id()]):
+            await old.start(name, 0, {"length": 9})
+            await old.step(name, 1)
+        await old.close()
+        return names
+
+    shard = shards.start(TALLY).ready()
+    same, other = (f"/v1/episodes/{name}/step" for name in asyncio.run(answer_and_die()))
+    new = shards.gateway([shard]).ready()
+    assert [post(new, same, action=1).status_code for _ in range(2)] == [410, 410]
+    (local := Tally()).reset(seed=0, options={"length": 9})
+    assert [*post(new, other, action=2).json().values()] == [*[*map(local.step, (1, 2))][1]]
+    assert new.metric("gateway_lost_total") == 1 and shard.metric("slots_used") == 1
 
 
 def test_a_leaving_gateway_serves_until_it_has_a_successor_and_not_until_its_games_end(

@@ -1,3 +1,4 @@
+import base64
 import io
 import json
 import os
@@ -50,6 +51,33 @@ def test_keys_are_left_out_by_name_and_by_content_and_named_unless_they_are_incl
     )
     with pytest.raises(ValueError, match="--include absent matches no file"):
         pack(tmp_path, include=["absent"])
+
+
+ID, SECRET = "AKIA" + "Q7" * 8, "aB3/" * 9 + "cD4e"
+PEM = "-----BEGIN RSA PRIVATE KEY-----\n" + "MIIEvQ" * 11 + "\n"
+
+
+def test_credentials_are_found_as_tools_save_them_and_what_only_looks_so_is_packed(tmp_path):
+    secrets = {
+        "me_accessKeys.csv": f"Access key ID,Secret access key\n{ID},{SECRET}\n",
+        "sts.json": json.dumps({"SecretAccessKey": SECRET}),
+        "pod.yaml": f"- name: AWS_SECRET_ACCESS_KEY\n  value: {SECRET}",
+        "adc.json": json.dumps({"refresh_token": "1//0" + "a1" * 40}),
+        "output.ipynb": json.dumps({"text": "keys\nghp_" + "a1" * 18}),
+        "cell.ipynb": json.dumps({"source": PEM.splitlines(True)}, indent=4),
+        "tls.yaml": b"tls.key: " + base64.b64encode(PEM.encode()),
+        "powershell.txt": ("sk-svcacct-" + "a1" * 40).encode("utf-16"),
+        "pip.conf": "index-url = https://me:hunter2@index.example/simple",
+        **dict.fromkeys([".env-prod", ".env~", "gym.env/a.env", "gym.env/.env", "kubeconfig"], ""),
+    }
+    harmless = {
+        "usage.py": f"# HF_TOKEN=hf_{'x' * 34} python usage.py",
+        "pip.ini": "index-url = https://me:${TOKEN}@index.example/simple",
+        **dict.fromkeys([".env.example", "gym.env/core.py", "a/kubeconfig/parser.py"], ""),
+    }
+    write(tmp_path, secrets | harmless)
+    package = pack(tmp_path)
+    assert (package.files, [*package.left_out]) == (sorted(harmless), sorted(secrets))
 
 
 def test_the_same_content_gives_the_same_bytes_and_comes_back_whole(tmp_path):
