@@ -80,7 +80,7 @@ def test_the_charts_options_reach_the_operator_and_each_set():
             and len(policy["ingress"][0]["from"]) == 3
         )
         pod = scoped.get("deployment/fenced")["spec"]["template"]["spec"]
-        assert pod["containers"][0]["resources"] == {"requests": {"cpu": "10m"}}
+        assert pod["containers"][0]["resources"] == {"requests": {"cpu": "10m", "memory": "256Mi"}}
         assert "runAsUser" not in pod["securityContext"]
         operator = SYSTEM.get(kube.OPERATOR)["spec"]["template"]
         assert operator["metadata"]["annotations"]["team"] == "rl"

@@ -20,7 +20,7 @@ FAULTS = {
     "no-image": ({"image": "localhost/absent:1"}, "ImagePullFailed", "localhost/absent:1"),
     "too-big": ({"resources": {"requests": {"cpu": 9999}}}, "Unschedulable", "Insufficient cpu"),
     "no-secret": (pod_spec(containers=[ABSENT_SECRET]), "StartFailed", '"absent" not found'),
-    "not-allowed": (pod_spec(hostNetwork=True), "PodsRefused", "violates PodSecurity"),
+    "not-allowed": (pod_spec(securityContext={"runAsUser": 0}), "PodsRefused", "PodSecurity"),
     "bad-field": (pod_spec(nodeSelecter={"a": "b"}), "ApplyRefused", "nodeSelecter"),
     "bad-value": (pod_spec(restartPolicy="Never"), "ApplyRefused", "restartPolicy"),
 }
