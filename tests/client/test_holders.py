@@ -95,7 +95,8 @@ def test_errors_refused_tokens_and_waits_are_logged_as_text_and_at_a_bounded_rat
         with pytest.raises(envshard.CapacityError):
             pool.env()
     log = capfd.readouterr().err
-    assert log.count("slot 0 failed: 'RuntimeError: told to fail'") == 10
+    failure = r"slot 0 failed: 'Raised at tests/support/envs.py:.* RuntimeError: told to fail'"
+    assert len(re.findall(failure, log)) == 10
     assert log.count("refused a request with no token from 127.0.0.1") == 10
     assert f"{ODD_NAME!r} waits for 1 slots; 1 of 1 are in use" in log
 

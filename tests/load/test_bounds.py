@@ -93,7 +93,7 @@ def test_all_that_an_ended_episode_keeps_counts_towards_the_cap(shards, monkeypa
             await episodes.start(name, None, None)
             for step in range(length):
                 await episodes.step(name, "x" * 50_000 * (large == "action"), f"{step:255}")
-        kept = [await episodes.find(name) for name in range(10) if name in episodes]
+        kept = [*episodes._ended.values()]
         await episodes.close()
         return sum(len(repr((entry.last, entry.keys))) for entry in kept)
 

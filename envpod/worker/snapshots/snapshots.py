@@ -21,8 +21,8 @@ from envpod.worker.patches import owned_resources
 from envpod.worker.snapshots import pickling
 from envshard.errors import SandboxError
 from envshard.formats import blobs, values
+from envshard.formats.checkpoints import as_stored
 from envshard.formats.descriptions import Code
-from envshard.formats.stored_kwargs import as_stored
 from envshard.protocol import messages as m
 from envshard.sandbox import Sandbox, box
 

@@ -91,7 +91,11 @@ class Log(Rounds):
         order = keys(starts).argsort()
         starts, places = starts[order], places[order]
         slots, start_keys = indices[starts - first], keys(starts)
-        saved = np.array([note[0] for own in notes.values() for note in own], np.int64)
+        saved_keys = [  # A snapshot may come after its row was cut.
+            index * len(indices) + max(note[0] - first, -1)
+            for index, own in notes.items()
+            for note in own
+        ]
         ended = start_keys.searchsorted(keys(ends))  # The episode after the one that each ends.
         is_special = np.zeros(len(indices), bool)
         is_special[[position - first for position in (*self.resets, *self.lasting)]] = True
@@ -99,7 +103,7 @@ class Log(Rounds):
             slots,
             is_special[starts - first],
             ended[indices[ends - first] == np.append(slots, -1)[ended]],
-            start_keys.searchsorted(keys(saved), "right"),
+            start_keys.searchsorted(saved_keys, "right"),
         )
         ends = ends[~is_joined[ended]]
         for index, position in zip(indices[ends - first].tolist(), ends.tolist(), strict=True):

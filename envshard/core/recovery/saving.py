@@ -13,9 +13,9 @@ from envshard.core.steps import notes
 from envshard.errors import NotSaved, ProtocolError
 from envshard.formats import checkpoints as stored
 from envshard.formats import spaces, values
+from envshard.formats.checkpoints import as_stored
 from envshard.formats.descriptions import Code, ServedEnv, SnapshotMode
 from envshard.formats.entries import Actions, Call, Reset
-from envshard.formats.stored_kwargs import as_stored
 
 _CALLS = {
     stored.Vector: "a vector; restore it with a blocking pool (envshard.connect or local)",
