@@ -23,7 +23,7 @@ log = logging.getLogger("envpod")
 _CONNECT_SECONDS = 10.0
 _ENDED_BYTES = 2**26
 _ENDED_OVERHEAD = 2**12
-KEPT_KEYS, _KEY_BYTES = 1024, 400
+_KEPT_KEYS, _KEY_BYTES = 1024, 400
 _REFUSAL_SECONDS = 2.0  # For this long, a start that was refused counts as demand.
 
 Step = tuple[Any, Any, bool, bool, dict[str, Any]]
@@ -59,7 +59,7 @@ class Entry:
         self.last = last
         if last.key is not None:
             self.keys[last.key] = None
-            if len(self.keys) > KEPT_KEYS:
+            if len(self.keys) > _KEPT_KEYS:
                 self.keys.popitem(last=False)
 
 

@@ -104,15 +104,17 @@ class GatewayEpisodes(Episodes):
         return await super().find(key)
 
     async def step(self, name: Hashable, action: Any, key: str | None = None) -> Step:
+        hashed = _key(name)
+
         async def attempt(entry: _Entry) -> Step:
             before, entry.answer = entry.answer, Answer.SENT
             may_be_retry = key is None and before is not Answer.SENT
             try:
                 if may_be_retry and entry.last.action_hash == hash_action(action):
-                    if before is Answer.SENDING and self._live.get(_key(name)) is entry:
-                        self._lose(_key(name), self._live.pop(_key(name)), _UNSURE)
+                    if before is Answer.SENDING and self._live.get(hashed) is entry:
+                        self._lose(hashed, self._live.pop(hashed), _UNSURE)
                     return answer(entry.last.outcome)
-                return await Episodes.step(self, _key(name), action, key)
+                return await Episodes.step(self, hashed, action, key)
             finally:
                 if key is None and entry.kept:
                     self._check_open()  # An answer that no shard hears of would be given again.

@@ -22,11 +22,8 @@ def read_shards(
 ) -> list[Shard | None]:
     """Of its ready pods. None stands for one that did not answer."""
     pods = f"/api/v1/namespaces/{namespace}/pods"
-    path, permission = (
-        f"{pods}?labelSelector=envshard.dev%2Fset%3D{name}",
-        f"list pods in {namespace}",
-    )
-    listed = api.call("GET", path, permission, ask_for("researcher"))["items"]
+    path = f"{pods}?labelSelector=envshard.dev%2Fset%3D{name}"
+    listed = api.call("GET", path, f"list pods in {namespace}", ask_for("researcher"))["items"]
 
     def read(pod: Any) -> Shard | None:
         route = api.route(f"{pods}/{pod['metadata']['name']}:{PORT}/proxy")

@@ -79,9 +79,8 @@ class Rollout:
             if not wishes.replace:
                 self._check_harm(former, planned, user)
             fallback = former["spec"] if _works(former) else _fallback(former)
-            if fallback and former["spec"].get("tls", {}).get(
-                "enabled"
-            ):  # Going back must not undo encryption.
+            # Going back must not undo encryption.
+            if fallback and former["spec"].get("tls", {}).get("enabled"):
                 fallback["tls"] = former["spec"]["tls"]
             written = self._replace_spec(former, spec, json.dumps(fallback), user)
         else:
