@@ -103,6 +103,7 @@ def main(target: str | None, checkpoint: Path, resume: bool) -> None:
                 return
             learn(actor, critic, optimizer, collector.collect(partial(explore, actor), STEPS))
             schedule.step()
+            print(f"update {update + 1} of {UPDATES}", flush=True)
             if update % 10 == 9:
                 frozen = copy.deepcopy(actor)  # Training goes on while this one is evaluated.
                 evaluation = evaluator.submit(

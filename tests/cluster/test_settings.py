@@ -65,7 +65,7 @@ def test_ppo_is_killed_and_resumed_on_new_pods_and_ends_with_the_same_weights(na
         subprocess.Popen(PPO, cwd=tmp_path, **output) as unbroken,
         subprocess.Popen(command, cwd=tmp_path, **output) as preempted,
     ):
-        assert preempted.stdout.readline().startswith("mean return")
+        assert preempted.stdout.readline().startswith("update 1 ")
         preempted.terminate()
         assert "go on with --resume" in preempted.communicate()[0]
         before = set(namespace.pods("ppo"))

@@ -34,15 +34,14 @@ def broken(namespace):
 
 
 def assert_degraded(namespace, name, reason, cause):
-    namespace.wait("condition=Degraded", f"ess/{name}")
+    """Its pod may first be unschedulable, while the pods of an earlier test are leaving."""
 
     def described():
         conditions, _, events = namespace.kubectl("describe", f"ess/{name}").partition("\nEvents:")
-        return "Warning" in events and (conditions, events)
+        return reason in conditions and reason in events and (conditions, events)
 
-    for part in eventually("a warning", described):
-        assert reason in part
-        assert cause in part
+    conditions, events = eventually(f"the reason {reason}", described)
+    assert cause in conditions and cause in events and "Warning" in events
     ready = namespace.get(f"ess/{name}")["status"]["conditions"][0]
     assert (ready["type"], ready["status"]) == ("Ready", "False")
 
