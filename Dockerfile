@@ -9,9 +9,9 @@ RUN pip wheel --quiet --no-deps --wheel-dir /wheel .
 
 FROM python:3.11-slim
 ENV PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1 PIP_ROOT_USER_ACTION=ignore PYTHONUNBUFFERED=1
-# skopeo and uidmap are for sandboxes, and git for a requirement that is a repository.
+# runsc, skopeo and uidmap are for sandboxes, and git for a requirement that is a repository.
 RUN apt-get update -qq && apt-get install -y -qq --no-install-recommends \
-    git libcap2-bin skopeo uidmap >/dev/null && rm -r /var/lib/apt/lists
+    git libcap2-bin runsc skopeo uidmap >/dev/null && rm -r /var/lib/apt/lists
 # No program becomes root. Those two get one capability each, in a pod that allows it.
 RUN find /usr -perm /6000 -type f -exec chmod ug-s {} + \
     && setcap cap_setuid=ep /usr/bin/newuidmap cap_setgid=ep /usr/bin/newgidmap

@@ -3,23 +3,27 @@
 import asyncio
 import itertools
 import json
+import shutil
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import psutil
 
 import envshard
 from benchmarks.measure import interleave, row
-from envshard.sandbox import Sandbox
+from envshard.sandbox import Sandbox, site
 
 _TERMINAL = "envshard.sandbox:Terminal"
 _COMMAND = "date >one"
-_LIVE = 256
+_RUNSC = "runsc", "--ignore-cgroups", "--network=none", "--overlay2=none"
+_SERVER = "python -u -m http.server 80 >log 2>&1 & until grep -q Serving log; do sleep 0.1; done"
 _PYTEST = "rm -rf __pycache__; PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 python -m pytest -q >/dev/null"
 _TESTS = """import pytest
 @pytest.mark.parametrize("n", range(500))
@@ -57,7 +61,15 @@ def _compare(
         target = ""
 
 
-def _container(folder: Path, command: str) -> Callable[[], object]:
+def _container(
+    folder: Path, command: str, runtime: Sequence[str] = ("runc",)
+) -> Callable[[], object]:
+    _bundle(folder, command)
+    names = (f"envshard-bench-{number}" for number in itertools.count())
+    return lambda: subprocess.check_call([*runtime, "run", next(names)], cwd=folder)
+
+
+def _bundle(folder: Path, command: str) -> None:
     """With this machine's programs, no image to mount and no daemon: as quick as one can be."""
     (root := folder / "rootfs").mkdir(parents=True)
     subprocess.run(["runc", "spec"], cwd=folder, check=True)
@@ -74,23 +86,23 @@ def _container(folder: Path, command: str) -> Callable[[], object]:
         (root / name).mkdir()
     (root / "workspace/test_it.py").write_text(_TESTS)
     (folder / "config.json").write_text(json.dumps(spec))
-    names = (f"envshard-bench-{number}" for number in itertools.count())
-    return lambda: subprocess.check_call(["runc", "run", next(names)], cwd=folder)
+
+
+def _once(command: str, files: dict[str, str], runtime: str = "native") -> None:
+    site.current.runtime = runtime
+    with Sandbox(files) as box:
+        assert box.run(command).exit_code == 0
 
 
 def sandbox() -> None:
-    def once(command: str, files: dict[str, str]) -> None:
-        with Sandbox(files) as box:
-            assert box.run(command).exit_code == 0
-
     with tempfile.TemporaryDirectory() as folder:
         contenders: dict[str, Callable[[], object]] = {
-            "ours": lambda: once("true", {}),
+            "ours": lambda: _once("true", {}),
             "a container of runc": _container(Path(folder, "start"), "true"),
         }
         _compare("a sandbox's start, one command and end", contenders, "at most 0.5x")
         contenders = {
-            "ours": lambda: once(_PYTEST, {"test_it.py": _TESTS}),
+            "ours": lambda: _once(_PYTEST, {"test_it.py": _TESTS}),
             "a container of runc": _container(Path(folder, "tests"), _PYTEST),
         }
         _compare("pytest on 500 tests that write files", contenders, "at most 1.05x", 1)
@@ -110,22 +122,89 @@ def sandbox() -> None:
 
 
 def sandboxes() -> None:
+    _many(256, "echo on", "native", "live sandboxes")
+
+
+def _many(count: int, command: str, runtime: Any, what: str) -> None:
     def mib() -> float:
         children = psutil.Process().children(recursive=True)
         return sum(each.memory_full_info().pss for each in children) / 2**20
 
     async def play() -> tuple[float, float]:
-        async with envshard.aio.local(_TERMINAL, shards=1) as pool:
+        async with envshard.aio.local(_TERMINAL, shards=1, sandbox_runtime=runtime) as pool:
             before, began = mib(), time.perf_counter()
-            episodes = await asyncio.gather(*(pool.episode() for _ in range(_LIVE)))
-            said = await asyncio.gather(*(each.call("bash", "echo on") for each in episodes))
-            assert said == ["on\n"] * _LIVE
-            return time.perf_counter() - began, (mib() - before) / _LIVE
+            episodes = await asyncio.gather(*(pool.episode() for _ in range(count)))
+            said = await asyncio.gather(*(each.call("bash", command) for each in episodes))
+            assert said == ["on\n"] * count
+            return time.perf_counter() - began, (mib() - before) / count
 
     seconds, each_mib = asyncio.run(play())
-    work = f"{_LIVE} live sandboxes on one shard"
+    work = f"{count} {what} on one shard"
     row(work, "time to open and step all", [seconds], "{:.1f} s")
     row(work, "memory for each, without the kernel's", [each_mib], "{:.1f} MiB")
 
 
-SECTIONS = sandbox, sandboxes
+@contextmanager
+def _plain_gvisor(folder: Path) -> Iterator[Callable[..., object]]:
+    """Yields what gives runsc an order for a container that has a server."""
+    _bundle(folder, f"{_SERVER}; echo; sleep infinity")
+    runsc = [*_RUNSC, f"--root={folder}/state"]
+    with subprocess.Popen([*runsc, "run", "a"], cwd=folder, stdout=subprocess.PIPE) as container:
+        assert container.stdout and container.stdout.readline()
+        try:
+            yield lambda *words: subprocess.check_call([*runsc, *words])
+        finally:
+            subprocess.check_call([*runsc, "kill", "a", "KILL"])
+
+
+def gvisor() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        contenders: dict[str, Callable[[], object]] = {
+            "ours": lambda: _once("true", {}, "gvisor"),
+            "plain runsc": _container(Path(folder, "start"), "true", _RUNSC),
+            "the native runtime": lambda: _once("true", {}),
+        }
+        _compare("gVisor: a start, one command and end", contenders, "at most 1.5x", 4)
+        files = {"test_it.py": _TESTS}
+        contenders = {
+            "ours": lambda: _once(_PYTEST, files, "gvisor"),
+            "the native runtime": lambda: _once(_PYTEST, files),
+        }
+        _compare("gVisor: pytest on 500 tests that write files", contenders, "", 1)
+        with _plain_gvisor(Path(folder, "live")) as runsc:
+            _with_a_server(runsc, Path(folder, "saved"))
+    _many(64, f"{_SERVER}; echo on", "gvisor", "sandboxes of gVisor, each with a server,")
+
+
+def _with_a_server(runsc: Callable[..., object], saved: Path) -> None:
+    def checkpoint() -> None:
+        runsc("checkpoint", "--leave-running", "--compression=none", f"--image-path={saved}", "a")
+        shutil.rmtree(saved)
+
+    def execute() -> None:
+        runsc("exec", "a", "bash", "-c", _COMMAND)
+
+    site.current.runtime = "gvisor"
+    with Sandbox() as box:
+        box.run(_SERVER)
+        contenders = {"ours": lambda: box.run(_COMMAND), "runsc exec": execute}
+        _compare("gVisor: a command that writes a file", contenders, "at most 1.5x", 5)
+    local = envshard.aio.local(_TERMINAL, shards=1, sandbox_runtime="gvisor")
+    with asyncio.Runner() as loop:
+        episode = loop.run(loop.run(local.__aenter__()).episode().__aenter__())
+        loop.run(episode.call("bash", _SERVER))
+
+        async def fork() -> None:
+            await (await episode.fork()).close()
+
+        contenders = {
+            "ours": lambda: loop.run(episode.call("bash", _COMMAND)),
+            "a plain checkpoint": checkpoint,
+            "runsc exec and a checkpoint": lambda: (execute(), checkpoint()),
+        }
+        _compare("gVisor: a step beside a server, with its snapshot", contenders, "under 2x", 5)
+        _compare("gVisor: a fork with that server", {"ours": lambda: loop.run(fork())}, "", 3)
+        loop.run(local.__aexit__(None, None, None))
+
+
+SECTIONS = sandbox, sandboxes, gvisor

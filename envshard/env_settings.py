@@ -120,6 +120,14 @@ class EnvSettings(msgspec.Struct, frozen=True, kw_only=True):
     sandbox_disk: Annotated[
         str, _optional("sandbox.disk", "The most disk for a sandbox.", metavar="SIZE")
     ] = "1Gi"
+    sandbox_runtime: Annotated[
+        str,
+        _optional(
+            "sandbox.runtime",
+            "gvisor gives each sandbox a kernel, and saves its processes.",
+            choices={"native": "Native", "gvisor": "GVisor"},
+        ),
+    ] = "native"
 
     def __post_init__(self) -> None:
         for each in SETTINGS.values():

@@ -67,6 +67,7 @@ def local(
     sandbox_hosts: Sequence[str] | None = None,
     sandbox_memory: str = "2Gi",
     sandbox_disk: str = "1Gi",
+    sandbox_runtime: Literal["native", "gvisor"] = "native",
     record: RecordArgument = None,
 ) -> Start:
     """Start shards as child processes, one for each CPU by default. They end with this process."""

@@ -15,7 +15,7 @@ from typing import Any, Self, final
 from envshard.sandbox import archives, site, tree
 from envshard.sandbox.inside.messages import FIXED_TIME, Exceeded, Finished, Item
 from envshard.sandbox.machine import Machine
-from envshard.sandbox.native import root, warden
+from envshard.sandbox.runtimes import root, warden
 from envshard.sandbox.spec import Command, as_user, checked
 from envshard.sandbox.spec import Spec as Spec  # Pickles of 0.4.0 look for it here.
 
@@ -122,13 +122,13 @@ class Sandbox:
         return restore, (spec, saved.root, saved.fresh)
 
     @contextmanager
-    def _starting(self, spec: Spec) -> Iterator[Machine]:
+    def _starting(self, spec: Spec, *saved: Any) -> Iterator[Machine]:
         self._machine = machine = Machine(checked(spec))
         self._finalizer = weakref.finalize(self, machine.close)
         site.current.adopt(self)
         try:
             if not spec.is_closed:
-                machine.start()
+                machine.start(*saved)
             yield machine
         except BaseException:
             self.close()
@@ -181,10 +181,8 @@ def save(sandbox: Sandbox, known: Container[bytes], most_bytes: int) -> tuple[Sp
 
 def restore(spec: Spec, root: bytes, stored: Mapping[bytes, bytes]) -> Sandbox:
     sandbox = object.__new__(Sandbox)
-    with sandbox._starting(spec) as machine:
-        if not spec.is_closed:
-            machine.load(root, stored)
-    return sandbox
+    with sandbox._starting(spec, root, stored):
+        return sandbox
 
 
 def check_seconds(name: str, value: Any) -> None:
@@ -194,7 +192,7 @@ def check_seconds(name: str, value: Any) -> None:
 
 
 def _check_user(user: str) -> None:
-    if not {*user.split(":")} <= {"", "0", "root"}:
+    if site.current.runtime == "native" and not {*user.split(":")} <= {"", "0", "root"}:
         warden.require_range(f"the user {user!r}")
 
 

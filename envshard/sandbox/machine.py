@@ -17,10 +17,11 @@ from envshard.sandbox import git_index, history, site, tree
 from envshard.sandbox.images import cache
 from envshard.sandbox.images.config import Config, Health
 from envshard.sandbox.inside.messages import IDLE, Finished, Layout, Order
-from envshard.sandbox.native import root, warden
-from envshard.sandbox.native.jail import Jail
 from envshard.sandbox.network import proxy
 from envshard.sandbox.runtime import Files, Runtime
+from envshard.sandbox.runtimes import root, warden
+from envshard.sandbox.runtimes.gvisor import Gvisor
+from envshard.sandbox.runtimes.jail import Jail
 from envshard.sandbox.spec import Command, Gap, Network, Processes, Spec
 
 _ENTRYPOINT_SECONDS = 5  # The agent then begins, as it would have at once in Harbor.
@@ -46,10 +47,17 @@ class Machine:
             raise UsageError("the sandbox is closed")
         return self._runtime
 
-    def start(self) -> None:
-        spec, layers = self.spec, []
+    def start(self, top: bytes = b"", stored: Mapping[bytes, bytes] = {}) -> None:
+        """A copy is given its root blob, and all the blobs."""
+        spec, layers, is_gvisor = self.spec, [], site.current.runtime == "gvisor"
+        live, spec.live = spec.live, None
+        if spec.background if is_gvisor else live:
+            raise SandboxError(
+                "its sandbox's running processes were saved with another sandbox_runtime than "
+                f"this shard's, {site.current.runtime!r}"
+            )
         if spec.image:
-            if spec.has_owners:
+            if spec.has_owners and not is_gvisor:
                 warden.require_range("an image")
             spec.digest = spec.digest or cache.pin(spec.image)
             image = cache.use(spec.image, spec.digest)
@@ -60,11 +68,18 @@ class Machine:
         paths = layers, *([[], []] if spec.image else [root.shown(), root.hidden()])
         sizes = count_bytes("memory", spec.memory), count_bytes("disk", spec.disk), spec.processes
         lower, shown, hidden = ([*map(str, each)] for each in paths)
-        self._runtime = Jail(Layout(str(self._folder), lower, shown, hidden, *sizes))
+        layout = Layout(str(self._folder), lower, shown, hidden, *sizes)
+        if is_gvisor:
+            owners = image.lacking_owners() if spec.image else {}
+            self._runtime = Gvisor(layout, owners, (live, top, stored) if live else None)
+        else:
+            self._runtime = Jail(warden.current(), layout)
         self._opened.callback(self._runtime.close)
         self._tree = tree.Tree(self._runtime)
         self.history = history.History(self._tree)
         self.set_network(spec.network)
+        if top and not live:
+            self._load(top, stored)
 
     def run_entrypoint(self) -> None:
         if words := self.config.entrypoint:
@@ -106,7 +121,8 @@ class Machine:
 
     def run(self, command: Command) -> Finished:
         with self.lock:
-            runtime, is_noted = self.runtime, site.current.replays
+            runtime = self.runtime
+            is_noted = site.current.replays and not isinstance(runtime, Gvisor)
             if is_noted:
                 found = self.history.before(
                     runtime.background().names if self._has_background else []
@@ -134,11 +150,11 @@ class Machine:
     def keep(self, data: bytes) -> None:
         """It goes with every copy, and counts towards no limit."""
         with self.writing():
-            (self._folder / os.fsdecode(tree.KEPT)).write_bytes(data)
+            self.runtime.keep(tree.KEPT, data)
 
     def kept(self) -> bytes | None:
-        with suppress(FileNotFoundError):
-            return (self._folder / os.fsdecode(tree.KEPT)).read_bytes()
+        with self.lock, suppress(FileNotFoundError), self.runtime.open_changed(tree.KEPT) as file:
+            return file.read()
         return None
 
     def end_processes(self) -> None:
@@ -154,22 +170,12 @@ class Machine:
         with self.lock:
             if self.spec.is_closed:
                 return self.spec, tree.Saved(b"", set(), {})
-            background, saved = self.history.save(self.runtime.background(), known, most_bytes)
+            running = self.runtime.background()
+            if running.names and isinstance(self.runtime, Gvisor):
+                live, saved = self.runtime.save(known, most_bytes)
+                return replace(self.spec, live=live), saved
+            background, saved = self.history.save(running, known, most_bytes)
             return replace(self.spec, background=background), saved
-
-    def load(self, top: bytes, stored: Mapping[bytes, bytes]) -> None:
-        background, self.spec.background = self.spec.background, None
-        try:
-            if background:
-                top = blobs.decode(stored[top]).children[-1]
-                self._start_again(background, stored)
-            if kept := self._put_back(top, stored).get(tree.KEPT):
-                self.keep(tree.contents_of(kept, stored))
-        except OSError as error:
-            raise SandboxError(f"its sandbox's files cannot be put back: {error}") from None
-        turns = background.turns if background else []
-        roots = [turn.files for turn in turns] or [top]
-        self.history.adopt(background, _reached_from(roots, stored))
 
     def close(self) -> None:
         if os.getpid() != self._pid:
@@ -182,6 +188,20 @@ class Machine:
             self._opened.close()
         finally:
             self.lock.release()
+
+    def _load(self, top: bytes, stored: Mapping[bytes, bytes]) -> None:
+        background, self.spec.background = self.spec.background, None
+        try:
+            if background:
+                top = blobs.decode(stored[top]).children[-1]
+                self._start_again(background, stored)
+            if kept := self._put_back(top, stored).get(tree.KEPT):
+                self.keep(tree.contents_of(kept, stored))
+        except OSError as error:
+            raise SandboxError(f"its sandbox's files cannot be put back: {error}") from None
+        turns = background.turns if background else []
+        roots = [turn.files for turn in turns] or [top]
+        self.history.adopt(background, _reached_from(roots, stored))
 
     def _put_back(self, top: bytes, stored: Mapping[bytes, bytes]) -> tree.Entries:
         self._tree.make_equal(entries := tree.read_entries(top, stored), stored)

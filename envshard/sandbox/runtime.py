@@ -1,4 +1,4 @@
-"""All that a sandbox needs of what runs it. `native` does it with the kernel's namespaces."""
+"""All that a sandbox needs of what runs it."""
 
 import socket
 from collections.abc import Iterator
@@ -48,8 +48,16 @@ class Tests(Files, Protocol):
     def run(self, order: Order, program: IO[bytes] | None) -> Finished: ...
 
 
+class Listener(Protocol):
+    def accept(self) -> tuple[socket.socket, object]: ...
+
+    def shutdown(self, how: int, /) -> None: ...
+
+    def close(self) -> None: ...
+
+
 class Runtime(Protocol):
-    """Only `interrupt` and `own_socket` may be called while another call is under way."""
+    """Only `interrupt`, `address_of` and `connect` may be called during another call."""
 
     @property
     def files(self) -> Files: ...
@@ -70,6 +78,9 @@ class Runtime(Protocol):
 
     def open_changed(self, path: bytes) -> IO[bytes]: ...
 
+    def keep(self, path: bytes, data: bytes) -> None:
+        """The path begins with kept."""
+
     def background(self) -> Background: ...
 
     def catch_up(self, names: list[str], seconds: float) -> None: ...
@@ -78,8 +89,11 @@ class Runtime(Protocol):
 
     def interrupt(self) -> None: ...
 
-    def listen(self, port: int) -> socket.socket: ...
+    def listen(self, port: int) -> Listener: ...
 
-    def own_socket(self, host: str) -> tuple[str, socket.socket]: ...
+    def address_of(self, host: str) -> str: ...
+
+    def connect(self, address: str, port: int, seconds: float) -> socket.socket | None:
+        """In the sandbox's own network."""
 
     def close(self) -> None: ...

@@ -21,16 +21,16 @@ from envshard.env_settings import count_bytes
 from envshard.errors import Cause, LoseEpisode
 from envshard.sandbox import archives, box, task
 from envshard.sandbox.box import Sandbox
+from envshard.sandbox.inside.launch import SHELLS
 from envshard.sandbox.inside.messages import Contents, Finished, Item, Order, Stream
-from envshard.sandbox.inside.walls import REWARDS, TESTS
+from envshard.sandbox.inside.walls import REWARDS, SCRIPT, TESTS
 from envshard.sandbox.machine import Machine, check_disk
 from envshard.sandbox.network.proxy import Notes
 from envshard.sandbox.runtime import Files, Tests
 from envshard.sandbox.spec import Command, as_user
 from envshard.sandbox.task import Artifact, Task
 
-_SCRIPT = f"{TESTS}/test.sh"
-_SHELLS = "sh", "bash", "dash", "ash"
+_SHELL_NAMES = "sh", "bash", "dash", "ash"
 
 
 @dataclass
@@ -98,7 +98,7 @@ def _run_in(sandbox: Sandbox, given: Task, with_logs: bool) -> Run:
         try:
             if machine.proxy:
                 machine.proxy.notes = run.requests
-            command = Command([_SCRIPT], user, given.test_timeout, 2**20 if with_logs else 2**15)
+            command = Command([SCRIPT], user, given.test_timeout, 2**20 if with_logs else 2**15)
             order = machine.order(replace(command, is_merged=True))
             done = _run_script(machine, tests, given, order)
         finally:
@@ -129,12 +129,12 @@ def _run_script(machine: Machine, tests: Tests, given: Task, order: Order) -> Fi
             with suppress(FileNotFoundError):
                 tests.put(_executable(_under(TESTS, image.get(TESTS.encode()))), is_exact=True)
             tests.put(_executable(archives.stream(given.tests, TESTS)), order.user)
-            with tests.open(_SCRIPT.encode())[1] as script:
+            with tests.open(SCRIPT.encode())[1] as script:
                 words, shell = _find_shell(script.readline(256), image, order)
         if shell:
             opened.enter_context(shell)
         variables = order.variables | given.test_env
-        return tests.run(order._replace(command=[*words, _SCRIPT], variables=variables), shell)
+        return tests.run(order._replace(command=[*words, SCRIPT], variables=variables), shell)
 
 
 def _find_shell(line: bytes, image: Files, order: Order) -> tuple[list[str], IO[bytes] | None]:
@@ -142,11 +142,11 @@ def _find_shell(line: bytes, image: Files, order: Order) -> tuple[list[str], IO[
     if line.startswith(b"\x7fELF"):
         return [], None
     words = os.fsdecode(line[2:]).strip().split(None, 1) if line.startswith(b"#!") else []
-    paths = words[:1] or ["/bin/bash", "/usr/bin/bash", "/usr/local/bin/bash", "/bin/sh"]
-    if words[1:] and posixpath.basename(words[0]) == "env" and words[1] in _SHELLS:
+    paths = words[:1] or [*SHELLS]
+    if words[1:] and posixpath.basename(words[0]) == "env" and words[1] in _SHELL_NAMES:
         words = words[1:]
         paths = [f"{folder}/{words[0]}" for folder in order.variables["PATH"].split(":")]
-    if posixpath.basename(paths[0]) in _SHELLS:
+    if posixpath.basename(paths[0]) in _SHELL_NAMES:
         with suppress(FileNotFoundError):  # The task may be to install it.
             path, shell = image.open(*map(os.fsencode, paths))
             return [os.fsdecode(path), *words[1:]], shell
@@ -235,5 +235,5 @@ def _under(folder: str, stream: Stream) -> Iterator[tuple[Item, Contents]]:
 
 def _executable(stream: Stream) -> Iterator[tuple[Item, Contents]]:
     for item, contents in stream:
-        is_script = item.path == _SCRIPT.encode()
+        is_script = item.path == SCRIPT.encode()
         yield item._replace(mode=item.mode | 0o555) if is_script else item, contents

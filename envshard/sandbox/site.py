@@ -16,6 +16,7 @@ class Site:
     images: Sequence[str] = ("*",)
     hosts: Sequence[str] = ("*",)
     memory, disk = "2Gi", "1Gi"
+    runtime = "native"
     limits_are_ceilings = False
     has_image_folders = True
     replays = False  # Whether commands may be run again, to start a copy's background processes.

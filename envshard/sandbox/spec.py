@@ -51,6 +51,16 @@ class Processes(msgspec.Struct):
     gap: Gap
 
 
+class Live(msgspec.Struct):
+    """What gVisor's saved memory needs of a machine."""
+
+    runsc: str
+    cpu: list[str]
+    code: bytes
+    files: dict[bytes, bytes]  # The digests of the machine's files that its processes have mapped.
+    fds: list[int]  # The relay's, which the holder goes on using.
+
+
 class Spec(msgspec.Struct):
     image: str | None
     digest: str | None
@@ -64,6 +74,7 @@ class Spec(msgspec.Struct):
     user: str = ""
     has_owners: bool = False  # Those of 0.4.0 have only root.
     background: Processes | None = None
+    live: Live | None = None
 
 
 def checked(asked: Spec) -> Spec:

@@ -4,6 +4,8 @@ A file is cut into chunks. The entries are spread over a fixed number of lists b
 root names the lists. So a change to one file adds only its changed chunks, a list and a root.
 """
 
+import errno
+import math
 import os
 import stat
 import zlib
@@ -209,13 +211,21 @@ def _from_text(text: str) -> str:
 
 def _chunks(file: IO[bytes], size: int) -> Iterator[bytes | None]:
     """None stands for a whole chunk of a hole."""
-    fd, whole = file.fileno(), blobs.CHUNK_BYTES
+    whole = blobs.CHUNK_BYTES
     for at in range(0, size, whole):
-        try:
-            is_hole = size - at >= whole and os.lseek(fd, at, os.SEEK_DATA) >= at + whole
-        except OSError:  # No data follows.
-            is_hole = True
-        yield None if is_hole else os.pread(fd, min(whole, size - at), at)
+        if size - at >= whole and _next_data(file, at) >= at + whole:
+            yield None
+        else:
+            if size >= whole:
+                file.seek(at)
+            yield file.read(min(whole, size - at))
+
+
+def _next_data(file: IO[bytes], at: int) -> float:
+    try:
+        return file.seek(at, os.SEEK_DATA)
+    except OSError as error:  # No data follows, or else the kernel does not tell.
+        return math.inf if error.errno == errno.ENXIO else at
 
 
 def _steps(

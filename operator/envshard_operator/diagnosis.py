@@ -16,7 +16,7 @@ _LONGEST_PREFIX = 58  # Of a generated name.
 
 _FOR_IMAGES = (
     "sandbox.images needs the `baseline` level: label the namespace "
-    "pod-security.kubernetes.io/enforce=baseline, or use sandboxes with no image. "
+    "pod-security.kubernetes.io/enforce=baseline, or set sandbox.runtime to GVisor. "
 )
 _FOR_LIMITS = "Set spec.resources, or deploy with --cpu-limit and --memory-limit. "
 _FOR_A_QUOTA = "Use fewer shards or lower spec.resources, delete another set, or ask for more. "

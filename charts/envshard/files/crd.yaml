@@ -207,7 +207,8 @@ spec:
                   x-kubernetes-validations:
                     - rule: >-
                         (has(self.enabled) && self.enabled) ||
-                        !(has(self.images) || has(self.hosts) || has(self.memory) || has(self.disk))
+                        !(has(self.images) || has(self.hosts) || has(self.memory) ||
+                        has(self.disk) || has(self.runtime))
                       message: the other fields of sandbox need sandbox.enabled
                   properties:
                     enabled:
@@ -239,6 +240,12 @@ spec:
                       type: string
                       maxLength: 16
                       pattern: *size
+                    runtime:
+                      description: >-
+                        GVisor gives each sandbox a kernel of its own, and saves its processes with
+                        its files. If unset, Native.
+                      type: string
+                      enum: [Native, GVisor]
                 snapshotKeySecret:
                   description: >-
                     A Secret whose "key" signs snapshots, for checkpoints that go to other sets

@@ -16,7 +16,7 @@ import psutil
 
 from envpod.worker.patches import global_random, rebinding
 from envshard.sandbox import Sandbox
-from envshard.sandbox.native.warden import WardenProcess
+from envshard.sandbox.runtimes.warden import WardenProcess
 
 _PRUNED_EVERY, _MAX_NAMED = 256, 16
 

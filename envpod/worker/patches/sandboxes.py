@@ -9,7 +9,7 @@ from envpod.settings import Settings
 from envpod.worker.patches import global_random, owned_resources
 from envshard.fingerprint.own_code import OwnCode
 from envshard.sandbox import Sandbox, site
-from envshard.sandbox.native import warden
+from envshard.sandbox.runtimes import warden
 
 log = logging.getLogger("envpod")
 
@@ -21,6 +21,7 @@ class ShardSite(site.Site):
         self.images, self.hosts = settings.sandbox_images, settings.sandbox_hosts
         self.memory, self.disk = settings.sandbox_memory, settings.sandbox_disk
         self.has_image_folders, self._own_code = settings.is_from_a_script, own_code
+        self.runtime = settings.sandbox_runtime
         self.replays = settings.snapshot_mode == "auto"
         self._warning: str | None = None
         if settings.folder:
@@ -29,7 +30,7 @@ class ShardSite(site.Site):
     def prove(self) -> None:
         """Raises if this machine cannot make a sandbox."""
         Sandbox().close()
-        if self.images:
+        if self.images and self.runtime == "native":
             warden.require_range("an image")
 
     def hidden(self) -> list[Path]:

@@ -22,7 +22,8 @@ from envshard.errors import SandboxError
 from envshard.sandbox import site
 from envshard.sandbox.images import config, layers, names, skopeo
 from envshard.sandbox.inside.layers import CANNOT_STAND_ALONE
-from envshard.sandbox.native import warden
+from envshard.sandbox.inside.messages import Owners
+from envshard.sandbox.runtimes import warden
 
 MAX_IMAGE_BYTES = 10 * 2**30
 MAX_CACHE_BYTES = 20 * 2**30
@@ -41,6 +42,16 @@ class Image:
         record, self.release = msgspec.json.decode(file.read(), type=_Record), file.close
         self.layers = [_cache() / "layers" / each / "fs" for each in record.folders]
         self.config = record.config
+
+    def lacking_owners(self) -> Owners:
+        """Those that its files could not be given, by a user who has no range of ids."""
+        found = Owners()
+        for layer in self.layers:
+            top = os.fsencode(layer)
+            found = {path: ids for path, ids in found.items() if not os.path.lexists(top + path)}
+            with suppress(FileNotFoundError):
+                found |= msgspec.msgpack.decode(layer.with_name("owners").read_bytes(), type=Owners)
+        return found
 
 
 def pin(image: str) -> str:
@@ -125,9 +136,11 @@ def _unpack_groups(groups: list[list[Path]]) -> list[str]:
         with _locked(folder / "lock"):
             if not (folder / "size").is_symlink():  # It is made last.
                 _remove(folder / "fs")
-                size, is_flat = 0, len(groups) == 1
+                size, is_flat, owners = 0, len(groups) == 1, Owners()
                 for archive in group:
-                    size += layers.unpack(archive, folder / "fs", is_flat, left - size)
+                    size += layers.unpack(archive, folder / "fs", is_flat, left - size, owners)
+                others = {path: owner for path, owner in owners.items() if owner != (0, 0)}
+                (folder / "owners").write_bytes(msgspec.msgpack.encode(others))
                 (folder / "size").symlink_to(str(size))
         if (left := left - _size_of(folder)) < 0:
             raise OverflowError

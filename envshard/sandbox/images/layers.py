@@ -9,8 +9,8 @@ from functools import partial
 from pathlib import Path
 
 from envshard.sandbox.archives import TAR_KINDS
-from envshard.sandbox.inside.messages import Contents, Item
-from envshard.sandbox.native import warden
+from envshard.sandbox.inside.messages import Contents, Item, Owners
+from envshard.sandbox.runtimes import warden
 
 if sys.version_info >= (3, 14):
     import tarfile
@@ -25,8 +25,8 @@ _KINDS = {kind: mode for mode, kind in TAR_KINDS.items()}
 _ATTRIBUTE = "SCHILY.xattr."
 
 
-def unpack(archive: Path, folder: Path, is_flat: bool, most_bytes: int) -> int:
-    """Returns the bytes that it has written."""
+def unpack(archive: Path, folder: Path, is_flat: bool, most_bytes: int, owners: Owners) -> int:
+    """Returns the bytes that it has written. The owners that it cannot give go into `owners`."""
     size, has_owners = 0, not warden.current().why_no_range
 
     def items() -> Iterator[tuple[Item, Contents]]:
@@ -39,7 +39,10 @@ def unpack(archive: Path, folder: Path, is_flat: bool, most_bytes: int) -> int:
                     file = members.extractfile(member) if member.isfile() else None
                     contents = iter(partial(file.read, 2**20), b"") if file else ()
                     item = _item(member)
-                    yield item if has_owners else item._replace(owner=None, attributes={}), contents
+                    if not has_owners:
+                        owners[item.path] = member.uid, member.gid
+                        item = item._replace(owner=None, attributes={})
+                    yield item, contents
 
     warden.current().feed(("unpack", str(folder), is_flat), (), items())
     return size

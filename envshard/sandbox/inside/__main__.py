@@ -1,4 +1,4 @@
-"""Starts the warden without the `__init__` of the packages above it, which import much."""
+"""Starts a warden or gVisor's guest, without the packages' own `__init__`, which import much."""
 
 import os
 import sys
@@ -10,6 +10,11 @@ if __name__ == "__main__":
         sys.modules[name] = package = ModuleType(name)
         package.__path__ = [folder := os.path.dirname(folder)]
 
+    # A warden imports both, and so leaves the bytecode that the guest could not write.
+    from envshard.sandbox.guest import relay
     from envshard.sandbox.inside import warden
 
-    warden.main()
+    if sys.argv[1] == "guest":
+        relay.main()
+    else:
+        warden.main(has_own_pids=sys.argv[1] == "native")

@@ -77,9 +77,9 @@ class Family:
             tops = [pid for inner, pid in self.tops().items() if inner not in spared]
             if not (found := {each.pid for each in self.running(tops)} - stopped):
                 break
-            send(found, signal.SIGSTOP)
+            self.send(found, signal.SIGSTOP)
             stopped |= found
-        send(stopped, signal.SIGKILL)
+        self.send(stopped, signal.SIGKILL)
 
     def fork(self, wanted: int, gap: int) -> int:
         """Scripts keep the numbers of processes, so a replay asks for the one that it had.
@@ -95,18 +95,24 @@ class Family:
         self.codes = {(child := os.fork()): None}
         return child
 
+    def send(self, pids: set[int], number: signal.Signals) -> None:
+        for pid in pids:
+            with suppress(OSError):
+                fd = os.open(f"/proc/{pid}", os.O_RDONLY)
+                try:
+                    signal.pidfd_send_signal(fd, number)
+                finally:
+                    os.close(fd)
+
+    def hold_more_than(self, running: list[Process], in_files: int, limit: int) -> bool:
+        """`in_files` is the memory of memfds and /dev/shm. What of it is mapped must count once."""
+        in_files += sum(int(row.split()[14]) for row in procfs.read("sysvipc/shm").splitlines()[1:])
+        if in_files and procfs.hold_more_than(running, limit - in_files, _OWN_MEMORY):
+            return True
+        return procfs.hold_more_than(running, limit, procfs.SHARE)
+
     def _use_a_number(self) -> int:
         return os.waitpid(linux.clone("_exit"), 0)[0]
-
-
-def send(pids: set[int], number: signal.Signals) -> None:
-    for pid in pids:
-        with suppress(OSError):
-            fd = os.open(f"/proc/{pid}", os.O_RDONLY)
-            try:
-                signal.pidfd_send_signal(fd, number)
-            finally:
-                os.close(fd)
 
 
 def nameless_bytes(running: list[Process]) -> tuple[int, int]:
@@ -123,18 +129,9 @@ def nameless_bytes(running: list[Process]) -> tuple[int, int]:
     return in_memory, sum(size for _, size in found.values()) - in_memory
 
 
-def hold_more_than(running: list[Process], in_files: int, limit: int) -> bool:
-    """`in_files` is the memory of memfds and /dev/shm. What of it is mapped must count once."""
-    in_files += sum(int(row.split()[14]) for row in procfs.read("sysvipc/shm").splitlines()[1:])
-    if in_files and procfs.hold_more_than(running, limit - in_files, _OWN_MEMORY):
-        return True
-    return procfs.hold_more_than(running, limit, procfs.SHARE)
-
-
-def mapped_files(running: list[Process]) -> set[bytes]:
-    """Those that may change with no change of their times."""
+def mapped_files(running: list[Process], access: bytes = b"") -> set[bytes]:
     lines = (line for each in running for line in procfs.read(f"{each.pid}/maps").splitlines())
-    rows = (line.split(None, 5) for line in lines if b" rw-s " in line)
+    rows = (line.split(None, 5) for line in lines if access in line)
     return {row[5] for row in rows if row[5:]}
 
 

@@ -6,11 +6,10 @@ import signal
 import socket
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 from envshard import procfs
-from envshard.sandbox.inside import family, files, launch, linux, messages, walls
+from envshard.sandbox.inside import family, files, launch, messages, walls
 from envshard.sandbox.inside.limits import Disk, Limits
 from envshard.sandbox.inside.listing import Listing
 from envshard.sandbox.inside.messages import IDLE, Exceeded, Finished, Layout, Order, WithFds
@@ -44,19 +43,12 @@ class First:
                 self._notice, self._exceeded = said.encode(), None
 
     def start(self, fields: tuple[Any, ...]) -> WithFds:
-        """Gives its mounts and the tests' user namespace, in which the warden writes its files."""
+        """Gives its mounts and the tests' namespace, in which the warden writes its files."""
         self._layout = layout = Layout(*fields)
-        walls.prepare(layout)
-        tops = {"root": "upper", "kept": "kept"}
-        fds = {k.encode(): os.open(f"{layout.folder}/{v}", linux.FOLDER) for k, v in tops.items()}
-        disk = Disk(layout.folder)
-        with suppress(OSError), open("/proc/self/oom_score_adj", "wb") as file:
-            file.write(b"1000")
-        self._walls = walls.build(layout)
-        self._listing = Listing(fds | {b"shm": os.open("/dev/shm", linux.FOLDER)})
-        self._family = family.Family()
-        self._limits = Limits(layout, self._listing, self._family, disk)
-        return WithFds(None, [os.open("/proc/self/ns/mnt", 0), os.dup(self._walls.tests)])
+        self._walls, self._family, disk = self._build(layout)
+        self._listing = Listing(tops := self._walls.tops)
+        self._limits = Limits(layout, self._listing, self._family, tops[b"shm"], disk)
+        return WithFds(None, [os.dup(self._walls.mounts), os.dup(self._walls.tests)])
 
     def run(self, fields: tuple[Any, ...], *of_tests: int) -> tuple[Any, ...]:
         order, limits, processes = Order(*fields), self._limits, self._family
@@ -102,7 +94,13 @@ class First:
     def changes(self) -> list[tuple[Any, ...]]:
         if self._listing.is_stale:
             self._exceeded = self._limits.enforce()
-        return self._listing.take_changes(family.mapped_files(self._family.running()))
+        # Those may change with no change of their times.
+        return self._listing.take_changes(family.mapped_files(self._family.running(), b" rw-s "))
+
+    def keep(self, path: bytes, data: bytes) -> None:
+        top, _, name = path.partition(b"/")
+        with open(f"{self._walls.tops[top]}/{os.fsdecode(name)}", "wb") as file:
+            file.write(data)
 
     def background(self) -> tuple[dict[int, str], list[str]]:
         """The names of our children by their number, and the names of all processes."""
@@ -138,12 +136,20 @@ class First:
         listener.listen(128)
         return WithFds(None, [listener.detach()])
 
-    def own_socket(self, host: str) -> WithFds:
-        """The address that its /etc/hosts has for the host, and a socket of its network."""
-        rows = (line.partition("#")[0].lower().split() for line in files.read_lines("/etc/hosts"))
-        address = next((row[0] for row in rows if host in row[1:]), host)
+    def address_of(self, host: str) -> str:
+        """As its /etc/hosts has it."""
+        lines = files.read_lines(f"{self._walls.root}/etc/hosts")
+        rows = (line.partition("#")[0].lower().split() for line in lines)
+        return next((row[0] for row in rows if host in row[1:]), host)
+
+    def new_socket(self, address: str) -> WithFds:
         kind = socket.AF_INET6 if ":" in address else socket.AF_INET
-        return WithFds(address, [socket.socket(kind).detach()])
+        return WithFds(None, [socket.socket(kind).detach()])
+
+    def _build(self, layout: Layout) -> tuple[walls.Walls, family.Family, Disk | None]:
+        walls.prepare(layout)
+        disk = Disk(layout.folder)
+        return walls.build(layout), family.Family(), disk
 
     def _answer(self, sock: socket.socket) -> None:
         (name, *arguments), fds = messages.receive(sock)
@@ -174,7 +180,7 @@ class First:
         if _IDLE_LINES[-1] not in lines.values():
             return False
         if self._family.tops().get(pid) in idle:
-            family.send(idle, signal.SIGKILL)
+            self._family.send(idle, signal.SIGKILL)
         return True
 
     def _until(self, is_done: Callable[[], bool], seconds: float) -> None:

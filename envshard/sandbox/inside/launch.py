@@ -3,16 +3,17 @@
 import errno
 import os
 import resource
+import signal
 from typing import NoReturn
 
 from envshard.sandbox.inside import linux, users
 from envshard.sandbox.inside.messages import Order
-from envshard.sandbox.inside.walls import Walls
+from envshard.sandbox.inside.walls import SCRIPT, Walls
 
 _NICENESS = 10  # Commands give way to their shard.
 _SPARE_PROCESSES = 16  # Beyond the limit, so that a look finds it passed.
 _LONGEST_ARGUMENT = 2**17 - 64
-_SHELLS = "/bin/bash", "/usr/bin/bash", "/usr/local/bin/bash", "/bin/sh"
+SHELLS = "/bin/bash", "/usr/bin/bash", "/usr/local/bin/bash", "/bin/sh"
 _OWN = 3  # The descriptor of a long command, or of the program to run.
 
 
@@ -28,17 +29,20 @@ def become(
         os.nice(_NICENESS)
         _lower(resource.RLIMIT_CORE, 0)
         _lower(resource.RLIMIT_NPROC, most_processes + _SPARE_PROCESSES)
-        has_range = os.getuid() != 0
         if of_tests:
             linux.enter(of_tests[0])
-        linux.enter(walls.tests if of_tests else walls.commands)
+        if of_tests and linux.IS_GUEST:  # There any process can reopen what its shell has open.
+            linux.bind_read_only(SCRIPT, SCRIPT)
+        if not (of_tests and linux.IS_GUEST):
+            linux.enter(walls.tests if of_tests else walls.commands)
         # Before any path is followed, since one could lead through /proc to what we have open.
         if of_tests[1:]:
             os.dup2(of_tests[1], _OWN, inheritable=False)
         os.closerange(_OWN + len(of_tests[1:]), 2**31 - 1)
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-        linux.confine()
-        _run(order, walls.has_own_proc, has_range, bool(of_tests[1:]))
+        linux.confine(is_test=bool(of_tests))
+        signal.pthread_sigmask(signal.SIG_SETMASK, [])
+        _run(order, walls.has_own_proc, walls.has_range, bool(of_tests[1:]))
     except (OSError, OverflowError) as error:
         code = 127 if isinstance(error, FileNotFoundError) else code
         os.write(2, f"{error}\n".encode(errors="replace"))
@@ -50,6 +54,8 @@ def _run(order: Order, has_own_proc: bool, has_range: bool, has_program: bool) -
     os.setresgid(0, 0, 0)
     os.setresuid(0, 0, 0)
     user = users.find(order.user)
+    for fd in (1, 2) if linux.IS_GUEST else ():  # There a pipe has no mode but its owner's.
+        os.fchown(fd, user.uid, user.gid)
     if has_range:
         os.setgroups(user.groups)
     os.setresgid(user.gid, user.gid, user.gid)
@@ -70,7 +76,7 @@ def _run(order: Order, has_own_proc: bool, has_range: bool, has_program: bool) -
     elif not has_own_proc:  # Then other sandboxes can read its arguments.
         variables["ENVSHARD_COMMAND"] = command
         command = '__=$ENVSHARD_COMMAND; unset ENVSHARD_COMMAND; eval "$__"'
-    shell = next((each for each in _SHELLS if os.access(each, os.X_OK)), _SHELLS[-1])
+    shell = next((each for each in SHELLS if os.access(each, os.X_OK)), SHELLS[-1])
     os.execve(shell, [os.path.basename(shell), "-c", command], variables)
 
 

@@ -15,8 +15,12 @@ _FULL_BELOW = 2**18
 
 
 class Limits:
-    def __init__(self, layout: Layout, listing: Listing, processes: Family, disk: "Disk") -> None:
-        self._layout, self._listing, self._family, self._disk = layout, listing, processes, disk
+    def __init__(
+        self, layout: Layout, listing: Listing, processes: Family, shm: str, disk: "Disk | None"
+    ) -> None:
+        """It has no `disk` if its files are in memory."""
+        self._layout, self._listing, self._family = layout, listing, processes
+        self._shm, self._disk = shm, disk
         self._allowed = layout.disk  # More after an overshoot that could not be taken back.
         self._began = 0
 
@@ -35,21 +39,20 @@ class Limits:
         self._allowed = used + _ROOM if used > limit else limit
 
     def met_a_full_disk(self) -> bool:
-        return self._disk.full_at() >= self._began
+        return self._disk is not None and self._disk.full_at() >= self._began
 
     def enforce(self) -> Exceeded | None:
         """If it has passed one, all its processes are ended."""
         running, layout, listing = self._family.running(), self._layout, self._listing
         in_memory, on_disk = family.nameless_bytes(running)
-        shm = os.statvfs("/dev/shm")
+        shm = os.statvfs(self._shm)
         in_memory += shm.f_frsize * (shm.f_blocks - shm.f_bfree)
         if sum(each.threads for each in running) > layout.processes:
             return self._end("processes")
         listing.refresh(is_still=not running)
         used = listing.used + on_disk
-        has_filled_it = (
-            self._disk.is_largest_on_a_full_one(used) and listing.growth() + on_disk > _ROOM
-        )
+        is_largest = self._disk is not None and self._disk.is_largest_on_a_full_one(used)
+        has_filled_it = is_largest and listing.growth() + on_disk > _ROOM
         if has_filled_it or used > self._allowed:
             self._end("disk")
             over = listing.used - layout.disk
@@ -57,7 +60,7 @@ class Limits:
             self.allow_what_is_there()
             return "disk"
         self._allowed = max(layout.disk, min(used + _ROOM, self._allowed))
-        if running and family.hold_more_than(running, in_memory, layout.memory):
+        if running and self._family.hold_more_than(running, in_memory, layout.memory):
             return self._end("memory")
         return None
 

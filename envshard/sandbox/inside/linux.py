@@ -4,11 +4,15 @@ import ctypes
 import errno
 import os
 import signal
+import stat
 import struct
+import sys
 from typing import Any
 
 from envshard import procfs
 from envshard.user_ids import NEW_USERS
+
+IS_GUEST = sys.argv[1:] == ["guest"]  # The kernel is gVisor's.
 
 NEW_MOUNTS, NEW_NAME, NEW_IPC, NEW_PIDS, NEW_NETWORK = 1 << 17, 1 << 26, 1 << 27, 1 << 29, 1 << 30
 READ_ONLY, NO_SET_ID, NO_DEVICES, NO_PROGRAMS, REMOUNT, BIND = 1, 2, 4, 8, 32, 1 << 12
@@ -19,6 +23,7 @@ FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 # NET_RAW, SYS_CHROOT, MKNOD, AUDIT_WRITE and SETFCAP.
 _CAPABILITIES = 0, 1, 3, 4, 5, 6, 7, 8, 10, 13, 18, 27, 29, 31
 _SHARED_MEMORY, _DETACH, _NO_LINK = 0x100, 2, 8
+_LEASE, _CAPABILITY_VERSION, _END_WITH_PARENT = 28, 0x20080522, 1
 _SET_DUMPABLE, _SET_NAME, _SET_SECCOMP, _HAS_CAPABILITY, _DROP_CAPABILITY = 4, 15, 22, 23, 24
 
 # By the architecture of the call: the number of clone, and then those of unshare, setns, add_key,
@@ -29,6 +34,13 @@ _CALLS = {
     0xC00000B7: (220, 97, 268, 217, 218, 219, 280, 241, 282),  # ARM64
     0x40000028: (120, 337, 375, 309, 310, 311, 386, 364, 388),  # ARM
 }
+# gVisor does not protect a namespace's first process, and lets root make devices. The numbers of
+# kill, tkill, tgkill, rt_sigqueueinfo and rt_tgsigqueueinfo, and of prlimit64, fcntl and mknodat.
+_OF_GVISOR = {
+    0xC000003E: (62, 200, 234, 129, 297, 302, 72, 259),
+    0xC00000B7: (129, 130, 131, 138, 240, 261, 25, 33),
+}
+_MKNOD, _SET_SIGNAL = {0xC000003E: 133}, 10
 _IO_URING, _CLONE3, _X32 = 425, 435, 0x40000000
 _PIVOT_ROOT = {"x86_64": 155, "aarch64": 41}.get(os.uname().machine, -1)
 
@@ -90,34 +102,73 @@ def set_name(name: bytes) -> None:
     ctypes.memmove(start, name.ljust(end - start, b"\0"), end - start)
 
 
-def confine() -> None:
+def end_with_parent() -> None:
+    _prctl(_END_WITH_PARENT, signal.SIGKILL)
+
+
+def confine(is_test: bool) -> None:
     """The next program gets no more than a container's, in capabilities and in system calls."""
     _prctl(_SET_SECCOMP, 2, ctypes.addressof(_filter))
-    for capability in _DROPPED:
+    # In gVisor, a process that lacks one of another's capabilities cannot trace it.
+    spared = [_LEASE] if IS_GUEST and is_test else []
+    for capability in {*_DROPPED}.difference(spared):
         _prctl(_DROP_CAPABILITY, capability)
+    if IS_GUEST:
+        keep_only_a_containers_capabilities(*spared)
+
+
+def keep_only_a_containers_capabilities(*spared: int) -> None:
+    kept = sum(1 << each for each in (*_CAPABILITIES, *spared))
+    call("capset", struct.pack("Ii", _CAPABILITY_VERSION, 0), struct.pack("2I16x", kept, kept))
 
 
 def _prctl(option: int, first: int, second: int = 0) -> None:
     call("prctl", option, ctypes.c_ulong(first), ctypes.c_ulong(second), None, None)
 
 
+_Line = tuple[int, int, int, int]
+_LOAD, _IF_EQUAL, _IF_AT_LEAST, _IF_ANY, _GIVE = 0x20, 0x15, 0x35, 0x45, 0x06
+_ALLOW, _IGNORE = 0x7FFF0000, 0x50000
+_REFUSE, _LACK = _IGNORE | errno.EPERM, _IGNORE | errno.ENOSYS
+
+
 def _seccomp_program() -> bytes:
     """With a user namespace of its own, a command would have every capability again."""
-    load, if_equal, if_at_least, if_any, give = 0x20, 0x15, 0x35, 0x45, 0x06
-    allow, refuse, lack = 0x7FFF0000, 0x50000 | errno.EPERM, 0x50000 | errno.ENOSYS
-    lines: list[tuple[int, int, int, int]] = []
+    lines: list[_Line] = []
     for architecture, (clone, *refused) in _CALLS.items():
-        own = [(load, 0, 0, 0), (if_at_least, 0, 1, _X32), (give, 0, 0, lack)]
-        for number, verdict in [
-            *((n, refuse) for n in refused),
-            (_IO_URING, lack),
-            (_CLONE3, lack),
-        ]:
-            own += (if_equal, 0, 1, number), (give, 0, 0, verdict)
-        own += (if_equal, 0, 3, clone), (load, 0, 0, 16), (if_any, 0, 1, NEW_USERS)
-        own += (give, 0, 0, refuse), (give, 0, 0, allow)
-        lines += (load, 0, 0, 4), (if_equal, 0, len(own), architecture), *own
-    return b"".join(struct.pack("HBBI", *line) for line in [*lines, (give, 0, 0, lack)])
+        own = [(_LOAD, 0, 0, 0), (_IF_AT_LEAST, 0, 1, _X32), (_GIVE, 0, 0, _LACK)]
+        verdicts = dict.fromkeys(refused, _REFUSE) | {_IO_URING: _LACK, _CLONE3: _LACK}
+        for number, verdict in verdicts.items():
+            own += (_IF_EQUAL, 0, 1, number), (_GIVE, 0, 0, verdict)
+        own += _by_argument(clone, 0, _IF_ANY, NEW_USERS, _REFUSE)
+        if IS_GUEST and architecture in _OF_GVISOR:
+            own += _gvisors_rules(architecture)
+        own.append((_GIVE, 0, 0, _ALLOW))
+        lines += (_LOAD, 0, 0, 4), (_IF_EQUAL, 0, len(own), architecture), *own
+    return b"".join(struct.pack("HBBI", *line) for line in [*lines, (_GIVE, 0, 0, _LACK)])
+
+
+def _gvisors_rules(architecture: int) -> list[_Line]:
+    *signalling, limit, control, make_at = _OF_GVISOR[architecture]
+    lines = _by_argument(limit, 0, _IF_EQUAL, 1, _REFUSE)
+    lines += _by_argument(control, 1, _IF_EQUAL, _SET_SIGNAL, _REFUSE)
+    lines += _by_argument(make_at, 2, _IF_ANY, stat.S_IFCHR, _REFUSE)
+    if architecture in _MKNOD:
+        lines += _by_argument(_MKNOD[architecture], 1, _IF_ANY, stat.S_IFCHR, _REFUSE)
+    for number in signalling:
+        lines += _by_argument(number, 0, _IF_EQUAL, 1, _IGNORE)
+    return lines
+
+
+def _by_argument(number: int, argument: int, test: int, value: int, verdict: int) -> list[_Line]:
+    """That call gets the verdict if its argument passes the test, and is otherwise allowed."""
+    return [
+        (_IF_EQUAL, 0, 4, number),
+        (_LOAD, 0, 0, 16 + 8 * argument),
+        (test, 0, 1, value),
+        (_GIVE, 0, 0, verdict),
+        (_GIVE, 0, 0, _ALLOW),
+    ]
 
 
 _program = ctypes.create_string_buffer(_seccomp_program())

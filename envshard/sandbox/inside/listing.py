@@ -12,13 +12,17 @@ from contextlib import suppress
 from typing import Any
 
 from envshard.sandbox.inside import files, linux
+from envshard.sandbox.inside.messages import OPAQUE
 
 _TICK_NS = 20 * 10**6  # A file that changes twice within a tick of the clock may keep its times.
 _LONGEST_PATH = 2**13
+_GVISORS_OPAQUE = "trusted.overlay.opaque"
 _NEVER_LINKED = stat.S_IFDIR, stat.S_IFCHR
-_WATCHED_FROM = 500  # A user may have only 128 sets of watches, so small trees take none.
+# A user may have only 128 sets of watches, so small trees take none. In gVisor, only a watch tells
+# of a write to mapped memory: that leaves the file's times as they were.
+_WATCHED_FROM = 0 if linux.IS_GUEST else 500
 _WRITTEN, _CREATED, _MOVED_OR_GONE = 0x2 | 0x4 | 0x8, 0x100, 0x40 | 0x80 | 0x200
-_LOST_TRACK = _MOVED_OR_GONE | 0x4000
+_OVERFLOW = 0x4000
 # Before that, a write through an overlay told no watch beneath it.
 _CAN_WATCH = [int(each) for each in os.uname().release.split(".")[:2] if each.isdecimal()] >= [6, 6]
 
@@ -26,7 +30,7 @@ _Stamp = tuple[int, int, int, int, int, int]  # Inode, links, size, bytes used, 
 
 
 class Listing:
-    def __init__(self, tops: dict[bytes, int]) -> None:
+    def __init__(self, tops: dict[bytes, str]) -> None:
         """A path begins with the name of one of these folders."""
         self._tops = tops
         self._stamps: dict[bytes, _Stamp] = {}
@@ -35,7 +39,7 @@ class Listing:
         self._open: tuple[bytes, int] | None = None
         self._events: int | None = None
         self._watched: dict[int, bytes] = {}
-        self._may_watch = _CAN_WATCH
+        self._may_watch = _CAN_WATCH or linux.IS_GUEST
         self.is_stale = True  # Processes ran at the last look, and may have written since.
         self.before: dict[bytes, _Stamp | None] = {}  # Of what changed since it was cleared.
         self.used = 0
@@ -63,6 +67,9 @@ class Listing:
         self._changed = set()
         self._close()
         return found
+
+    def count_all_as_changed(self) -> None:
+        self._changed |= self._stamps.keys()
 
     def open(self, path: bytes, flags: int = os.O_RDONLY) -> int:
         folder, _, name = path.rpartition(b"/")
@@ -105,7 +112,12 @@ class Listing:
         where = b"/proc/self/fd/%d/%s" % (at, name if folder else b".")
         status = os.lstat(where)
         is_shared = status.st_nlink > 1 and stat.S_IFMT(status.st_mode) not in _NEVER_LINKED
-        return tuple(files.describe(where, path, status)), _stamp_of(status)[0] if is_shared else 0
+        item = files.describe(where, path, status)
+        if linux.IS_GUEST and (attributes := item.attributes):
+            attributes.pop(OPAQUE, None)
+            if _GVISORS_OPAQUE in attributes:
+                attributes[OPAQUE] = attributes.pop(_GVISORS_OPAQUE)
+        return tuple(item), _stamp_of(status)[0] if is_shared else 0
 
     def _scan(self) -> None:
         if self._events is None and self._may_watch and len(self._stamps) >= _WATCHED_FROM:
@@ -114,7 +126,7 @@ class Listing:
         old, doubted = self._stamps, self._unsettled
         self._stamps, self._unsettled = stamps, unsettled = {}, set()
         settled_before, is_too_deep = time.time_ns() - _TICK_NS, False
-        unread = [(name, os.fstat(fd)) for name, fd in self._tops.items()]
+        unread = [(name, os.stat(path)) for name, path in self._tops.items()]
         while unread:
             path, status = unread.pop()
             stamps[path] = stamp = _stamp_of(status)
@@ -164,11 +176,13 @@ class Listing:
                 while at < len(data):
                     watch, kinds, _, length = struct.unpack_from("iIII", data, at)
                     name, at = data[at + 16 : at + 16 + length].rstrip(b"\0"), at + 16 + length
-                    if kinds & _LOST_TRACK or watch not in self._watched:
+                    if kinds & (_MOVED_OR_GONE | _OVERFLOW) or watch not in self._watched:
                         is_all = False
-                    elif is_all:
-                        folder = self._watched[watch]
+                    if kinds & _OVERFLOW:
+                        self._unsettled |= self._stamps.keys()
+                    elif folder := self._watched.get(watch):
                         paths |= {folder, folder + b"/" + name if name else folder}
+        self._unsettled |= paths
         return is_all and not self.is_stale and all(map(self._look_at, sorted(paths)))
 
     def _look_at(self, path: bytes) -> bool:
@@ -191,7 +205,7 @@ class Listing:
         if not (self._open and (path + b"/").startswith(self._open[0] + b"/")):
             self._close()
             top = path.partition(b"/")[0]
-            self._open = top, os.open(".", linux.FOLDER, dir_fd=self._tops[top])
+            self._open = top, os.open(f"{self._tops[top]}/.", linux.FOLDER)
         for name in path[len(self._open[0]) :].split(b"/")[1:]:
             above, fd = self._open
             self._open = above + b"/" + name, os.open(name, linux.FOLDER, dir_fd=fd)

@@ -4,6 +4,7 @@ import marshal
 import os
 import socket
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import IO, Any, Literal, NamedTuple
 
 Exceeded = Literal["timeout", "memory", "disk", "processes"]
@@ -13,6 +14,9 @@ OPAQUE = "user.overlay.opaque"
 
 FIXED_TIME = 1_577_836_800 * 10**9  # For what has no time of its own, so that a replay agrees.
 IDLE = "sh", "-c", "sleep infinity"  # What Harbor gives an image's entrypoint to run.
+
+# In gVisor: the untouched sandbox, the folder for its changes, and the package `envshard`.
+GUEST_IMAGE, GUEST_FOLDER, GUEST_CODE = "/.guest/image", "/.guest/changes", "/.guest/envshard"
 
 _MOST_FDS = 4
 
@@ -70,6 +74,8 @@ class Item(NamedTuple):
 
 Contents = Iterable[bytes | int]
 Stream = Iterable[tuple[Item, Contents]]
+Owners = dict[bytes, tuple[int, int]]  # By path.
+Outcome = tuple[Any, tuple[int | None, str, str | None] | None]  # A value, or an OSError's fields.
 
 
 def is_kept(attribute: str) -> bool:
@@ -94,9 +100,18 @@ def read_stream(file: IO[bytes]) -> Iterator[tuple[Item, Contents]]:
             pass
 
 
+@contextmanager
+def as_socket(fd: int) -> Iterator[socket.socket]:
+    """It stays open."""
+    sock = socket.socket(fileno=fd)
+    try:
+        yield sock
+    finally:
+        sock.detach()
+
+
 def send(sock: socket.socket, message: Any, fds: Sequence[int] = ()) -> None:
-    body = marshal.dumps(message)
-    whole = len(body).to_bytes(4) + body
+    whole = framed(message)
     if rest := whole[socket.send_fds(sock, [whole], fds) :]:
         sock.sendall(rest)
 
@@ -121,24 +136,46 @@ class WithFds(NamedTuple):
     fds: list[int]
 
 
-def answer(sock: socket.socket, work: Callable[..., Any], *arguments: Any) -> None:
+def answer(sock: socket.socket, work: Callable[..., Any], *arguments: Any) -> bool:
+    """Returns whether the work was done."""
+    outcome, fds = attempt(work, *arguments)
+    send(sock, outcome, fds)
+    for fd in fds:
+        os.close(fd)
+    return not outcome[1]
+
+
+def attempt(work: Callable[..., Any], *arguments: Any) -> tuple[Outcome, list[int]]:
     try:
         result = work(*arguments)
     except OSError as error:
         name = error.filename
         name = os.fsdecode(name) if isinstance(name, bytes) else name
-        return send(sock, (None, (error.errno, error.strerror or str(error), name)))
+        return (None, (error.errno, error.strerror or str(error), name)), []
     except (OverflowError, UnicodeError) as error:  # From what a command has left.
-        return send(sock, (None, (None, str(error), None)))
+        return (None, (None, str(error), None)), []
     value, fds = result if isinstance(result, WithFds) else (result, [])
-    send(sock, (value, None), fds)
-    for fd in fds:
-        os.close(fd)
+    return (value, None), fds
+
+
+def value_of(outcome: Outcome) -> Any:
+    """Raises the OSError that the other side met."""
+    value, error = outcome
+    if error:
+        raise OSError(*error) if error[0] else OSError(error[1])
+    return value
 
 
 def result(sock: socket.socket) -> WithFds:
-    """Raises the OSError that the other side met."""
-    (value, error), fds = receive(sock)
-    if error:
-        raise OSError(*error) if error[0] else OSError(error[1])
-    return WithFds(value, fds)
+    outcome, fds = receive(sock)
+    return WithFds(value_of(outcome), fds)
+
+
+def framed(message: Any) -> bytes:
+    body = marshal.dumps(message)
+    return len(body).to_bytes(4) + body
+
+
+def read_framed(read: Callable[[int], bytes]) -> Any:
+    """Raises EOFError once the other side is gone."""
+    return marshal.loads(read(int.from_bytes(read(4))))

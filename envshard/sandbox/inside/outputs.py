@@ -3,6 +3,8 @@
 import os
 import time
 
+from envshard.sandbox.inside import linux
+
 _READ_BYTES = 2**16
 _SLOWED_FROM = 2**26  # Of bytes that are thrown away.
 
@@ -12,7 +14,8 @@ class Output:
 
     def __init__(self, most_bytes: int) -> None:
         self.fileno, self.other_end = os.pipe()
-        os.fchmod(self.other_end, 0o666)  # Any user may open it again, as /dev/stdout.
+        if not linux.IS_GUEST:
+            os.fchmod(self.other_end, 0o666)  # Any user may open it again, as /dev/stdout.
         os.set_blocking(self.fileno, False)
         self.left_out = 0
         self._half = most_bytes // 2

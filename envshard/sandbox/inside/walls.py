@@ -20,6 +20,7 @@ from envshard.sandbox.inside.messages import FIXED_TIME, Layout
 
 DEVICES = "null", "zero", "full", "random", "urandom", "tty"
 TESTS, REWARDS = "/tests", "/logs/verifier"
+SCRIPT = f"{TESTS}/test.sh"
 
 _SET_FLAGS, _UP = 0x8914, 0x49
 _HARMLESS = linux.NO_SET_ID | linux.NO_DEVICES | linux.NO_PROGRAMS
@@ -27,13 +28,23 @@ _OTHERS = {"net": linux.NEW_NETWORK, "ipc": linux.NEW_IPC, "uts": linux.NEW_NAME
 
 
 class Walls(NamedTuple):
-    tests: int  # The user namespaces.
+    mounts: int  # The commands' namespace.
+    tests: int  # The namespaces that a test and a command enter last.
     commands: int
-    has_own_proc: bool
+    tops: dict[bytes, str]  # Where the first process finds the changed files, by their kind.
+    root: str = ""  # And where it finds the commands' root.
+    has_own_proc: bool = True
+    has_range: bool = True
 
 
 def build(layout: Layout) -> Walls:
     """Call as the first process of a PID namespace. Its root is then the sandbox's."""
+    tops = {
+        name: f"/proc/self/fd/{os.open(path, linux.FOLDER)}"
+        for name, path in changed_files(layout).items()
+    }
+    with suppress(OSError), open("/proc/self/oom_score_adj", "wb") as file:
+        file.write(b"1000")
     tests = new_users()
     ours, theirs = socket.socketpair()
     with ours, theirs:
@@ -52,17 +63,27 @@ def build(layout: Layout) -> Walls:
     with socket.socket(socket.AF_UNIX) as any_socket:
         fcntl.ioctl(any_socket, _SET_FLAGS, struct.pack("16sH22x", b"lo", _UP))
 
-    _mount_layers(layout, "upperdir=upper,workdir=work,volatile")
+    mount_layers(layout, "upperdir=upper,workdir=work,volatile")
+    mount_devices(layout, has_range := os.getuid() != 0)
+    has_own_proc = _mount_proc()
+    linux.make_root("root")
+    mounts, tops[b"shm"] = os.open("/proc/self/ns/mnt", os.O_RDONLY), "/dev/shm"
+    return Walls(mounts, tests, commands, tops, "", has_own_proc, has_range)
+
+
+def changed_files(layout: Layout) -> dict[bytes, str]:
+    return {b"root": f"{layout.folder}/upper", b"kept": f"{layout.folder}/kept"}
+
+
+def mount_devices(layout: Layout, has_range: bool) -> None:
+    """Under `root` in the working folder."""
     for name in DEVICES:
         linux.mount(f"/dev/{name}", f"root/dev/{name}", "", linux.BIND)
-    terminals = "newinstance,ptmxmode=666,mode=620" + (",gid=5" if _has_range() else "")
+    terminals = "newinstance,ptmxmode=666,mode=620" + (",gid=5" if has_range else "")
     linux.mount("devpts", "root/dev/pts", "devpts", linux.NO_SET_ID, terminals)
     _mount_memory("root/dev/shm", 0o1777, min(layout.memory, layout.disk) + 2**21)
     with suppress(PermissionError):  # Where parts of /sys are masked.
         linux.mount("sysfs", "root/sys", "sysfs", _HARMLESS | linux.READ_ONLY)
-    has_own_proc = _mount_proc()
-    linux.make_root("root")
-    return Walls(tests, commands, has_own_proc)
 
 
 def prepare(layout: Layout) -> None:
@@ -74,8 +95,17 @@ def prepare(layout: Layout) -> None:
 
 def enter_untouched(layout: Layout) -> None:
     """The sandbox as it was before any command, and read-only."""
-    _mount_layers(layout._replace(layers=["root", *layout.layers]), "ro")  # It takes two at least.
-    linux.make_root("root")
+    if linux.IS_GUEST:
+        linux.call("unshare", linux.NEW_MOUNTS)
+        linux.mount(image := layout.layers[0], image, "", linux.BIND)
+        linux.make_root(image)
+    else:
+        mount_read_only(layout)
+        linux.make_root("root")
+
+
+def mount_read_only(layout: Layout) -> None:
+    mount_layers(layout._replace(layers=["root", *layout.layers]), "ro")  # It takes two at least.
 
 
 def enter_for_tests(size: int) -> None:
@@ -102,14 +132,10 @@ def leave_tests() -> None:
 
 def _is_held(folder: str) -> bool:
     try:
-        os.rmdir(folder)
+        os.rename(folder, f"{folder}-{os.urandom(8).hex()}")
     except OSError as error:
         return error.errno == errno.EBUSY
     return False
-
-
-def _has_range() -> bool:
-    return os.getuid() != 0
 
 
 def _new_namespaces(others: dict[str, int]) -> list[int]:
@@ -138,6 +164,9 @@ def new_users() -> int:
 
 
 def become_root(users: int) -> None:
+    """gVisor cannot enter a user namespace. There root only gives up what a container's lacks."""
+    if linux.IS_GUEST:
+        return linux.keep_only_a_containers_capabilities()
     linux.enter(users)
     with suppress(PermissionError):  # With no range.
         os.setgroups([])
@@ -145,7 +174,7 @@ def become_root(users: int) -> None:
     os.setresuid(0, 0, 0)
 
 
-def _mount_layers(layout: Layout, options: str) -> None:
+def mount_layers(layout: Layout, options: str) -> None:
     """At `root` in the sandbox's folder, which becomes the working one."""
     linux.call("unshare", linux.NEW_MOUNTS)
     linux.mount("", "/", "", linux.RECURSIVE | linux.PRIVATE)

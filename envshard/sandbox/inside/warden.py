@@ -1,6 +1,7 @@
-"""Forks for each job that needs power over the range of ids. A holder has one warden.
+"""Forks for each job that needs power over the range of ids. A holder has one for each runtime.
 
-It is the first process of a PID namespace that all its sandboxes lie in, so they end with it.
+The native one is the first process of a PID namespace that all its sandboxes lie in, so they end
+with it. runsc must be in the namespace of the /proc that it sees, so it only ends with its parent.
 """
 
 import gc
@@ -14,20 +15,17 @@ from contextlib import suppress
 from typing import Any, NoReturn
 
 from envshard import user_ids
-from envshard.sandbox.inside import files, layers, linux, messages, users, walls
+from envshard.sandbox.inside import files, layers, linux, messages, runsc, users, walls
 from envshard.sandbox.inside.first import First
 from envshard.sandbox.inside.messages import Layout, WithFds
 
 
-def main() -> None:
+def main(has_own_pids: bool) -> None:
     control, holder = socket.socket(fileno=os.dup(0)), os.pidfd_open(os.getppid())
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}:
-        signal.signal(number, signal.SIG_DFL)
-    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+    reset_signals()
     os.umask(0o022)
-    messages.answer(control, _enter)
-    if os.getpid() != 1:
+    if not messages.answer(control, _enter, has_own_pids):
         return
     os.environ.clear()
     sys.meta_path.clear()
@@ -49,22 +47,29 @@ def main() -> None:
                 job, fds = messages.receive(control)
             with suppress(OSError):  # With no room for a process, the asker sees its socket close.
                 if job:
-                    folder = job[1] if job[0] == "first" else ""
-                    pid = _fork(job, fds, own if folder else None)
+                    folder = job[1] if job[0] in ("first", "runsc") else ""
+                    pid = _fork(job, fds, own if job[0] == "first" else None)
                     folders[ended := os.pidfd_open(pid)] = pid, folder
                     events.register(ended, select.POLLIN)
             for each in fds:
                 os.close(each)
 
 
-def _enter() -> str:
+def reset_signals() -> None:
+    for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}:
+        signal.signal(number, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+
+
+def _enter(has_own_pids: bool) -> str:
     """Returns why there is no range of ids, if so."""
     problem = user_ids.enter()
-    linux.call("unshare", linux.NEW_PIDS)
-    if os.fork():
-        os.closerange(0, 2**31 - 1)
-        os.wait()
-        os._exit(0)
+    if has_own_pids:
+        linux.call("unshare", linux.NEW_PIDS)
+        if os.fork():
+            os.closerange(0, 2**31 - 1)
+            os.wait()
+            os._exit(0)
     linux.set_name(b"envshard-warden")
     return problem
 
@@ -74,14 +79,14 @@ def _fork(job: tuple[Any, ...], fds: list[int], own_pids: int | None) -> int:
         linux.call("unshare", linux.NEW_PIDS)
     try:
         if not (pid := os.fork()):
-            _work(job, fds)
+            work(job, fds)
         return pid
     finally:
         if own_pids is not None:
             linux.enter(own_pids)
 
 
-def _work(job: tuple[Any, ...], fds: list[int]) -> NoReturn:
+def work(job: tuple[Any, ...], fds: list[int], first: type[First] = First) -> NoReturn:
     """The first descriptor is the socket for its answer."""
     try:
         for low, high in zip([2, *sorted(fds)], [*sorted(fds), 2**31 - 1], strict=True):
@@ -89,7 +94,11 @@ def _work(job: tuple[Any, ...], fds: list[int]) -> NoReturn:
         name, *arguments = job
         if name == "first":
             linux.set_name(b"init")
-            First(*(socket.socket(fileno=fd) for fd in fds)).serve()
+            first(*(socket.socket(fileno=fd) for fd in fds)).serve()
+        elif name == "runsc":
+            messages.answer(
+                sock := socket.socket(fileno=fds[0]), runsc.run, *arguments, sock, *fds[1:]
+            )
         elif fds:
             messages.answer(socket.socket(fileno=fds[0]), _JOBS[name], *arguments, *fds[1:])
         else:
@@ -182,5 +191,6 @@ _JOBS: dict[str, Callable[..., Any]] = {
     "for tests": _mounts_for_tests,
     "after tests": _after_tests,
     "unpack": _unpack,
+    "checkpoint": runsc.checkpoint,
     "remove": lambda folder: files.remove(os.fsencode(folder)),
 }

@@ -5,7 +5,7 @@ import socket
 import threading
 import time
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from http import HTTPStatus
 from typing import Any
@@ -48,7 +48,8 @@ class _Peer:
     def __init__(self, sock: socket.socket, role: Any) -> None:
         self.sock, self.http = sock, h11.Connection(role)
         sock.settimeout(_IDLE_SECONDS)
-        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        if sock.family != socket.AF_UNIX:  # Such a one stands for a socket in gVisor.
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
     def next(self) -> Any:
         while (event := self.http.next_event()) is h11.NEED_DATA:
@@ -73,7 +74,7 @@ class Proxy:
             self._listener.shutdown(socket.SHUT_RDWR)
 
     def _accept(self) -> None:
-        with self._listener, suppress(OSError):
+        with closing(self._listener), suppress(OSError, SandboxError):
             while self._room.acquire():
                 client = self._listener.accept()[0]
                 threading.Thread(target=self._serve, args=(client,), daemon=True).start()
@@ -115,14 +116,11 @@ class Proxy:
             raise
 
     def _to_own(self, host: str, port: int) -> Link | None:
-        address, sock = self._runtime.own_socket(host)
-        if not hosts.is_own(address):
-            sock.close()
+        if not hosts.is_own(address := self._runtime.address_of(host)):
             return None
-        sock.settimeout(dialing.CONNECT_SECONDS)
-        if not sock.connect_ex((address if hosts.as_address(address) else "127.0.0.1", port)):
+        address = address if hosts.as_address(address) else "127.0.0.1"
+        if sock := self._runtime.connect(address, port, dialing.CONNECT_SECONDS):
             return Link(sock)
-        sock.close()
         if _is_a_server_of_this_machine(host, port):  # Then that was meant, and is not allowed.
             return None
         raise _NoServer

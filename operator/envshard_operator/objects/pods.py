@@ -54,11 +54,14 @@ _FLAGS = {
     "sandbox.hosts": "sandbox-hosts",
     "sandbox.memory": "sandbox-memory",
     "sandbox.disk": "sandbox-disk",
+    "sandbox.runtime": "sandbox-runtime",
 }
 _CHOICES = {
     "Never": "never",
     "Periodic": "periodic",
     "EveryStep": "step",
+    "Native": "native",
+    "GVisor": "gvisor",
     "None": "none",
     "Process": "process",
 }
@@ -137,13 +140,18 @@ def shard_template(
         template = merge(template, {"spec": _pull_secrets(merge(template, spec["podTemplate"]))})
     if "code" in spec:
         template = merge(template, {"spec": _code(spec["code"], template["spec"]["containers"][0])})
-    if has_sandboxes(spec) and spec["sandbox"].get("images"):  # Not for the init container.
+    if has_sandboxes(spec) and _needs_a_range(spec["sandbox"]):  # Not for the init container.
         template = merge(template, {"spec": {"containers": [_WITH_A_RANGE]}})
     return _finish(template, spec["podTemplate"], selector)
 
 
 def has_sandboxes(spec: Object) -> bool:
     return bool(spec.get("sandbox", {}).get("enabled"))
+
+
+def _needs_a_range(sandbox: Object) -> bool:
+    """gVisor has users of its own."""
+    return bool(sandbox.get("images")) and sandbox.get("runtime") != "GVisor"
 
 
 def _pull_secrets(template: Object) -> Object:

@@ -1,10 +1,11 @@
-"""With no settings, a copy starts its background processes again, and gets the latest files."""
+"""With no settings, a copy has its background processes, and the latest files."""
 
 import asyncio
 
 import pytest
 
 import envshard
+from tests.sandbox.confined.conftest import RUNTIME, only_on
 from tests.sandbox.images import busybox_image
 
 TERMINAL = "envshard.sandbox:Terminal"
@@ -45,6 +46,7 @@ def test_a_server_keeps_its_memory_its_number_and_its_files(shards):
     asyncio.run(play())
 
 
+@only_on("native")
 def test_a_server_that_answers_otherwise_is_a_loss(shards):
     server = shards.start(TERMINAL)
     chancy = COUNTER.replace('b"%d" % count', "str(__import__('time').time()).encode()")
@@ -71,7 +73,9 @@ def test_what_an_entrypoint_did_is_there_in_a_fork(tmp_path, daemon):
 
     async def play():
         mode = "auto" if daemon else "step"  # With no daemon, it leaves no process to save.
-        async with envshard.aio.local(TERMINAL, shards=1, snapshots=mode) as pool:
+        async with envshard.aio.local(
+            TERMINAL, shards=1, sandbox_runtime=RUNTIME, snapshots=mode
+        ) as pool:
             episode = await pool.episode(options=options)
             return [await each.call("bash", look) for each in (await episode.fork(), episode)]
 

@@ -9,6 +9,7 @@ import pytest
 
 from envshard.errors import UsageError
 from envshard.sandbox import Result, Sandbox, SandboxError, site
+from tests.sandbox.confined.conftest import IS_GVISOR, hosts_of, only_on
 
 
 def test_a_command_gives_its_outputs_and_its_code(box):
@@ -55,10 +56,8 @@ def test_siblings_listen_on_one_port_and_servers_end_with_their_sandbox():
         assert first.run("sleep 100", timeout=0.1).exceeded == "timeout"
         said = [each.run(f'python -c "{fetch}"').stdout for each in (first, second)]
         assert said == ["b'a'\n", "b'b'\n"]
-        with pytest.raises(SandboxError, match="'python' in the background"):
-            pickle.dumps(first)
-        servers = [each for each in psutil.process_iter() if "http.server" in each.cmdline()]
-    assert len(servers) == 2 and not any(each.is_running() for each in servers)
+        servers = hosts_of("http.server")
+    assert len(servers) == 2 and not psutil.wait_procs(servers, 30 * IS_GVISOR)[1]
     with pytest.raises(UsageError, match="closed"):
         first.run("true")
 
@@ -115,7 +114,8 @@ def test_root_does_what_it_does_in_a_container(box):
 socket.create_server(("", 80))'"""
     assert box.run(script) == Result(0, "1000:77\n1\n/run\n/var/tmp\n", "")
     as_ada = box.run("id -G; ./own -u; echo $HOME >/dev/stdout; cat f", user="ada")
-    assert as_ada.stdout == "1000 77\n0\n/home/ada\n" and "denied" in as_ada.stderr
+    own = 1000 if IS_GVISOR else 0  # gVisor has no set-id programs.
+    assert as_ada.stdout == f"1000 77\n{own}\n/home/ada\n" and "denied" in as_ada.stderr
     assert box.run("id -u; id -g", user="5:6").stdout == "5\n6\n"
     assert box.run("true", user="bob") == Result(
         126, "", "[Errno 3] the sandbox has no user 'bob'\n"
@@ -128,6 +128,7 @@ def test_an_error_reads_as_it_does_in_a_shell(box):
         assert box.run(command) == Result(plain.returncode, plain.stdout, plain.stderr)
 
 
+@only_on("native")
 def test_a_sparse_file_counts_for_what_it_holds_and_is_copied_so(box):
     assert box.run("truncate -s 9G holes; echo end >>holes") == Result(0, "", "")
     data = pickle.dumps(box)

@@ -7,6 +7,7 @@ import pytest
 import envshard
 from envshard.sandbox import Sandbox, Terminal, site
 from envshard.sandbox.network import dialing, hosts
+from tests.sandbox.confined.conftest import RUNTIME
 from tests.support.shards import free_port, wait_until
 
 FETCH = """
@@ -64,7 +65,10 @@ def test_a_command_reaches_the_allowed_server_and_no_other(mocks, monkeypatch):
 
 def test_the_trainer_is_warned_once_of_a_refused_host(mocks, recwarn):
     port = mocks[0].server_port
-    with envshard.local(Terminal, shards=1, sandbox_hosts=[]) as pool, pool.env() as env:
+    with (
+        envshard.local(Terminal, shards=1, sandbox_runtime=RUNTIME, sandbox_hosts=[]) as pool,
+        pool.env() as env,
+    ):
         env.reset(options={"network": True, "files": {"fetch.py": FETCH}})
         for _ in range(2):
             assert env.call("bash", f"python fetch.py proxy {port}") == "403\n"

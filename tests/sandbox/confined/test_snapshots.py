@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 
 import envshard
 from envshard.formats import blobs
-from envshard.sandbox import Sandbox, box, tree
+from envshard.sandbox import Sandbox, SandboxError, box, tree
+from tests.sandbox.confined.conftest import IS_GVISOR, only_on
 from tests.sandbox.images import busybox_image
 from tests.support.faults import OTHER_KEY
 from tests.support.shards import until
@@ -45,7 +46,7 @@ def image(tmp_path_factory):
     return busybox_image(tmp_path_factory.mktemp("image"), files)
 
 
-@settings(max_examples=60, deadline=None, derandomize=True, database=None)
+@settings(max_examples=8 if IS_GVISOR else 60, deadline=None, derandomize=True, database=None)
 @given(st.lists(st.lists(changes, min_size=1, max_size=5), min_size=1, max_size=5), st.booleans())
 def test_a_restored_tree_equals_its_original_and_then_they_change_apart(image, rounds, is_large):
     with Sandbox(image=image) as original:
@@ -87,11 +88,31 @@ def test_a_write_through_a_name_that_has_gone_is_seen_in_a_large_tree():
         assert copy.read("1") == b"x\n"
 
 
+def test_a_write_to_mapped_memory_is_seen():
+    write = "import mmap, os; mmap.mmap(os.open('a', os.O_RDWR), 1)[0] = 50"
+    with Sandbox({"a": "1"}) as original:
+        for command in ("sleep 0.1", "true", f'python -c "{write}"'):
+            original.run(command)
+            data = pickle.dumps(original)
+    with pickle.loads(data) as copy:
+        assert copy.read("a") == b"2"
+
+
+@only_on("native")
+def test_a_running_process_cannot_be_pickled():
+    with Sandbox() as original:
+        original.run("sleep 99 & until pgrep sleep; do :; done")
+        with pytest.raises(SandboxError, match="'sleep' in the background"):
+            pickle.dumps(original)
+
+
 def test_a_copy_has_attributes_and_paths_of_any_length():
     deep = "for n in $(seq 300); do mkdir -p {0}; cd {0}; done".format("d" * 20)
     acl = "0200000001000600ffffffff020004002100000004000400ffffffff10000400ffffffff20000000ffffffff"
-    wanted = {"user.a": "62", "system.posix_acl_access": acl}
-    wanted["security.capability"] = "0100000200040000" + "00" * 12
+    wanted = {"user.a": "62"}
+    if not IS_GVISOR:
+        wanted["system.posix_acl_access"] = acl
+        wanted["security.capability"] = "0100000200040000" + "00" * 12
     files = {
         "set.py": f"import os\nfor k, v in {wanted}.items(): os.setxattr('f', k, bytes.fromhex(v))",
         "get.py": "import os\nprint({k: os.getxattr('f', k).hex() for k in os.listxattr('f')})",
@@ -161,6 +182,7 @@ def test_a_step_sends_only_what_it_changed(shards):
     asyncio.run(play())
 
 
+@only_on("native")
 def test_a_background_process_is_never_silently_left_out(shards):
     server = shards.start(TERMINAL, "--snapshots=step")
 

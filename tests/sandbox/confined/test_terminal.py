@@ -11,6 +11,7 @@ import envshard
 import envshard.recording
 from envshard.sandbox import Terminal
 from tests.recording.commands import run_cli
+from tests.sandbox.confined.conftest import RUNTIME, only_on
 
 TEXT, JSON = "/logs/verifier/reward.txt", "/logs/verifier/reward.json"
 
@@ -63,12 +64,14 @@ def test_a_recorded_episode_opens_again_and_tells_what_its_tests_printed(tmp_pat
     task = {"name": "sum", "tests": {"test.sh": f"echo got $(cat answer); echo 0 >{TEXT}"}}
 
     async def play():
-        async with envshard.aio.local(Terminal, shards=1, record=tmp_path) as pool:
+        async with envshard.aio.local(
+            Terminal, shards=1, sandbox_runtime=RUNTIME, record=tmp_path
+        ) as pool:
             episode = await pool.episode(options=task)
             await episode.call("bash", "echo 41 >answer")
             await episode.call("get_reward")
         (recorded,) = envshard.recording.open(tmp_path)
-        async with envshard.aio.local(Terminal, shards=1) as pool:
+        async with envshard.aio.local(Terminal, shards=1, sandbox_runtime=RUNTIME) as pool:
             again = await pool.restore(recorded.checkpoint(recorded.length))
             await again.call("get_reward")
             return recorded.options["name"], await again.call("test_output")
@@ -118,7 +121,9 @@ def test_a_shard_overlaps_calls_and_refuses_by_name():
 
     async def play():
         allowed = {"sandbox_images": ["ghcr.io/team/task"]}
-        async with envshard.aio.local("envshard.sandbox:Terminal", shards=1, **allowed) as pool:
+        async with envshard.aio.local(
+            "envshard.sandbox:Terminal", shards=1, sandbox_runtime=RUNTIME, **allowed
+        ) as pool:
             assert [tool["function"]["name"] for tool in pool.tools] == ["bash"]
             waiting, other = await pool.group(2, options={"task": json.dumps(task)})
             assert waiting.observation == "Go."
@@ -133,6 +138,7 @@ def test_a_shard_overlaps_calls_and_refuses_by_name():
 
 
 @pytest.mark.timeout(600)
+@only_on("native")
 def test_check_advises_a_sandbox():
     action = json.dumps({"tool": "bash", "arguments": {"command": "echo hi >a"}})
     ran = run_cli("check", "envshard.sandbox:Terminal", "--action-json", action)
@@ -148,6 +154,7 @@ def test_both_outputs_come_in_their_order_and_the_agents_time_runs_out():
         assert terminal.bash("echo b") == "[the time for this task is up]"
 
 
+@only_on("native")
 def test_on_a_full_disk_the_largest_writer_has_passed_a_limit_and_another_is_lost():
     with closing(Terminal()) as large, closing(Terminal()) as small:
         large.reset(), small.reset()

@@ -1,6 +1,5 @@
-"""The `Runtime` that is made of namespaces."""
+"""Asks a sandbox's first process, and its jobs, for what a `Runtime` does."""
 
-import os
 import socket
 import threading
 from collections.abc import Iterator, Sequence
@@ -8,7 +7,6 @@ from contextlib import contextmanager, suppress
 from typing import IO, Any
 
 from envshard.errors import SandboxError
-from envshard.sandbox.inside import messages
 from envshard.sandbox.inside.messages import (
     Contents,
     Exceeded,
@@ -19,52 +17,44 @@ from envshard.sandbox.inside.messages import (
     Stream,
     WithFds,
 )
-from envshard.sandbox.native import warden
-from envshard.sandbox.runtime import Background, Change, Status
+from envshard.sandbox.runtime import Background, Change, Listener, Status
+from envshard.sandbox.runtimes import warden
+from envshard.sandbox.runtimes.jobs import ENDED, Jobs
 
 
 class View:
     """The files as one mount namespace has them."""
 
     def __init__(self, jail: "Jail", mounts: int) -> None:
-        self._jail, self._warden, self.mounts = jail, jail.warden, mounts
+        self._jail, self._jobs, self.mounts = jail, jail.jobs, mounts
         self._fds = mounts, jail.users
 
     def put(self, stream: Stream, user: str = "", is_exact: bool = False) -> None:
-        self._warden.feed(("put", user, is_exact), self._fds, stream)
+        self._jobs.feed(("put", user, is_exact), self._fds, stream)
 
     def write(self, path: bytes, data: bytes, user: str) -> None:
-        self._warden.feed(("write", user), self._fds, [(Item(path, 0), [data])])
+        self._jobs.feed(("write", user), self._fds, [(Item(path, 0), [data])])
 
     def get(self, path: bytes) -> Iterator[tuple[Item, Contents]]:
-        return self._warden.drain(("get", path), self._fds)
+        return self._jobs.drain(("get", path), self._fds)
 
     def open(self, *paths: bytes) -> tuple[bytes, IO[bytes]]:
-        path, (fd,) = self._warden.do(("open", paths), self._fds)
-        return path, open(fd, "rb")
+        path, (fd,) = self._jobs.do(("open", paths), self._fds)
+        return path, self._jobs.open(fd, "rb")
 
     def stat(self, paths: list[bytes]) -> list[Status | None]:
-        return [
-            each and Status(*each) for each in self._warden.do(("stat", paths), self._fds).value
-        ]
+        return [each and Status(*each) for each in self._jobs.do(("stat", paths), self._fds).value]
 
     def run(self, order: Order, program: IO[bytes] | None) -> Finished:
         return self._jail.run(order, [self.mounts, *([program.fileno()] if program else [])])
 
 
 class Jail:
-    def __init__(self, layout: Layout) -> None:
-        self.warden, self._layout = warden.current(), layout
-        self._aside, theirs = socket.socketpair()
-        self._aside_lock = threading.Lock()
-        with theirs:
-            self._main = self.warden.start(("first", layout.folder), [theirs.fileno()])
-        try:
-            mounts, self.users = self._ask("start", tuple(layout)).fds
-        except BaseException as error:
-            self._main.close()
-            self._aside.close()
-            raise warden.explain(error) if isinstance(error, OSError) else error from None
+    def __init__(self, jobs: Jobs, layout: Layout, fds: Sequence[int] = ()) -> None:
+        """If it has `fds`, its first process runs already."""
+        self.jobs, self._layout, self._aside_lock = jobs, layout, threading.Lock()
+        self.fds = [*(fds or self._start())]
+        self._main, self._aside, mounts, self.users = self.fds[:4]
         self.files = View(self, mounts)
 
     def run(self, order: Order, of_tests: Sequence[int] = ()) -> Finished:
@@ -83,17 +73,17 @@ class Jail:
 
     @contextmanager
     def untouched(self) -> Iterator[View]:
-        with self._view(self.warden.do(("untouched", tuple(self._layout)))) as view:
+        with self._view(self.jobs.do(("untouched", tuple(self._layout)))) as view:
             yield view
 
     @contextmanager
     def for_tests(self) -> Iterator[View]:
         size, mounts = max(self._layout.memory, self._layout.disk), [self.files.mounts]
         try:
-            with self._view(self.warden.do(("for tests", size), mounts)) as view:
+            with self._view(self.jobs.do(("for tests", size), mounts)) as view:
                 yield view
         finally:
-            self.warden.do(("after tests",), mounts)
+            self.jobs.do(("after tests",), mounts)
 
     def changes(self) -> list[Change]:
         found = self._ask("changes").value
@@ -102,7 +92,10 @@ class Jail:
         ]
 
     def open_changed(self, path: bytes) -> IO[bytes]:
-        return open(self._ask("open", path).fds[0], "rb", buffering=0)
+        return self.jobs.open(self._ask("open", path).fds[0], "rb")
+
+    def keep(self, path: bytes, data: bytes) -> None:
+        self._ask("keep", path, data)
 
     def background(self) -> Background:
         return Background(*self._ask("background").value)
@@ -117,39 +110,58 @@ class Jail:
         with suppress(OSError, SandboxError):
             self._ask_aside("end", [])
 
-    def listen(self, port: int) -> socket.socket:
-        return socket.socket(fileno=self._ask("listen", port).fds[0])
+    def listen(self, port: int) -> Listener:
+        return self.jobs.listener(self._ask("listen", port).fds[0])
 
-    def own_socket(self, host: str) -> tuple[str, socket.socket]:
-        address, (fd,) = self._ask_aside("own_socket", host)
-        return address, socket.socket(fileno=fd)
+    def address_of(self, host: str) -> str:
+        return str(self._ask_aside("address_of", host).value)
+
+    def connect(self, address: str, port: int, seconds: float) -> socket.socket | None:
+        (fd,) = self._ask_aside("new_socket", address).fds
+        return self.jobs.connect(fd, address, port, seconds)
 
     def close(self) -> None:
         """Its commands are gone when this returns. The warden then removes its files."""
         for fd in (self.files.mounts, self.users):
-            os.close(fd)
-        with self._main, self._aside, suppress(OSError, SandboxError):
+            self.jobs.close(fd)
+        with suppress(OSError, SandboxError):
             self._ask_aside("close")
+        with self._aside_lock:  # The proxy may still ask, and the number may be used again.
+            self.jobs.close(self._main)
+            self.jobs.close(self._aside)
+            self._aside = -1
+
+    def _start(self) -> list[int]:
+        self._aside, theirs = self.jobs.pair()
+        self._main = self.jobs.start(("first", self._layout.folder), [theirs])
+        self.jobs.close(theirs)
+        try:
+            return [self._main, self._aside, *self._ask("start", tuple(self._layout)).fds]
+        except BaseException as error:
+            self.jobs.close(self._main)
+            self.jobs.close(self._aside)
+            raise warden.explain(error) if isinstance(error, OSError) else error from None
 
     @contextmanager
     def _view(self, made: WithFds) -> Iterator[View]:
         try:
             yield View(self, made.fds[0])
         finally:
-            os.close(made.fds[0])
+            self.jobs.close(made.fds[0])
 
     def _ask(self, *request: Any, fds: Sequence[int] = (), is_timed: bool = True) -> WithFds:
-        with suppress(ConnectionError):
-            messages.send(self._main, request, fds)
+        self.jobs.send(self._main, request, fds)
         try:
-            return warden.await_result(self._main, is_timed)
+            return self.jobs.result(self._main, is_timed)
         except KeyboardInterrupt:  # The next request must not get this one's answer.
             self.interrupt()
             with suppress(OSError, SandboxError):
-                warden.await_result(self._main)
+                self.jobs.result(self._main)
             raise
 
     def _ask_aside(self, *request: Any) -> WithFds:
         with self._aside_lock:
-            messages.send(self._aside, request)
-            return warden.await_result(self._aside, is_timed=False)
+            if self._aside < 0:
+                raise SandboxError(ENDED)
+            self.jobs.send(self._aside, request)
+            return self.jobs.result(self._aside, is_timed=False)

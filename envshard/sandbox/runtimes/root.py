@@ -12,7 +12,7 @@ from pathlib import Path
 from envshard.sandbox import site
 from envshard.sandbox.inside.messages import Contents, Item
 from envshard.sandbox.inside.walls import DEVICES
-from envshard.sandbox.native import warden
+from envshard.sandbox.runtimes import warden
 
 WORKSPACE = "/workspace"
 

@@ -1,0 +1,1 @@
+"""What runs inside gVisor, beside `inside`. It imports as little as that does."""

@@ -1,0 +1,140 @@
+"""The `Runtime` that has a kernel of its own, and so can be saved with its processes."""
+
+import json
+import os
+import signal
+import sys
+from collections.abc import Container, Mapping
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from envshard.errors import SandboxError
+from envshard.sandbox.inside.messages import GUEST_CODE, GUEST_FOLDER, GUEST_IMAGE, Layout, Owners
+from envshard.sandbox.runtime import Listener
+from envshard.sandbox.runtimes import platform, root, warden
+from envshard.sandbox.runtimes.jail import Jail
+from envshard.sandbox.runtimes.line import Line
+from envshard.sandbox.runtimes.pages import Pages
+from envshard.sandbox.spec import Live
+from envshard.sandbox.tree import Saved
+
+# The guest's. Commands get only a container's.
+_CAPABILITIES = """CHOWN DAC_OVERRIDE FOWNER FSETID KILL SETGID SETUID SETPCAP NET_BIND_SERVICE
+NET_RAW SYS_CHROOT MKNOD AUDIT_WRITE SETFCAP LEASE SYS_ADMIN SYS_PTRACE"""
+_LISTENER = 4  # Its place among a jail's descriptors.
+
+
+class Gvisor(Jail):
+    def __init__(
+        self,
+        layout: Layout,
+        owners: Owners,
+        copied: tuple[Live, bytes, Mapping[bytes, bytes]] | None,
+    ) -> None:
+        """The image's files lack the `owners`. A copy has what `save` returned, and the blobs."""
+        self._runsc, self._folder = platform.find_runsc(), Path(layout.folder)
+        self._pages, self._opened = Pages(), ExitStack()
+        self._saved = self._folder / "saved"
+        inner = layout._replace(folder=GUEST_FOLDER, layers=[GUEST_IMAGE], hidden=[])
+        if copied:
+            platform.check(copied[0])
+        try:
+            self._make_bundle()
+            if copied:
+                self._pages.write(self._saved, *copied[1:])
+            self._line = self._boot(layout, is_restored=bool(copied))
+            self._greet(fds := copied[0].fds if copied else [])
+            if owners and not copied:
+                self._line.call("give_owners", owners)
+            super().__init__(self._line, inner, fds)
+            if copied:
+                self._ask("count_all_as_changed")
+        except BaseException:
+            self.close()
+            raise
+
+    def save(self, known: Container[bytes], most_bytes: int) -> tuple[Live, Saved]:
+        """Its memory, which has its files in it."""
+        mapped = self._ask("mapped_files").value
+        try:
+            with self._aside_lock, self._line.held():
+                self._warden.do(("checkpoint", self._runsc), self._namespaces)
+            saved = self._pages.save(self._saved, known, most_bytes)
+        except OSError as error:
+            raise SandboxError(f"gVisor cannot save its sandbox's processes: {error}") from None
+        finally:
+            self._remove_saved()
+        return platform.describe(mapped, [*self.fds]), saved
+
+    def listen(self, port: int) -> Listener:
+        """A copy goes on with the one that it has."""
+        if len(self.fds) == _LISTENER:
+            self.fds += self._ask("listen", port).fds
+        return self._line.listener(self.fds[_LISTENER])
+
+    def close(self) -> None:
+        self._opened.close()
+
+    def _make_bundle(self) -> None:
+        warden.make_own(self._folder.parent)
+        for name in ("saved", *(f"points{at}" for at in (GUEST_CODE, GUEST_FOLDER, GUEST_IMAGE))):
+            (self._folder / name).mkdir(parents=True)
+        program = f"{GUEST_CODE}/sandbox/inside/__main__.py"
+        powers = [f"CAP_{name}" for name in _CAPABILITIES.split()]
+        process = {
+            "user": {"uid": 0, "gid": 0},
+            "cwd": "/",
+            "args": [os.path.realpath(sys.executable), "-I", "-S", program, "guest"],
+            "env": [f"LD_LIBRARY_PATH={os.environ.get('LD_LIBRARY_PATH', '')}"],
+            "capabilities": dict.fromkeys(["bounding", "effective", "permitted"], powers),
+        }
+        kinds = "pid", "network", "ipc", "uts", "mount"
+        config = {
+            "ociVersion": "1.0.0",
+            "hostname": "sandbox",
+            "root": {"path": "guest/root", "readonly": True},
+            "process": process,
+            "linux": {"namespaces": [{"type": kind} for kind in kinds]},
+        }
+        (self._folder / "config.json").write_text(json.dumps(config))
+
+    def _boot(self, layout: Layout, is_restored: bool) -> Line:
+        for path in (self._folder, *self._folder.rglob("*")):  # For runsc, which is another user.
+            path.chmod(0o777 if path == self._saved else 0o755)
+        layers = root.top_layer(has_image=False, has_network=False), self._folder / "points"
+        paths = [*map(str, layers)], [*map(str, root.shown())]
+        own = Layout(f"{layout.folder}/guest", *paths, [], 0, 0, 0)
+        layouts = [tuple(own), tuple(layout._replace(folder=f"{layout.folder}/image"))]
+        (stdin, requests), (answers, stdout) = os.pipe(), os.pipe()
+        line, self._warden = Line(requests, answers), warden.current("gvisor")
+        try:
+            job = "runsc", layout.folder, self._runsc, layouts, is_restored
+            *self._namespaces, process = fds = self._warden.do(job, [stdin, stdout]).fds
+        except OSError as error:
+            raise warden.explain(error) from None
+        finally:
+            os.close(stdin)
+            os.close(stdout)
+        for fd in fds:
+            self._opened.callback(os.close, fd)
+        self._opened.callback(line.await_end)
+        self._opened.callback(_kill, process)
+        return line
+
+    def _greet(self, kept: list[int]) -> None:
+        with open(self._folder / "log", errors="replace") as log:
+            try:
+                self._line.call("keep_only", kept)
+            except SandboxError:
+                said = log.read().strip()[-500:]
+                raise SandboxError(f"gVisor cannot start its sandbox: {said}") from None
+        self._remove_saved()
+
+    def _remove_saved(self) -> None:
+        for path in self._saved.glob("*"):
+            path.unlink()
+
+
+def _kill(process: int) -> None:
+    with suppress(ProcessLookupError):
+        signal.pidfd_send_signal(process, signal.SIGKILL)
