@@ -16,7 +16,7 @@ DATA_PLANE := $(wildcard $(foreach suffix,.py .pyx .pxd,$(addsuffix $(suffix),$(
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-uncompiled test-slow test-cluster test-soak test-libraries test-trainers test-peers \
-	test-sandbox test-oldest lint soak fuzz \
+	test-sandbox test-gvisor test-oldest lint soak fuzz \
 	bench bench-cluster constraints
 
 demo: .venv/.base
@@ -45,7 +45,7 @@ fuzz: .venv/.dev
 	$(BIN)/python $(PIP) atheris
 	hack/fuzz $(ONLY)
 
-test-cluster: .venv/.dev .venv-trainers/.ready
+test-cluster: .venv/.dev .venv-trainers/.ready .venv-harbor/.harbor
 	hack/test-cluster
 
 test-soak: .venv/.dev
@@ -70,6 +70,12 @@ test-sandbox: .venv/.dev .venv-harbor/.harbor
 		$(addprefix tests/sandbox/confined/test_,hostile.py scoring.py background.py)
 	hack/confine --no-range $(BIN)/pytest -q -p no:cacheprovider tests/sandbox/confined/no_range.py
 	$(BIN)/pytest -q --timeout 600 tests/sandbox --ignore tests/sandbox/confined
+
+# The same, with a masked /proc as in a pod. It also needs runsc, tmux and PostgreSQL 15.
+test-gvisor: ON_GVISOR := env SANDBOX_RUNTIME=gvisor $(BIN)/pytest -q -p no:cacheprovider
+test-gvisor: .venv/.dev
+	hack/confine --masked-proc $(ON_GVISOR) tests/sandbox/confined
+	hack/confine --no-range $(ON_GVISOR) tests/sandbox/confined/no_range.py
 
 # The lowest version of each dependency that pyproject.toml allows.
 test-oldest:

@@ -30,7 +30,7 @@ FAULTS = {
 def broken(namespace):
     namespace.apply(*(shard_set(name, 1, **fault) for name, (fault, _, _) in FAULTS.items()))
     yield namespace
-    namespace.kubectl("delete", "ess", *FAULTS)
+    namespace.kubectl("delete", "ess", *FAULTS, "--ignore-not-found")
 
 
 def assert_degraded(namespace, name, reason, cause):
@@ -71,6 +71,7 @@ def test_applying_the_fix_recovers(broken):
     for name in FAULTS:
         status = broken.get(f"ess/{name}")["status"]
         assert (status["readyShards"], status["observedGeneration"]) == (1, 2)
+    broken.kubectl("delete", "ess", *FAULTS)  # Their requests would leave the node nearly full.
 
 
 def test_a_quotas_refusal_is_shown_until_the_set_fits():

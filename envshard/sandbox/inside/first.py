@@ -61,7 +61,8 @@ class First:
         ends = [each.other_end for each in outputs]
         try:
             if not (pid := processes.fork(order.pid, _GAP if earlier else 1)):
-                launch.become(order, self._walls, ends, self._layout.processes, [*of_tests])
+                most = self._layout.processes
+                launch.become(order, self._walls, ends, most, [*of_tests], bool(earlier))
         finally:
             for fd in ends:
                 os.close(fd)

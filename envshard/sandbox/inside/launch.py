@@ -18,7 +18,12 @@ _OWN = 3  # The descriptor of a long command, or of the program to run.
 
 
 def become(
-    order: Order, walls: Walls, outputs: list[int], most_processes: int, of_tests: list[int]
+    order: Order,
+    walls: Walls,
+    outputs: list[int],
+    most_processes: int,
+    of_tests: list[int],
+    has_background: bool,
 ) -> NoReturn:
     """`of_tests` has the tests' mounts, and perhaps the program that is to run them."""
     code = 126
@@ -31,7 +36,8 @@ def become(
         _lower(resource.RLIMIT_NPROC, most_processes + _SPARE_PROCESSES)
         if of_tests:
             linux.enter(of_tests[0])
-        if of_tests and linux.IS_GUEST:  # There any process can reopen what its shell has open.
+        if of_tests and has_background and linux.IS_GUEST:
+            # There any process can open what the tests' shell has open.
             linux.bind_read_only(SCRIPT, SCRIPT)
         if not (of_tests and linux.IS_GUEST):
             linux.enter(walls.tests if of_tests else walls.commands)

@@ -98,8 +98,9 @@ def open_to_its_user() -> None:
 def set_name(name: bytes) -> None:
     """As `ps` shows it. A search for the sandbox's own Python must not find ours."""
     call("prctl", _SET_NAME, name)
-    start, end = map(int, procfs.read("self/stat").rpartition(b")")[2].split()[45:47])
-    ctypes.memmove(start, name.ljust(end - start, b"\0"), end - start)
+    start = ctypes.c_void_p.in_dll(_libc, "program_invocation_name")
+    size = len(procfs.read("self/cmdline"))
+    ctypes.memmove(start, name.ljust(size, b"\0"), size)
 
 
 def end_with_parent() -> None:

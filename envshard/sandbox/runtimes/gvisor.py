@@ -20,7 +20,7 @@ from envshard.sandbox.tree import Saved
 
 # The guest's. Commands get only a container's.
 _CAPABILITIES = """CHOWN DAC_OVERRIDE FOWNER FSETID KILL SETGID SETUID SETPCAP NET_BIND_SERVICE
-NET_RAW SYS_CHROOT MKNOD AUDIT_WRITE SETFCAP LEASE SYS_ADMIN SYS_PTRACE"""
+SYS_CHROOT MKNOD AUDIT_WRITE SETFCAP LEASE SYS_ADMIN SYS_PTRACE"""
 _LISTENER = 4  # Its place among a jail's descriptors.
 
 
@@ -85,7 +85,7 @@ class Gvisor(Jail):
             "user": {"uid": 0, "gid": 0},
             "cwd": "/",
             "args": [os.path.realpath(sys.executable), "-I", "-S", program, "guest"],
-            "env": [f"LD_LIBRARY_PATH={os.environ.get('LD_LIBRARY_PATH', '')}"],
+            "env": [f"LD_LIBRARY_PATH={sys.base_prefix}/lib"],
             "capabilities": dict.fromkeys(["bounding", "effective", "permitted"], powers),
         }
         kinds = "pid", "network", "ipc", "uts", "mount"
@@ -126,7 +126,7 @@ class Gvisor(Jail):
             try:
                 self._line.call("keep_only", kept)
             except SandboxError:
-                said = log.read().strip()[-500:]
+                said = log.read(500).strip()
                 raise SandboxError(f"gVisor cannot start its sandbox: {said}") from None
         self._remove_saved()
 

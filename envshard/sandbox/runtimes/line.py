@@ -98,7 +98,7 @@ class Line(Jobs):
         return None
 
     def _ask(self, *request: Any) -> Future[Outcome]:
-        self._unanswered[number := next(self._numbers)] = answer = Future()
+        self._unanswered[number := next(self._numbers)] = answer = Future[Outcome]()
         self._write(number, *request)
         return answer
 

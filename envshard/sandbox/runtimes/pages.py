@@ -46,7 +46,8 @@ class Pages:
         """A pack that is mostly out of date is not used again, so that its client can drop it."""
         uses = Counter(pack for pack, _ in self._places.values())
         kept = {pack for pack, n in uses.items() if pack.digest in known and 4 * n >= pack.size}
-        packer, places, numbers, files = _Packer(most_bytes), dict[bytes, _Place](), {}, []
+        packer, files = _Packer(most_bytes), []
+        places, numbers = dict[bytes, _Place](), dict[_Pack, int]()
         for path in sorted(folder.iterdir()):
             found = []
             for page in _pages_of(path):

@@ -86,7 +86,7 @@ def test_what_an_entrypoint_did_is_there_in_a_fork(tmp_path, daemon):
 def test_a_copy_has_a_moved_log_a_job_that_is_under_way_and_odd_files(shards):
     server = shards.start(TERMINAL)
     job = "(for n in $(seq 6); do echo $n >>job; sleep 0.5; done; echo >done; sleep 99) &"
-    odd = r"""python -c "import os; os.setxattr('.', b'user.\xff', b'')" """
+    odd = r"""python -c "import os; os.setxattr('.', b'user.\xff', b'1')" """
     odd += "; touch -d @99999999999 /dev/shm/a"
 
     async def play():

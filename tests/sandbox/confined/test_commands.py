@@ -142,3 +142,7 @@ def test_a_file_that_is_added_again_is_newer(box):
     for number in (1, 2):
         box.add({"m.py": f"print({number})"})
         assert box.run("find -name m.py -mmin -1").stdout == "./m.py\n"
+
+
+def test_a_search_for_python_does_not_find_ours(box):
+    assert box.run("cat /proc/1/comm /proc/1/cmdline").stdout.strip("\0") == "init\ninit"

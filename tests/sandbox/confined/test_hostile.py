@@ -61,7 +61,7 @@ def beside_a_sibling(shard, *commands, **options):
             KEEP.format("[os.mkdir(D) or os.chdir(D) for _ in range(300)] and [open(D, WB)]", 60),
             "disk",
         ),
-        ("fallocate -l 600M big", "disk"),
+        (f"fallocate -l {90 if IS_GVISOR else 600}M big", "disk"),
         ("setpriv --reuid 7 sh -c 'cat /dev/zero >/tmp/1'", "disk"),
         ("for n in $(seq 500); do sleep 99 & done; wait", "processes"),
         ("f() { f | f & }; f; sleep 99", "processes"),
@@ -111,7 +111,8 @@ def test_the_tests_the_token_and_a_siblings_files_are_nowhere(shard):
     write = "touch /usr/x $(dirname $(which python))/x; grep CapEff /proc/self/status"
     found, written = beside_a_sibling(shard, search, write)
     assert "searched" in found and "decoy" not in found and "ENVSHARD" not in found
-    assert written.count("Read-only") == 2 and "00000000a80425fb" in written  # As in Docker.
+    powers = "a80405fb" if IS_GVISOR else "a80425fb"  # As in Docker, but gVisor has no raw sockets.
+    assert written.count("Read-only") == 2 and f"00000000{powers}" in written
 
 
 def test_root_is_nobody_outside_and_cannot_become_more(shard):
@@ -124,7 +125,7 @@ def test_root_is_nobody_outside_and_cannot_become_more(shard):
         "mknod disk b 254 0",
         "chroot /proc/1/root true" if IS_GVISOR else "setpriv --reuid 65536 true",
         "echo 1 >/proc/sys/net/ipv4/ip_forward",
-        "cat /proc/1/environ",
+        "cat /proc/1/mem" if IS_GVISOR else "cat /proc/1/environ",
         "ls /proc/1/root/ /proc/1/fd/*/",
         "cat /proc/*/fd/*/../../../of-the-shard /proc/*/cwd/../../../of-the-shard",
     )

@@ -53,9 +53,7 @@ def test_a_server_a_repl_and_a_transaction_go_on_in_forks_and_after_a_killed_sha
     begin = (
         TYPE.format("repl", "import os; x = os.urandom(8).hex(); print('a=' + x)", "a"),
         TYPE.format("sql", "create table t (x text); begin; select 'a=' || 1\\;", "a"),
-        TYPE.format(
-            "sql", "insert into t values (md5(random()::text)) returning 'b=' || x\\;", "b"
-        ),
+        TYPE.format("sql", "insert into t select md5(random()::text) returning 'b=' || x\\;", "b"),
     )
 
     async def play():
