@@ -58,7 +58,7 @@ def load(settings: Settings, given: Given | None = None) -> tuple[Maker, Served]
         settings = msgspec.structs.replace(settings, kwargs=shown)
         pickling.note_sent_classes()
     site.current = shard_site = ShardSite(settings, own_code)
-    if settings.sandbox:
+    if settings.sandbox or settings.sandbox_runtime == "gvisor":
         shard_site.prove()
     maker = Maker(env, kwargs, settings.vectorized, shared)
     trainer_variables.install(variables)
