@@ -76,6 +76,7 @@ class Episode(Closes):
         return data
 
     async def close(self) -> None:
+        self._session.core.note_stop(self._slot)
         self._close()
 
     def _close(self) -> None:

@@ -1,5 +1,7 @@
 """`envshard view`, `replay` and `export`."""
 
+import hmac
+import os
 import secrets
 import shutil
 import socket
@@ -8,7 +10,7 @@ import tempfile
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -20,8 +22,9 @@ import envshard.recording
 from envshard.cli.running import one_line
 from envshard.formats import recordings as stored
 from envshard.formats import values
+from envshard.local_shards.snapshot_key import kept_secret
 from envshard.recording import RecordedEpisode, Recording
-from envshard.viewer import exports
+from envshard.viewer import exports, minari_export
 from envshard.viewer.replaying import Replayer
 
 Folder = Annotated[Path, typer.Argument(help="The folder of a recording.")]
@@ -31,23 +34,21 @@ Env = Annotated[
 ]
 
 _MOST_SHOWN = 10
+_FORMATS = {"jsonl": exports.to_jsonl, "atif": exports.to_atif, "minari": minari_export.to_minari}
 
 
 def view(
     folder: Folder,
     env: Env = None,
-    port: Annotated[int, typer.Option(min=0, max=65535, help="By default, any free one.")] = 0,
+    port: Annotated[int, typer.Option(min=0, max=65535, help="By default, the folder's own.")] = 0,
 ) -> None:
-    """Serve a page with a recording's curves, episodes and transcripts, on this machine only."""
+    """Serve a page with a recording's curves, tasks and transcripts, on this machine only."""
     import uvicorn  # These two are slow to import, and no other command needs them.
 
     from envshard.viewer.page import create_app
 
-    recording, token = _open(folder), secrets.token_urlsafe(16)
-    with (
-        socket.create_server(("127.0.0.1", port)) as listener,
-        _replayer(recording, env) as replayer,
-    ):
+    recording, (own_port, token) = _open(folder), _address_of(folder)
+    with _listen(port, own_port) as listener, _replayer(recording, env) as replayer:
         config = uvicorn.Config(create_app(recording, token, replayer), log_level="error")
         print(f"http://127.0.0.1:{listener.getsockname()[1]}/{token}/", flush=True)
         uvicorn.Server(config).run([listener])
@@ -67,12 +68,12 @@ def replay(
     chosen = [recording[each] for each in episode] if episode else recording
     with _replayer(recording, env_or_target) as replayer:
         assert replayer is not None
-        # A folder may hold several envs. A name that it lacks is taken to be a mended one's.
-        name = replayer.pool.env_info.id
-        is_recorded = any(file.header.env.id == name for file in recording.files())
-        for each in _with_progress(chosen, len(chosen), "Replaying"):
-            is_of_another = is_recorded and each.file.header.env.id != name
-            if why := "it is of another env" if is_of_another else each.why_not_replayable():
+        for each in _with_progress(_sound(recording, chosen), len(chosen), "Replaying"):
+            if (
+                why := each.why_not_replayable()
+                if replayer.is_for(each)
+                else "it is of another env"
+            ):
                 skipped[why] += 1
                 continue
             played += 1
@@ -83,8 +84,7 @@ def replay(
                     print(
                         f"  recorded: {one_line(found.recorded)}\n  now:      {one_line(found.now)}"
                     )
-    for why, count in skipped.items():
-        print(f"{count:,} left out; for each, {why}")
+    _print_left_out(skipped)
     if not played:
         raise ValueError(f"{folder} has no episode that can be played again")
     print(f"{played:,} played, {differing:,} different")
@@ -95,7 +95,7 @@ def replay(
 def export(
     folder: Folder,
     out: Annotated[Path, typer.Argument(help="A new file, or for atif and minari a new folder.")],
-    format: Annotated[str, typer.Option(metavar="|".join(exports.FORMATS))] = "jsonl",
+    format: Annotated[str, typer.Option(metavar="|".join(_FORMATS))] = "jsonl",
     min_return: Annotated[float | None, typer.Option(help="Leave out lower returns.")] = None,
     ending: Annotated[
         list[str] | None, typer.Option(help="Only episodes that ended so (repeatable).")
@@ -104,24 +104,32 @@ def export(
 ) -> None:
     """Write a recording's episodes as JSON lines, ATIF trajectories or a Minari dataset."""
     endings = [each for each in stored.ENDINGS if each]
-    if format not in exports.FORMATS:
-        raise ValueError(f"--format must be one of {', '.join(exports.FORMATS)}, not {format}")
+    if format not in _FORMATS:
+        raise ValueError(f"--format must be one of {', '.join(_FORMATS)}, not {format}")
     if not set(ending or ()) <= set(endings):
         raise ValueError(f"--ending must be one of {', '.join(endings)}")
     if out.exists():
         raise ValueError(f"{out} exists already")
-    total = len(recording := _open(folder))
-    chosen = (
-        each
-        for each in _with_progress(recording, total, "Exporting")
-        if each.ending in (ending or endings)
-        if min_return is None or each.total_reward >= min_return
-    )
+    total, skipped = len(recording := _open(folder)), Counter[str]()
+
+    def chosen() -> Iterator[RecordedEpisode]:
+        for each in _with_progress(_sound(recording, recording), total, "Exporting"):
+            score = each.total_reward
+            is_too_low = min_return is not None and not (score is not None and score >= min_return)
+            if is_too_low or each.ending not in (ending or endings):
+                continue
+            if format == "minari" and (why := minari_export.why_left_out(each)):
+                skipped[why] += 1
+            else:
+                yield each
+
     parent = out.absolute().parent  # Minari fails on a relative path.
     parent.mkdir(parents=True, exist_ok=True)
     # So that a failure leaves nothing that looks whole.
     with _replayer(recording, env) as replayer, tempfile.TemporaryDirectory(dir=parent) as scratch:
-        if not (count := exports.FORMATS[format](chosen, Path(scratch, out.name), replayer)):
+        count = _FORMATS[format](chosen(), Path(scratch, out.name), replayer)
+        _print_left_out(skipped)
+        if not count:
             raise ValueError(
                 f"none of the {total:,} episodes matches and can be written as {format}"
             )
@@ -130,11 +138,50 @@ def export(
 
 
 def _open(folder: Path) -> Recording:
-    with warnings.catch_warnings(action="ignore"):
-        recording = envshard.recording.open(folder)
+    warnings.filterwarnings("ignore", ".*; (it is left out|only what is sound in it is read)")
+    recording = envshard.recording.open(folder)
     for problem in recording.problems.values():
         print(f"envshard: {one_line(problem)}; it is left out", file=sys.stderr)
+    if not recording.files():
+        found = (
+            path for depth in ("*/", "*/*/") for path in folder.glob(f"{depth}*{stored.SUFFIX}")
+        )
+        if runs := sorted({str(path.parent) for path in found}):
+            raise ValueError(f"{folder} has no recording itself; name one of {', '.join(runs[:9])}")
     return recording
+
+
+def _sound(recording: Recording, episodes: Iterable[RecordedEpisode]) -> Iterator[RecordedEpisode]:
+    """Those that can be read whole. It then says what was damaged."""
+    told = {*recording.problems}
+    for each in episodes:
+        with recording.noting(each.file):
+            _ = each.turns, each.options, each.kwargs
+            yield each
+    for path in recording.problems.keys() - told:
+        problem = one_line(recording.problems[path])
+        print(f"envshard: {problem}; that part is left out", file=sys.stderr)
+
+
+def _print_left_out(reasons: Counter[str]) -> None:
+    for why, count in reasons.items():
+        print(f"{count:,} left out; for each, {why}")
+
+
+def _address_of(folder: Path) -> tuple[int, str]:
+    """A port and a token. They are the same each time, so that a link outlives the server."""
+    secret = secrets.token_urlsafe()
+    with suppress(OSError):  # The user's home may be read-only.
+        secret = kept_secret("view-key")
+    digest = hmac.digest(secret.encode(), os.fsencode(folder.resolve()), "sha256")
+    return 20_000 + int.from_bytes(digest[-2:]) % 10_000, digest[:16].hex()
+
+
+def _listen(port: int, own_port: int) -> socket.socket:
+    with suppress(OSError):
+        if not port:
+            return socket.create_server(("127.0.0.1", own_port))
+    return socket.create_server(("127.0.0.1", port))
 
 
 @contextmanager
@@ -148,7 +195,8 @@ def _replayer(recording: Recording, env_or_target: str | None) -> Iterator[Repla
         likely = [each for each in envs if each.id == env] or envs
         return values.decode(likely[0].kwargs) if likely else {}
 
-    with closing(Replayer(env_or_target, kwargs_of(env_or_target))) as replayer:
+    names = {each.id for each in envs}
+    with closing(Replayer(env_or_target, kwargs_of(env_or_target), names)) as replayer:
         about = replayer.pool.env_info
         served, kwargs = about.kwargs, kwargs_of(about.id)
         if not replayer.is_local and values.encode_sorted(served) != values.encode_sorted(kwargs):

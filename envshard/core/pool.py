@@ -7,6 +7,7 @@ Steps, resets and messages go to `flights`, the data plane, which calls back her
 import logging
 import random
 import secrets
+import sys
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -151,6 +152,11 @@ class Core:
             saving.note_copy(slot, (observation, info), parent)
         slot.request = Request(m.Describe(0, 0, False), answers)
         arrivals.become_copy(self.slots, slot)
+
+    def note_stop(self, slot: Slot) -> None:
+        """Its trainer is about to close it. With no exception under way, that is on purpose."""
+        if slot.owner.capture and slot.owner.slots.get(slot.index) is slot and not sys.exception():
+            slot.owner.capture.note(slot.index, notes.Stopped())
 
     def lacks_fresh_snapshot(self, slot: Slot) -> bool:
         """If so, `ask` for a `Save` before a fork or a checkpoint."""
@@ -313,7 +319,6 @@ class Core:
         slot.origin = slot.origin or self.origins.of(number if leader is None else leader)
         slot.name = "" if slot.owner.kind is Kind.SHARE else f"{self.id}-{number}"
         if capture := slot.owner.capture:
-            capture.keeps_large = capture.is_native or self._keeps_large_arrays
             is_episode = slot.owner.kind is Kind.EPISODE
             capture.note(
                 slot.index, notes.Opened(number, slot.kwargs, slot.width, leader, is_episode)
@@ -334,16 +339,6 @@ class Core:
         self.slots.warn(
             f"the journal of {kind.value} {index} passed 100,000 entries or 64 MiB and was "
             f"dropped{journal.why_no_snapshot}; it cannot be recovered {until}"
-        )
-
-    @cached_property
-    def _keeps_large_arrays(self) -> bool:
-        """A replay seldom gives back what a tool returned, or an env that needs snapshots."""
-        env = self.env
-        return (
-            not env.replayable
-            or env.snapshots in ("periodic", "step")
-            or bool(self.env_info().tools)
         )
 
     @cached_property

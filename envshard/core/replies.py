@@ -79,8 +79,7 @@ class Replies:
         ):
             slot.journal.add_call(entry)
             if slot.owner.capture and entry.name != FAILED_MOVE:
-                told = getattr(reply, "value", b""), getattr(reply, "message", None)
-                slot.owner.capture.note(slot.index, notes.Called(entry, *told))
+                slot.owner.capture.note(slot.index, _called(entry, reply))
             if reply.snapshot:
                 self._add_snapshot(slot, reply.snapshot)
             slot.owner.log.trim(slot.index)
@@ -145,3 +144,9 @@ def _has_float(value: object) -> bool:
     if isinstance(value, dict | list | tuple):
         return any(map(_has_float, value.values() if isinstance(value, dict) else value))
     return isinstance(value, float)
+
+
+def _called(call: Call, reply: m.Returned | m.Failed) -> notes.Called:
+    if isinstance(reply, m.Failed):
+        return notes.Called(call, b"", reply.message, reply.traceback)
+    return notes.Called(call, reply.value, None, reply.test_output)

@@ -18,7 +18,7 @@ _NAMES = GitIgnoreSpec.from_lines(
 )
 _START = rb"(?:\b|(?<=\\n))"  # In a notebook, a line starts after an escape.
 _CONTENTS = {
-    "a private key": rb"-----BEGIN [A-Z ]*PRIVATE KEY[A-Z ]*-----(?s:.{0,200}?)[A-Za-z0-9+/]{60}",
+    "a private key": rb"-----BEGIN [A-Z ]*PRIVATE KEY[A-Z ]*-----(?s:.{0,200}?)[A-Za-z0-9+/]{40}",
     # "-----BEGIN ", and the start of PRIVATE, RSA PRIVATE, EC PRIVATE or OPENSSH.
     "a private key in base64": rb"LS0tLS1CRUdJTiB(?:QUklW|SU0EgUFJJ|FQyBQUklW|PUEVOU1NI)\w{20}",
     "a kubeconfig's key": rb"client-key-data\W+[A-Za-z0-9+/]{40}",

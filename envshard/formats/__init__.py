@@ -10,6 +10,7 @@ RELEASE = "0.5.0"
 OPENENV_SESSION = {"envshard_openenv_session": True}  # The options of a reset that begins one.
 CONTAINS = "envshard.contains"  # The name of a call that asks the action space about a value.
 OBSERVATION = "envshard.observation"  # That of a call for the latest observation.
+PICTURE = "envshard.picture"  # That of a call that renders an env, whatever its `render_mode`.
 BY_ROW = "envshard.by_row"  # The key of a list with a value for each row of a native vector env.
 
 # Keys of an info: why a tool failed, what a TextArena player has not seen yet, each agent's reward.

@@ -3,13 +3,12 @@
 docs/recordings.md specifies it. Tables may gain columns, and structs may gain fields with defaults.
 """
 
-import operator
 from functools import lru_cache
 from typing import Annotated, Any, Literal
 
+import lz4.frame
 import msgspec
 import numpy as np
-from msgspec.structs import astuple
 from xxhash import xxh3_64_digest, xxh3_64_intdigest
 
 from envshard.errors import Cause
@@ -26,37 +25,35 @@ _ENV_IN_FORMAT_1 = (
     "code about _ _ fingerprint"
 )
 
-LARGE_BYTES = 4096
-"""An array of this size is left out, if a replay would give it back."""
+_LONGEST_NAME = 120
+_COMPRESSED_FROM = 2**12
+_LZ4_FRAME = b"\x04\x22\x4d\x18"  # No MessagePack array begins so.
 
-Part = Packed | list[bytes] | int
-"""The values of consecutive rows, or else how many were left out."""
+
+class Records(Packed):
+    """Large ones are each an LZ4 block in `rows`, and then it has no `data`."""
+
+    rows: list[bytes] = msgspec.field(default_factory=list)
+
+
+Part = Packed | list[bytes]
+"""The values of consecutive rows."""
 
 Ending = Literal["terminated", "truncated", "lost", "error", "abandoned"]
 ENDINGS: tuple[Ending | None, ...] = None, "terminated", "truncated", "lost", "error", "abandoned"
 RUNNING, TERMINATED, TRUNCATED, LOST, ERROR, ABANDONED = range(len(ENDINGS))
-
-WIDTHS = [4.0**level / 64 for level in range(12)]
-"""In seconds: the curves are kept at each of these resolutions, so that any span has few points."""
 
 SCHEMA = f"""
 PRAGMA application_id = {APPLICATION_ID};
 PRAGMA user_version = {FORMAT};
 CREATE TABLE recording (header BLOB, written REAL, is_closed INTEGER);
 CREATE TABLE episodes (
-    key INTEGER PRIMARY KEY, ending INTEGER, started REAL, seconds REAL, length INTEGER,
+    key INTEGER UNIQUE, ending INTEGER, started REAL, seconds REAL, length INTEGER,
     total_reward REAL, shard TEXT, code TEXT, family INTEGER, has_steps INTEGER, details TEXT
 );
-CREATE INDEX by_started ON episodes (ending, started, total_reward, length);
-CREATE INDEX by_total_reward ON episodes (ending, total_reward);
-CREATE INDEX by_length ON episodes (ending, length);
 CREATE INDEX by_family ON episodes (family) WHERE family;
 CREATE TABLE steps (key INTEGER, part INTEGER, data BLOB, PRIMARY KEY (key, part));
 CREATE TABLE shared (digest INTEGER PRIMARY KEY, data BLOB);
-CREATE TABLE curves (
-    level INTEGER, bucket INTEGER, code TEXT, episodes INTEGER, lost INTEGER, errors INTEGER,
-    scored INTEGER, returns REAL, lengths INTEGER, PRIMARY KEY (level, bucket, code)
-) WITHOUT ROWID;
 """
 
 
@@ -78,20 +75,8 @@ class Details(msgspec.Struct, omit_defaults=True, gc=False):
     parent: int | None = None
     cause: Cause | None = None
     error: str | None = None
-
-
-class Point(msgspec.Struct, gc=False):
-    """The sums in a row of `curves`."""
-
-    episodes: int = 0
-    lost: int = 0
-    errors: int = 0
-    scored: int = 0
-    returns: float = 0
-    lengths: int = 0
-
-    def __add__(self, other: "Point") -> "Point":
-        return Point(*map(operator.add, astuple(self), astuple(other)))
+    traceback: str | None = None
+    was_stopped: bool = False  # Abandoned by its trainer, which scores it as far as it went.
 
 
 class Start(Entry):
@@ -100,7 +85,7 @@ class Start(Entry):
     prologue: list[Reset | Call] | None  # None if the slot has had too many calls.
     lead: list[Reset | Call | Actions]  # Empty if some of it is not known.
     checksum: int | None
-    observation: bytes  # Empty if it was left out, as is the info.
+    observation: bytes  # Empty if it is not known, as is the info.
     info: bytes
 
 
@@ -108,8 +93,8 @@ class Steps(Entry):
     actions: Column
     scores: bytes
     checksums: bytes
-    observations: list[Part]
-    infos: list[Part]
+    observations: list[Records | list[bytes] | int]  # In format 1, a count was left out.
+    infos: list[Records | list[bytes] | int]
     odd_scores: dict[int, bytes]
 
 
@@ -117,6 +102,7 @@ class Called(Entry):
     call: Call
     value: bytes
     error: str | None
+    printed: str = ""  # The error's traceback, or the output of the tests that gave a reward.
 
 
 class FailedOrder(Entry, tag="failed"):
@@ -170,19 +156,28 @@ def tools_of(env: ServedEnv) -> dict[str, list[str]]:
 
 def encode_entries(entries: list[EpisodeEntry]) -> bytes:
     """With a checksum, since SQLite has none."""
-    data = _encode(entries)
+    if len(data := _encode(entries)) >= _COMPRESSED_FROM:
+        data = lz4.frame.compress(data)
     return xxh3_64_digest(data) + data
 
 
 def decode_entries(data: bytes) -> list[EpisodeEntry]:
     if xxh3_64_digest(data[8:]) != data[:8]:
         raise ValueError("the checksum of an episode's steps does not match")
-    return _decode(data[8:])
+    return _decode(lz4.frame.decompress(data[8:]) if data[8:12] == _LZ4_FRAME else data[8:])
 
 
-def without_large_arrays(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: without_large_arrays(each) for key, each in value.items()}
-    if type(value) in (list, tuple):
-        return type(value)(map(without_large_arrays, value))
-    return None if isinstance(value, np.ndarray) and value.nbytes >= LARGE_BYTES else value
+def has_score(ending: int, details: Details) -> bool:
+    return ending in (TERMINATED, TRUNCATED) or details.was_stopped
+
+
+def task_of(options: Any) -> str | None:
+    """A dataset's row may have the env's own options in a column."""
+    if not (options and isinstance(options, dict)):
+        return None
+    for each in (options, options.get("options")):
+        for name in map(each.get, ("name", "task_id", "task")) if isinstance(each, dict) else ():
+            text = str(name) if isinstance(name, str | int | np.integer) else ""
+            if text.strip() and len(text) <= _LONGEST_NAME and text.isprintable():
+                return text
+    return xxh3_64_digest(values.encode_sorted(options)).hex()[:12]

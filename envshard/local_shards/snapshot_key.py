@@ -17,16 +17,20 @@ _FOR_THIS_PROCESS = secrets.token_urlsafe(32)  # Other shards then rebuild its e
 def local_key() -> str:
     if key := os.environ.get(VARIABLE, "").strip():
         return key
-    folder = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config", "envshard")
-    path = folder / "snapshot-key"
     try:
-        if not path.exists():
-            folder.mkdir(parents=True, exist_ok=True)
-            # Linked into place whole, so that two trainers that start at once agree on one.
-            with tempfile.NamedTemporaryFile("w", dir=folder) as file, suppress(FileExistsError):
-                print(secrets.token_urlsafe(32), file=file, flush=True)
-                os.link(file.name, path)
-        return path.read_text().strip()
+        return kept_secret("snapshot-key")
     except OSError as error:
-        log.warning("cannot keep a snapshot key in %s (%s); set %s", path, error, VARIABLE)
+        log.warning("cannot keep a snapshot key (%s); set %s", error, VARIABLE)
         return _FOR_THIS_PROCESS
+
+
+def kept_secret(name: str) -> str:
+    """In a file that only this user can read. It is made when it is first needed."""
+    folder = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config", "envshard")
+    if not (path := folder / name).exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        # Linked into place whole, so that two processes that start at once agree on one.
+        with tempfile.NamedTemporaryFile("w", dir=folder) as file, suppress(FileExistsError):
+            print(secrets.token_urlsafe(32), file=file, flush=True)
+            os.link(file.name, path)
+    return path.read_text().strip()

@@ -48,6 +48,10 @@ class Cell:
         whole = memoryview(self._memory)
         return b"".join([whole[span] for span in self._spans])
 
+    def view(self) -> bytes | memoryview:
+        """Its record, with no copy if that is one piece."""
+        return self.record() if self._spans[1:] else memoryview(self._memory)[self._spans[0]]
+
     def copy_to(self, record: memoryview) -> None:
         whole, at = memoryview(self._memory), 0
         for span in self._spans:

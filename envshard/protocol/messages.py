@@ -259,6 +259,7 @@ class Returned(SlotReply):
     value: bytes
     changed: bool
     snapshot: Snapshot | None = None
+    test_output: str = ""  # A tool class's attribute of that name, after `get_reward`.
 
 
 class Saved(SlotReply):

@@ -1,108 +1,141 @@
-"""The curves as SVG. Each point links to its episodes, so the page needs no script."""
+"""Lays curves out for `chart.html`, which draws them as SVG."""
 
+import math
+from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import dataclass
 from datetime import datetime
-from typing import Any
-from urllib.parse import urlencode
+from typing import Any, NamedTuple
 
-import pygal
-from markupsafe import Markup
-from pygal.style import Style
+from envshard.viewer.figures import Curve, Sums
 
-from envshard.formats.recordings import Point
-from envshard.viewer.search import Curves
+LEFT, RIGHT, TOP, BOTTOM = 52, 470, 10, 196
+COLORS = 6
 
-COLORS = "#2166ac", "#d6600f", "#1b7837", "#762a83", "#8c6d31", "#c51b7d"
-
-_MARK, _LOST, _ERROR = "#6b7280", "#b91c1c", "#a16207"
-_HIGHEST = 1e30  # A sum of returns may be infinite.
-
-Series = tuple[str, list[Any]]
-"""A colour and its points."""
+_HIGHEST = 1e300  # A sum of returns may be infinite.
 
 
-def draw(curves: Curves) -> dict[str, Markup]:
-    """By their titles."""
+class Dot(NamedTuple):
+    x: float
+    y: float
+    label: str
+    query: dict[str, Any]  # For its episodes.
 
-    def means(total: Callable[[Point], float]) -> list[Series]:
-        return [
-            (
-                color_of(at),
-                [_dot(curves, t, total(p) / p.scored) for t, p in own.items() if p.scored],
-            )
-            for at, own in enumerate(curves.by_code.values())
-        ]
 
-    def counts(ending: str, color: str, count: Callable[[Point], int]) -> Series:
-        sums: dict[float, int] = {}
-        for points in curves.by_code.values():
-            for start, point in points.items():
-                sums[start] = sums.get(start, 0) + count(point)
-        return color, [_dot(curves, t, sums[t], ending) for t in sorted(sums)]
+class Series(NamedTuple):
+    style: str
+    runs: list[list[Dot]]  # A line joins the dots of each.
 
-    failures = [
-        counts("error", _ERROR, lambda p: p.errors),
-        counts("lost", _LOST, lambda p: p.lost),
-    ]
-    return {
-        "Mean return": _chart(curves, means(lambda point: point.returns)),
-        "Mean length": _chart(curves, means(lambda point: point.lengths)),
-        "Lost episodes (red) and errors (brown)": _chart(curves, failures),
+
+@dataclass
+class Chart:
+    title: str
+    series: list[Series]
+    marks: list[float]  # Where the code changed.
+    times: list[tuple[float, str]]
+    levels: list[tuple[float, str]]
+
+
+_Point = tuple[float, float, float, dict[str, Any]]  # Its start, value, count and query.
+
+
+def draw(width: float, curves: list[Curve]) -> list[Chart]:
+    starts = sorted({start for curve in curves for start in curve.points})
+    runs = [_runs(curve, starts) for curve in curves]
+    changes = sorted(run[0] for each in runs for run in each)[1:]
+
+    def means(total: Callable[[Sums], float]) -> dict[str, list[list[_Point]]]:
+        return {
+            f"c{at % COLORS} code-{at}": [
+                [
+                    (start, total(p) / p.scored, p.scored, {"code": curve.code or None})
+                    for start in run
+                    if (p := curve.points[start]).scored
+                ]
+                for run in own
+            ]
+            for at, (curve, own) in enumerate(zip(curves, runs, strict=True))
+        }
+
+    def counts(ending: str, count: Callable[[Sums], float]) -> list[list[_Point]]:
+        sums: dict[float, float] = defaultdict(float)
+        for curve in curves:
+            for start, point in curve.points.items():
+                sums[start] += count(point)
+        return [[(start, n, 0, {"ending": ending})] for start, n in sorted(sums.items()) if n]
+
+    failures = {
+        "lost": counts("lost", lambda p: p.lost),
+        "error": counts("error", lambda p: p.errors),
     }
+    titled = {
+        "Mean return": means(lambda point: point.returns),
+        "Mean length": means(lambda point: point.lengths),
+        "Lost episodes (red) and errors (brown)": failures,
+    }
+    return [
+        _lay_out(title, series, width, (starts[0], starts[-1] + width), changes)
+        for title, series in titled.items()
+        if any(run for each in series.values() for run in each)
+    ]
 
 
-def color_of(code_number: int) -> str:
-    return COLORS[code_number % len(COLORS)]
+def _runs(curve: Curve, starts: list[float]) -> list[list[float]]:
+    """A line ends where only other codes ran."""
+    runs: list[list[float]] = []
+    before = -2
+    for start in curve.points:
+        if (at := bisect_left(starts, start)) != before + 1:
+            runs.append([])
+        runs[-1].append(start)
+        before = at
+    return runs
 
 
-def _dot(curves: Curves, start: float, value: float, ending: str = "") -> dict[str, Any]:
-    query: dict[str, Any] = {"since": start, "until": start + curves.width}
-    query |= {"ending": ending} if ending else {"sort": "total_reward"}
-    link = {"href": f"episodes?{urlencode(query)}", "target": "_top"}
-    value = max(-_HIGHEST, min(_HIGHEST, value))
-    return {"value": (start, value), "xlink": link, "label": f"{value:.4g}"}
-
-
-def _chart(curves: Curves, series: list[Series]) -> Markup:
-    starts = [start for points in curves.by_code.values() for start in points]
-    first, last = min(starts), max(starts) + curves.width
-    heights = [dot["value"][1] for _, dots in series for dot in dots] or [0]
-    low, high = min(0, *heights), max(heights)
-    high = high if high > low else low + 1
-    changes = [min(points) for points in curves.by_code.values()][1:]
+def _lay_out(
+    title: str,
+    series: dict[str, list[list[_Point]]],
+    width: float,
+    span: tuple[float, float],
+    changes: list[float],
+) -> Chart:
+    heights = [_bounded(point[1]) for runs in series.values() for run in runs for point in run]
+    levels = _levels(min(0, *heights), max(0, *heights))
+    first, last = span
     form = "%H:%M:%S" if last - first < 3600 else "%d %b %H:%M"
-    ticks = [first + (last - first) * (at + 0.4) / 4 for at in range(4)]
-    colors = [_MARK] * len(changes) + [color for color, _ in series]
-    chart = pygal.XY(
-        width=480,
-        height=250,
-        margin=8,
-        dots_size=3.5,
-        show_legend=False,
-        include_x_axis=True,
-        max_scale=6,
-        range=(low, high),
-        xrange=(first, last),
-        truncate_label=-1,
-        value_formatter=lambda value: f"{value:.4g}",
-        js=[],
-        style=Style(
-            colors=colors,
-            background="transparent",
-            plot_background="transparent",
-            font_family="system-ui, sans-serif",
-            label_font_size=13,
-            major_label_font_size=13,
-            guide_stroke_color="#e5e7eb",
-            major_guide_stroke_color="#d1d5db",
-            opacity=1,
-            stroke_width=1.5,
-        ),
+
+    def x(time: float) -> float:
+        return round(LEFT + (RIGHT - LEFT) * (time - first) / (last - first), 1)
+
+    def y(value: float) -> float:
+        share = (_bounded(value) - levels[0]) / (levels[-1] - levels[0])
+        return round(BOTTOM - (BOTTOM - TOP) * share, 1)
+
+    def dot(start: float, value: float, count: float, query: dict[str, Any]) -> Dot:
+        of = f" over {count:,.0f} episode{'s' * (count != 1)}" if count else ""
+        label = f"{value:.4g}{of}, {datetime.fromtimestamp(start):{form}}"
+        when = {"since": start, "until": start + width}
+        return Dot(x(start + width / 2), y(value), label, query | when)
+
+    times = (first + (last - first) * share for share in (0.1, 0.5, 0.9))
+    return Chart(
+        title,
+        [Series(style, [[dot(*p) for p in run] for run in runs]) for style, runs in series.items()],
+        [*map(x, changes)],
+        [(x(time), f"{datetime.fromtimestamp(time):{form}}") for time in times],
+        [(y(level), f"{level:.3g}") for level in levels],
     )
-    chart.x_labels = [{"value": t, "label": f"{datetime.fromtimestamp(t):{form}}"} for t in ticks]
-    for start in changes:
-        dashed = {"dasharray": "5 4", "width": 1.5}
-        chart.add("new code", [(start, low), (start, high)], show_dots=False, stroke_style=dashed)
-    for _, dots in series:
-        chart.add("", dots)
-    return Markup(chart.render(disable_xml_declaration=True))  # It holds no text from the file.
+
+
+def _levels(low: float, high: float) -> list[float]:
+    """Round numbers that enclose both."""
+    rough = max(high - low, 1e-300) / 4 if high > low else 0.25
+    unit = 10.0 ** math.floor(math.log10(rough))
+    step = next(unit * factor for factor in (1, 2, 2.5, 5, 10) if unit * factor >= rough)
+    stop = math.ceil(high / step) if high > low else 4
+    return [number * step for number in range(math.floor(low / step), stop + 1)]
+
+
+def _bounded(value: float) -> float:
+    return max(-_HIGHEST, min(_HIGHEST, value))

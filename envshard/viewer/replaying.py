@@ -15,7 +15,6 @@ from xxhash import xxh3_64_intdigest
 import envshard
 from envshard.errors import EpisodeError, InvalidAction
 from envshard.formats import OBSERVATION, checkpoints, values
-from envshard.formats import recordings as stored
 from envshard.formats.entries import Call
 from envshard.formats.packing import PackedResult
 from envshard.recording import RecordedEpisode
@@ -34,9 +33,9 @@ class Difference(NamedTuple):
 
 
 class Replayer:
-    def __init__(self, env_or_target: str, kwargs: dict[str, Any]) -> None:
-        """`kwargs` are the recording's. Shards at a target have their own."""
-        self.is_local = "://" not in env_or_target
+    def __init__(self, env_or_target: str, kwargs: dict[str, Any], recorded: set[str]) -> None:
+        """`kwargs` and the `recorded` envs are the recording's. A target has its own kwargs."""
+        self.given, self.is_local = env_or_target, "://" not in env_or_target
         if self.is_local:
             self.pool = envshard.local(env_or_target, shards=1, kwargs=kwargs, record=False)
         else:
@@ -44,23 +43,26 @@ class Replayer:
         try:
             with closing(self.pool.env()) as env:
                 self.spec, self._blank = env.spec, checkpoints.decode(env.save())
-                self.render_modes = env.metadata.get("render_modes") or []
+                self.renders = "rgb_array" in (env.metadata.get("render_modes") or [])
+            self._name, self._recorded = self.pool.env_info.id, recorded
         except BaseException:
             self.close()
             raise
+
+    def is_for(self, episode: RecordedEpisode) -> bool:
+        """A folder may hold several envs. A name that it lacks is taken to be a mended one's."""
+        return self._name not in self._recorded or episode.file.header.env.id == self._name
 
     def close(self) -> None:
         self.pool.close()
 
     @contextmanager
-    def opened(self, episode: RecordedEpisode, renders: bool = False) -> Iterator[Any]:
+    def opened(self, episode: RecordedEpisode) -> Iterator[Any]:
         """A fresh env where the episode began. Nothing is checked, so that it may differ."""
         recorded, kwargs = episode.at_step(0), episode.kwargs
         (slot,) = recorded.slots
         if self.is_local:
             kwargs = values.decode(recorded.kwargs) | kwargs
-        if renders and not {"*", "render_mode"}.isdisjoint(self.pool.env_info.client_kwargs):
-            kwargs = kwargs | {"render_mode": "rgb_array"}
         slot.kwargs, slot.runs[0].checksum = values.encode(kwargs), None
         ours = msgspec.structs.replace(self._blank, slots=[slot], owner=recorded.owner)
         with closing(self.pool.restore(checkpoints.encode(ours))) as env:
@@ -111,7 +113,7 @@ def repeat(env: Any, episode: RecordedEpisode) -> Iterator[tuple[Turn, Turn]]:
 def _play(env: Any, episode: RecordedEpisode) -> Iterator[tuple[Turn, Turn]]:
     first, *later = episode.turns
     is_known = episode.first_step == 0  # Or its latest result may have been that of a call.
-    yield first, replace(first, observation=env.call(OBSERVATION)) if is_known else first
+    yield first, replace(first, seen=env.call(OBSERVATION)) if is_known else first
     for turn in later:
         if turn.has_failed:
             continue
@@ -119,9 +121,9 @@ def _play(env: Any, episode: RecordedEpisode) -> Iterator[tuple[Turn, Turn]]:
         try:
             if isinstance(turn.order, Call):
                 args, kwargs = values.decode(turn.order.arguments)
-                now.observation, now.error = env.call(turn.order.name, *args, **kwargs), None
+                now.seen, now.error = env.call(turn.order.name, *args, **kwargs), None
             else:
-                now.observation, now.reward, ended, cut, now.info = env.step(turn.action)
+                now.seen, now.reward, ended, cut, now.info = env.step(turn.action)
                 now.terminated, now.truncated = bool(ended), bool(cut)
         except (EpisodeError, InvalidAction) as error:
             now.error = str(error)
@@ -143,7 +145,7 @@ def _compare(
     if isinstance(recorded.order, Call):
         pairs[f"the result of {recorded.order.name}"] = recorded.observation, seen
     elif not (may_lack and recorded.observation is None):
-        thinned = stored.without_large_arrays(seen) if may_lack else seen
+        thinned = _without_large_arrays(seen) if may_lack else seen
         pairs["the observation"] = recorded.observation, thinned
     for what, pair in pairs.items():
         if values.encode(pair[0]) != values.encode(pair[1]):
@@ -166,3 +168,12 @@ def _shown(one: Any, other: Any) -> tuple[str, str]:
         one, other = (("..." if start else "") + each[start : start + 300] for each in (one, other))
     with np.printoptions(floatmode="unique"):
         return _SHORT.repr(one), _SHORT.repr(other)
+
+
+def _without_large_arrays(value: Any) -> Any:
+    """As format 1 stored it."""
+    if isinstance(value, dict):
+        return {key: _without_large_arrays(each) for key, each in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(_without_large_arrays, value))
+    return None if isinstance(value, np.ndarray) and value.nbytes >= 4096 else value

@@ -6,33 +6,69 @@ import json
 import math
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from envshard.adapters import content
 from envshard.formats import values
 
+_SMALLEST_PICTURE, _MOST_STACKED = 32, 8
 
-class Shown(NamedTuple):
-    text: str
-    pictures: list[bytes]  # As PNG.
+
+class Block(NamedTuple):
+    kind: Literal["label", "text", "picture"]
+    text: str = ""
+    png: bytes = b""
 
     @property
-    def urls(self) -> list[str]:
-        return [f"data:image/png;base64,{base64.b64encode(e).decode()}" for e in self.pictures]
+    def url(self) -> str:
+        return f"data:image/png;base64,{base64.b64encode(self.png).decode()}"
 
 
-def show(value: Any) -> Shown:
-    """As a model would have been shown it."""
-    if isinstance(value, np.ndarray) and not content.is_picture(value):
-        return Shown(np.array2string(value, 10**6, 4, True, ", "), [])
+def show(value: Any) -> list[Block]:
+    """In its own order. A label is a message's role, or a field's name."""
+    if (picture := as_picture(value)) is not None:
+        return [Block("picture", png=as_png(picture))]
+    if isinstance(value, np.ndarray):
+        return [Block("text", np.array2string(value, 10**6, 4, True, ", "))]
+    if content.is_conversation(value):
+        return [block for message in value for block in _message(message)]
+    if isinstance(value, Mapping) and not value.keys() >= {"tool_name", "result", "error"}:
+        return [
+            b for key, each in value.items() for b in (Block("label", as_text(key)), *_field(each))
+        ]
     with suppress(ValueError, TypeError, LookupError, AttributeError, OSError):
         if isinstance(found := content.to_content(value), str):
-            return Shown(values.printable(found), [])
-        text = "\n".join(block["text"] for block in found if "text" in block)
-        return Shown(values.printable(text), [*map(_png, content.images_in(found))])
-    return Shown(as_text(value), [])  # It only looked like one of those forms.
+            return [Block("text", values.printable(found))] if found else []
+        return [
+            Block("picture", png=_png(each["image"]))
+            if "image" in each
+            else Block("text", values.printable(each["text"]))
+            for each in found
+        ]
+    return [Block("text", as_text(value))]  # It only looked like one of those forms.
+
+
+def as_picture(value: Any) -> Any:
+    """A grey frame is one too, and a stack of those lies side by side. None for anything else."""
+    if content.is_picture(value):
+        return value
+    if not (isinstance(value, np.ndarray) and value.dtype == np.uint8):
+        return None
+    frames = value.squeeze()
+    if frames.ndim in (2, 3) and min(frames.shape[-2:]) >= _SMALLEST_PICTURE:
+        if frames.ndim == 2:
+            return frames
+        if len(frames) <= _MOST_STACKED:
+            return np.hstack([*frames])
+    return None
+
+
+def as_png(picture: Any) -> bytes:
+    from PIL import Image  # Late, since most recordings have no picture.
+
+    return _png(Image.fromarray(picture))
 
 
 def as_text(value: Any) -> str:
@@ -41,16 +77,17 @@ def as_text(value: Any) -> str:
 
 
 def as_json(value: Any) -> Any:
-    """JSON has no NaN and no infinity, so they become None."""
+    """NaN and the infinities become text, and a dict whose keys would merge a list of pairs."""
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind != "c":
         found = value.tolist()
         return found if value.dtype.kind in "biu" else as_json(found)
     if isinstance(value, Mapping):
-        return {as_text(key): as_json(each) for key, each in value.items()}
+        fields = {as_text(key): as_json(each) for key, each in value.items()}
+        return fields if len(fields) == len(value) else as_json([*value.items()])
     if isinstance(value, list | tuple | set | frozenset):
         return [*map(as_json, value)]
     if isinstance(value, float):
-        return value if math.isfinite(value) else None
+        return value if math.isfinite(value) else json.dumps(value)
     if isinstance(value, bytes | bytearray):
         return base64.b64encode(value).decode()
     return value if isinstance(value, int | None) else values.printable(str(value))
@@ -59,10 +96,19 @@ def as_json(value: Any) -> Any:
 def tool_call(action: Any) -> tuple[str, dict[str, Any]] | None:
     match action:
         case {"tool": str(name), "arguments": dict(arguments)}:
-            return values.printable(name), as_json(arguments)
+            return values.printable(name), {as_text(k): as_json(v) for k, v in arguments.items()}
     return None
 
 
+def _message(message: Mapping[str, Any]) -> list[Block]:
+    rest = {key: each for key, each in message.items() if key not in ("role", "content") and each}
+    return [Block("label", as_text(message["role"])), *show(message["content"]), *show(rest)]
+
+
+def _field(value: Any) -> list[Block]:
+    return (not isinstance(value, Mapping) and show(value)) or [Block("text", as_text(value))]
+
+
 def _png(image: Any) -> bytes:
-    image.save(file := io.BytesIO(), "PNG")
+    image.save(file := io.BytesIO(), "PNG", compress_level=1)
     return file.getvalue()

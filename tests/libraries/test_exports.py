@@ -1,6 +1,7 @@
 """Minari and the `atif` package read what `envshard export` writes."""
 
 import asyncio
+import json
 import os
 
 import atif
@@ -10,13 +11,14 @@ import pytest
 
 import envshard
 from tests.recording.commands import run_cli
-from tests.recording.games import Calculator, Painter, add
+from tests.recording.games import Calculator, Captioned, add
 from tests.support.shards import ROOT
 
 
 def export(*arguments):
     ran = run_cli("export", *arguments)
     assert ran.returncode == 0, ran.stderr
+    return ran.stdout
 
 
 @pytest.mark.parametrize("flags", [(), ("--env=Pendulum-v1",)])
@@ -38,15 +40,23 @@ def test_minari_loads_a_dataset_and_its_env_repeats_it(tmp_path, monkeypatch, fl
         assert np.array_equal(rest, [episode.rewards, episode.terminations, episode.truncations])
 
 
-def test_minari_gets_pictures_back_whole_also_at_a_relative_path(tmp_path):
-    with envshard.local(Painter, shards=1, record=tmp_path / "run") as pool:
+def test_minari_has_pictures_text_options_and_infos_and_no_episode_that_was_cut(tmp_path):
+    options = {"level": 2, "start": {"at": [1.5, 2], "rules": [{"a": None}]}}
+    with envshard.local(Captioned, shards=1, record=tmp_path / "run") as pool:
         env = pool.env()
-        seen = [env.reset(seed=1)[0], *(env.step(1)[0] for _ in range(5))]
-    arguments = tmp_path / "run", os.path.relpath(tmp_path / "out", ROOT), "--format=minari"
-    assert "pass --env" in run_cli("export", *arguments).stderr
-    export(*arguments, "--env=tests.recording.games:Painter")
-    (episode,) = minari.MinariDataset(tmp_path / "out/data")
-    assert np.array_equal(episode.observations, seen)
+        seen = [env.reset(seed=1, options=options)[0], *(env.step(1)[0] for _ in range(5))]
+        env.reset(), env.step(1)
+    out = os.path.relpath(tmp_path / "out", ROOT)
+    assert "1 left out; for each, it was cut" in export(tmp_path / "run", out, "--format=minari")
+    (episode,) = dataset = minari.MinariDataset(tmp_path / "out/data")
+    assert np.array_equal(episode.observations["frame"], [each["frame"] for each in seen])
+    assert episode.observations["caption"] == [each["caption"] for each in seen]
+    assert np.array_equal(episode.infos["count"], [np.nan, 1, 2, 3, 4, 5], equal_nan=True)
+    assert (episode.infos["said"][2], episode.infos["last"]["x"][5]) == (b"aa", 1.5)
+    (about,) = dataset.storage.get_episode_metadata([0])
+    start = about["options"]["start"]
+    assert (about["options"]["level"], [*start["at"]]) == (2, [1.5, 2])
+    assert json.loads(start["rules"]) == [{"a": None}]
 
 
 def test_atif_validates_a_trajectory_with_tools_and_a_picture(tmp_path):

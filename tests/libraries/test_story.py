@@ -1,18 +1,12 @@
-"""A reward falls overnight, and a researcher finds out why, in a real browser.
-
-With SCREENSHOTS set to a folder, it leaves a picture of each view there, narrow and wide.
-"""
+"""A reward falls overnight, and a researcher finds out why, in a real browser."""
 
 import asyncio
-import os
 import random
-import shutil
 import sys
 
-from playwright.sync_api import sync_playwright
-
 import envshard
-from tests.recording.commands import run_cli, viewing
+from tests.libraries.browser import browsing, look
+from tests.recording.commands import run_cli
 from tests.support.shards import free_port
 
 QUIZ = """
@@ -44,14 +38,6 @@ async def train(pool, rng, seconds):
         await asyncio.gather(*map(play, await pool.group(4, seed=rng.randrange(1000))))
 
 
-def look(page, name):
-    for width in (390, 1280):
-        page.set_viewport_size({"width": width, "height": 640})
-        assert page.evaluate("document.documentElement.scrollWidth") <= width
-        if folder := os.environ.get("SCREENSHOTS"):
-            page.screenshot(path=f"{folder}/{name}-{width}.png")
-
-
 def test_a_broken_grader_is_found_from_the_curve_and_its_step_is_forked(shards, tmp_path):
     (tmp_path / "quiz.py").write_text(QUIZ)
     ports, rng, folder = [free_port(), free_port()], random.Random(0), tmp_path / "overnight"
@@ -73,23 +59,20 @@ def test_a_broken_grader_is_found_from_the_curve_and_its_step_is_forked(shards, 
     run = envshard.recording.open(folder)
     before, after = dict.fromkeys(each.version for each in run)
 
-    with viewing(folder) as url, sync_playwright() as playwright:
-        quiet = ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1", "--no-proxy-server"]
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=quiet)
-        page, asked = browser.new_page(), []
-        page.on("request", lambda request: asked.append(request.url))
-        page.goto(url)
+    with browsing(folder) as page:
         look(page, "curves")
         rows = [row.split("\t") for row in page.locator("table tr").all_inner_texts()[1:]]
         assert before in rows[0][0] and after in rows[1][0]
         assert float(rows[0][3]) > 0.8 and float(rows[1][3]) < 0.3
         returns = page.locator("figure").first
-        mark, high, low = (returns.locator(f".plot .serie-{at}") for at in range(3))
-        change, dots = mark.locator("path").bounding_box()["x"], low.locator("circle")
+        high, low = (returns.locator(f".code-{at}") for at in range(2))
+        change, dots = returns.locator(".change").bounding_box()["x"], low.locator("circle")
         edge, dip = (each.bounding_box() for each in (high.locator("circle").last, dots.nth(1)))
         assert edge["x"] < change < dip["x"] + dip["width"] and dip["y"] > edge["y"]
 
-        dots.nth(dots.count() // 2).click(force=True)
+        (dot := dots.nth(dots.count() // 2)).dispatch_event("pointerover")
+        assert " over " in returns.locator("output").inner_text()
+        dot.click(force=True)
         page.wait_for_url("**/episodes?*")
         look(page, "episodes")
         links = page.locator("td:first-child a")
@@ -105,8 +88,7 @@ def test_a_broken_grader_is_found_from_the_curve_and_its_step_is_forked(shards, 
         assert page.locator("aside td a").all_inner_texts() == [e.id for e in run.group(bad.group)]
         page.get_by_role("link", name="side by side").click()
         look(page, "group")
-        assert page.locator(".transcript").count() == 4
-        assert all(each.startswith(url) for each in asked)
+        assert page.locator(".members tr").count() == 5
 
     (tmp_path / "grader.py").write_text(RIGHT)
     ran = run_cli("replay", folder, "quiz:Quiz", "--episode", bad.id, cwd=tmp_path)

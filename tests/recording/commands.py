@@ -2,6 +2,10 @@ import subprocess
 import sys
 from contextlib import contextmanager
 
+from starlette.testclient import TestClient
+
+import envshard
+from envshard.viewer.page import create_app
 from tests.support.shards import ENVIRON, ROOT
 
 ENVSHARD = sys.executable, "-c", "from envshard.cli.main import main; main()"
@@ -21,3 +25,8 @@ def viewing(*arguments):
             yield server.stdout.readline().strip()
         finally:
             server.terminate()
+
+
+def page_of(folder):
+    app = create_app(envshard.recording.open(folder), "t")
+    return TestClient(app, base_url="http://localhost/t/")

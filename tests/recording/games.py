@@ -30,6 +30,7 @@ class Calculator:
         return picture
 
     def get_reward(self) -> float:
+        self.test_output = f"{self.total} against {self.target}"
         return float(self.total == self.target)
 
 
@@ -54,6 +55,42 @@ class Painter(gymnasium.Env):
         self.count += 1
         self.canvas[self.count, action] = self.ink if self.count > 2 else 0
         return self.canvas.copy(), 0.5, self.count == 5, False, {"count": self.count}
+
+
+class Noisy(Painter):
+    def step(self, action):
+        return (
+            np.random.default_rng().integers(0, 255, (64, 64, 3), np.uint8),
+            0.0,
+            False,
+            False,
+            {},
+        )
+
+
+class Blank(Painter):
+    def step(self, action):
+        self.canvas[:] = action
+        return self.canvas.copy(), -np.inf, False, False, {1: "number", "1": "text"}
+
+
+class Captioned(Painter):
+    observation_space = gymnasium.spaces.Dict(
+        caption=gymnasium.spaces.Text(9), frame=Painter.observation_space
+    )
+
+    def reset(self, **arguments):
+        return {"caption": "start", "frame": super().reset(**arguments)[0]}, {}
+
+    def step(self, action):
+        frame, *rest, info = super().step(action)
+        info |= {"said": "a" * self.count} | ({"last": {"x": 1.5}} if self.count == 5 else {})
+        return {"caption": f"at{self.count}", "frame": frame}, *rest, info
+
+
+def pole():
+    """A factory that takes no `render_mode`."""
+    return gymnasium.make("CartPole-v1")
 
 
 class OtherPainter(Painter):

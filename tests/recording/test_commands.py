@@ -1,21 +1,23 @@
 import asyncio
+import io
 import json
 import random
 import re
 import shutil
 import sqlite3
+import subprocess
+import sys
 from contextlib import closing, suppress
 
 import httpx
+import numpy as np
 import pytest
-from starlette.testclient import TestClient
+from PIL import Image
 
 import envshard
-from envshard.viewer import search
-from envshard.viewer.page import create_app
-from tests.recording.commands import run_cli, viewing
-from tests.recording.games import Calculator, Curriculum, Painter, Ranked, add
-from tests.support.shards import ROOT
+from tests.recording.commands import page_of, run_cli, viewing
+from tests.recording.games import Blank, Calculator, Curriculum, Painter, Ranked, add
+from tests.support.shards import ENVIRON, ROOT, release_0_4
 
 pytestmark = pytest.mark.slow
 
@@ -51,7 +53,7 @@ def sums(tmp_path_factory):
     return asyncio.run(play(tmp_path_factory.mktemp("sums")))
 
 
-def test_replay_finds_a_difference_in_an_observation_that_was_left_out(paintings):
+def test_replay_finds_a_difference_in_one_pixel(paintings):
     same, other = (run_cli("replay", paintings, f"{GAMES}:{e}Painter") for e in ("", "Other"))
     assert (same.returncode, same.stdout) == (0, "6 played, 0 different\n")
     assert other.returncode == 1 and "6 played, 4 different" in other.stdout
@@ -60,7 +62,7 @@ def test_replay_finds_a_difference_in_an_observation_that_was_left_out(paintings
     assert missing.returncode == 1 and "no episode nothing" in missing.stderr
 
 
-def test_replay_checks_such_an_observation_beside_a_reward_that_is_no_number(tmp_path):
+def test_replay_checks_a_frame_beside_a_reward_that_is_no_number(tmp_path):
     with envshard.local(Ranked, shards=1, record=tmp_path) as pool:
         (env := pool.env()).reset()
         for _ in range(5):
@@ -71,7 +73,7 @@ def test_replay_checks_such_an_observation_beside_a_reward_that_is_no_number(tmp
     ] == [0, 1]
 
 
-def test_every_earlier_call_is_replayed_and_a_stopped_rollout_counts_in_the_curves(tmp_path):
+def test_every_earlier_call_is_replayed_and_a_stopped_rollout_has_its_score(tmp_path):
     with envshard.local(Curriculum, shards=1, record=tmp_path) as pool:
         env = pool.env(reuse=True)
         for action in (1, 0, 1, 0):
@@ -80,11 +82,7 @@ def test_every_earlier_call_is_replayed_and_a_stopped_rollout_counts_in_the_curv
             env.step(action)
         env.close()
     assert run_cli("replay", tmp_path, f"{GAMES}:Curriculum").stdout == "4 played, 0 different\n"
-    (points,) = search.curves(envshard.recording.open(tmp_path), search.Query()).by_code.values()
-    assert [sum(getattr(p, name) for p in points.values()) for name in ("scored", "returns")] == [
-        4,
-        2,
-    ]
+    assert [each.total_reward for each in envshard.recording.open(tmp_path)] == [1, 0, 1, 0]
 
 
 def test_replay_keeps_what_an_env_wrote_from_the_terminal(sums):
@@ -94,7 +92,7 @@ def test_replay_keeps_what_an_env_wrote_from_the_terminal(sums):
     assert "<script>" in ran.stdout and "1 played" in ran.stdout
 
 
-def test_export_filters_and_gets_back_what_was_left_out(paintings, sums, tmp_path):
+def test_export_filters_and_refuses(paintings, sums, tmp_path):
     def export(folder, name, *flags):
         ran = run_cli("export", folder, tmp_path / name, *flags)
         assert ran.returncode == 0, ran.stderr
@@ -102,42 +100,80 @@ def test_export_filters_and_gets_back_what_was_left_out(paintings, sums, tmp_pat
 
     won = export(sums, "won", "--min-return=1")
     assert [each["actions"][:3] for each in won] == [[add(1)] * 3] * 12
-    first, *rest = export(paintings, "whole", "--ending=terminated", f"--env={GAMES}:Painter")
+    first, *rest = export(paintings, "whole", "--ending=terminated")
     assert len(rest) == 3 and first["observations"][0] == Painter().reset(seed=0)[0].tolist()
     for name, flag, said in (
         ("won", "--format=jsonl", "exists already"),
         ("new", "--format=csv", "must be one of"),
         ("new", "--min-return=9", "none of the 6"),
-        ("new", f"--env={GAMES}:OtherPainter", "does not repeat"),
     ):
         assert said in run_cli("export", paintings, tmp_path / name, flag).stderr
     assert sorted(each.name for each in tmp_path.iterdir()) == ["whole", "won"]
 
 
-def test_the_page_needs_its_token_and_a_loopback_name_and_shows_frames(paintings):
-    with viewing(paintings, f"--env={GAMES}:Painter") as url, httpx.Client(trust_env=False) as web:
+def test_json_lines_keep_an_infinity_and_keys_that_look_alike_and_say_what_was_cut(tmp_path):
+    with envshard.local(Blank, shards=1, record=tmp_path / "run") as pool:
+        (envs := pool.vector(1)).reset()
+        envs.step([0])
+    run_cli("export", tmp_path / "run", tmp_path / "out")
+    found = json.loads((tmp_path / "out").read_text(), parse_constant=pytest.fail)
+    assert (found["ending"], found["total_reward"]) == ("abandoned", None)
+    assert (found["rewards"], found["infos"][1]) == (["-Infinity"], [[1, "number"], ["1", "text"]])
+
+
+def test_what_format_1_left_out_is_replayed_or_refused(tmp_path):
+    (tmp_path / "release").mkdir()
+    source = f"""import envshard
+with envshard.local("{GAMES}:Painter", shards=1, record={str(tmp_path / "run")!r}) as pool:
+    (env := pool.env()).reset(seed=0)
+    [env.step(1) for _ in range(5)]"""
+    shutil.copy(ROOT / "tests/recording/games.py", release_0_4(tmp_path / "release") / "games.py")
+    variables = ENVIRON | {"PYTHONPATH": str(tmp_path / "release")}
+    command = sys.executable, "-c", source.replace(GAMES, "games")
+    subprocess.run(command, env=variables, cwd=tmp_path / "release", check=True)
+    export = "export", tmp_path / "run", tmp_path / "out"
+    for form in ("jsonl", "atif"):
+        assert "pass --env" in run_cli(*export, "--format", form).stderr
+    assert "does not repeat" in run_cli(*export, f"--env={GAMES}:OtherPainter").stderr
+    run_cli(*export, f"--env={GAMES}:Painter")
+    first = json.loads((tmp_path / "out").read_text())["observations"][0]
+    assert first == Painter().reset(seed=0)[0].tolist()
+    (episode,) = envshard.recording.open(tmp_path / "run")
+    with viewing(tmp_path / "run", f"--env={GAMES}:OtherPainter") as url:
+        frames = [
+            httpx.get(f"{url}episodes/{episode.id}/frames/{n}", trust_env=False) for n in (2, 3)
+        ]
+    assert frames[0].content[1:4] == b"PNG" and "from step 3 on" in frames[1].text
+
+
+def test_the_page_needs_its_token_and_a_loopback_name_and_its_links_outlive_it(paintings):
+    with viewing(paintings) as url, httpx.Client(trust_env=False) as web:
         first = next(iter(envshard.recording.open(paintings)))
-        assert web.get(f"{url}episodes/{first.id}").text.count('<img src="data:image/png') == 6
+        frame = Image.open(io.BytesIO(web.get(f"{url}episodes/{first.id}/frames/5").content))
+        assert np.array_equal(frame, first.observations[5])
         assert web.get(url, headers={"Host": "localhost"}).status_code == 200
         assert web.get(url, headers={"Host": "rebound.test"}).status_code == 403
         bare = url.rsplit("/", 2)[0]
-        for wrong in ("/", "/wrong/", f"/\u00e9/episodes/{first.id}"):
+        for wrong in ("/", "/wrong/", f"/\u00e9/episodes/{first.id}/frames/0"):
             assert web.get(bare + wrong).status_code == 403
-        wrong = (
-            "episodes/nothing",
-            "groups/nothing",
-            "episodes?page=0",
-            "episodes?sort=key",
-            "?since=nan",
-        )
-        assert [web.get(url + each).status_code for each in wrong] == [404, 404, 400, 400, 400]
+        wrong = "episodes/nothing", "groups/nothing", f"episodes/{first.id}/frames/6"
+        assert {web.get(url + each).status_code for each in wrong} == {404}
+        with viewing(paintings) as beside:
+            assert web.get(beside).status_code == 200 and beside != url
+    with viewing(paintings) as again:
+        assert again == url
 
 
-def test_frames_end_where_the_env_goes_another_way(paintings):
-    first = next(iter(envshard.recording.open(paintings)))
-    with viewing(paintings, f"--env={GAMES}:OtherPainter") as url:
-        page = httpx.get(f"{url}episodes/{first.id}", trust_env=False).text
-    assert page.count('<img src="data:image/png') == 3 and "from step 3 on" in page
+def test_the_folder_above_the_runs_names_them(paintings, tmp_path):
+    shutil.copytree(paintings, tmp_path / "monday")
+    assert f"name one of {tmp_path / 'monday'}" in run_cli("view", tmp_path).stderr
+
+
+def test_a_tool_class_is_never_run_for_the_page(sums):
+    last = [*envshard.recording.open(sums)][-1]
+    with viewing(sums, f"--env={GAMES}:Calculator") as url, httpx.Client(trust_env=False) as web:
+        assert "The total is 4." in web.get(f"{url}episodes/{last.id}").text
+        assert web.get(f"{url}episodes/{last.id}/frames/1").status_code == 404
 
 
 def test_replay_leaves_out_other_envs_and_says_when_a_targets_kwargs_differ(tmp_path, shards):
@@ -151,32 +187,22 @@ def test_replay_leaves_out_other_envs_and_says_when_a_targets_kwargs_differ(tmp_
     assert "1 different" in there.stdout and "{'max_episode_steps': 1}" in there.stderr
 
 
-def page_of(folder):
-    app = create_app(envshard.recording.open(folder), "t")
-    return TestClient(app, base_url="http://localhost/t/")
-
-
-def test_the_table_sorts_filters_and_pages_as_python_does(sums):
-    run, web = envshard.recording.open(sums), page_of(sums)
-    middle = sorted(each.started for each in run)[30]
-
-    def listed(**query):
-        pages = (web.get("episodes", params=query | {"page": page}).text for page in (1, 2))
-        return [run[id] for page in pages for id in re.findall(r'episodes/([\w-]+)"', page)]
-
-    lengths = [each.length for each in listed(sort="length", order="desc")]
-    assert lengths == sorted((each.length for each in run), reverse=True)
-    assert len({each.id for each in listed(sort="total_reward")}) == 60
-    wanted = [each.id for each in run if each.started >= middle and each.total_reward >= 1]
-    assert [each.id for each in listed(since=middle, min_return=1)] == wanted != []
-    assert listed(ending="lost") == listed(code="' OR 1 --") == []
-    transcript = web.get(f"episodes/{next(iter(run)).id}").text
-    assert "<script" not in transcript and transcript.count("&lt;script&gt;") >= 4
+def test_what_an_env_wrote_stays_text(sums):
+    run = envshard.recording.open(sums)
+    transcript = page_of(sums).get(f"episodes/{next(iter(run)).id}").text
+    assert transcript.count("<script") == 1 and transcript.count("&lt;script&gt;") >= 4
+    assert "\x1b" not in transcript
 
 
 def test_a_recording_of_format_1_opens_and_runs():
     run = envshard.recording.open(STORED)
-    assert [*map(repr, run)] == (STORED / "episodes.txt").read_text().splitlines()
+    lines = (STORED / "episodes.txt").read_text().splitlines()
+    unscored = [re.sub(r"(: (?!t).*steps, ).*", r"\1no score>", each) for each in lines]
+    assert [*map(repr, run)] == unscored
+    web = page_of(STORED)
+    paths = ["", "tasks", "groups", "episodes", *(f"episodes/{each.id}" for each in run)]
+    paths += (f"groups/{each.group}" for each in run if each.group)
+    assert {web.get(each).status_code for each in paths} == {200}
     assert all(len(each.observations) == each.length + 1 for each in run)
     for file in run.files():
         env = file.header.env.id
@@ -202,6 +228,28 @@ def test_a_file_that_cannot_be_read_is_named_with_its_trouble(tmp_path):
         assert len(envshard.recording.open(tmp_path)) > 0
 
 
+def test_a_damaged_page_hides_only_its_own_episodes(sums, tmp_path):
+    (original,) = sums.iterdir()
+    data, ids = bytearray(original.read_bytes()), [e.id for e in envshard.recording.open(sums)]
+    with closing(sqlite3.connect(original)) as file:
+        pages = file.execute(
+            "SELECT pageno FROM dbstat WHERE name = 'episodes' AND pagetype = 'leaf'"
+        )
+        middle = (found := pages.fetchall())[len(found) // 2][0]
+    data[(middle - 1) * 4096 : middle * 4096] = b"\xff" * 4096
+    (tmp_path / "run").mkdir()
+    (tmp_path / "run" / original.name).write_bytes(data)
+    shutil.copy(good := sorted(STORED.glob("*.sqlite"))[0], tmp_path / "run")
+    with pytest.warns(RuntimeWarning, match="only what is sound"):
+        read = {each.id for each in envshard.recording.open(tmp_path / "run")}
+        page = page_of(tmp_path / "run").get("episodes").text
+    others = {each.id for each in envshard.recording.open(good)}
+    assert others < read and len(ids) / 4 < len(read - others) < len(ids) and "is damaged" in page
+    ran = run_cli("export", tmp_path / "run", tmp_path / "out")
+    assert f"wrote {len(read)} " in ran.stdout and original.name in ran.stderr
+
+
+@pytest.mark.filterwarnings("error:.*only what is sound")
 def test_a_damaged_file_gives_its_own_steps_or_says_that_it_is_damaged(tmp_path):
     rng, refusals = random.Random(0), 0
     for original in sorted(STORED.glob("*.sqlite")):
@@ -219,7 +267,7 @@ def test_a_damaged_file_gives_its_own_steps_or_says_that_it_is_damaged(tmp_path)
                         assert wanted[each.id].startswith(repr(each.actions)[:-1])
                     with suppress(ValueError):
                         each.checkpoint(0)
-            except ValueError as error:
+            except (ValueError, RuntimeWarning) as error:
                 assert path.name in str(error)
                 refusals += 1
     assert refusals > 50

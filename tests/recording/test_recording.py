@@ -1,6 +1,7 @@
 """A recording holds what the trainer saw. The oracle is a local env."""
 
 import asyncio
+import copy
 import json
 import pickle
 import subprocess
@@ -12,11 +13,12 @@ import gymnasium
 import numpy as np
 import pytest
 from gymnasium.vector import AutoresetMode
+from gymnasium.vector.utils import iterate
 
 import envshard
 from envshard.recording import Record
 from tests.recording.commands import run_cli
-from tests.recording.games import Calculator, Painter, add
+from tests.recording.games import Blank, Calculator, Captioned, Noisy, add
 from tests.support.compare import Twins, assert_same
 from tests.support.shards import ENVIRON, kill_worker, local_shard, wait_until
 
@@ -77,7 +79,9 @@ def test_it_holds_exactly_the_steps_through_a_kill_a_move_and_a_checkpoint(shard
             seen[len(before) - 1] = tuple(a + b for a, b in zip(start, rest, strict=True))
         assert_same(seen, diary.episodes)
         assert before[0].seed == index and {each.ending for each in before[:-1]} == {"terminated"}
-        assert all(each.total_reward == each.length == len(each.actions) for each in before + after)
+        for each in before + after:
+            assert each.length == len(each.actions)
+            assert each.total_reward == (each.length if each.ending == "terminated" else None)
 
 
 @pytest.mark.slow
@@ -106,27 +110,95 @@ def test_any_step_opens_as_an_episode_or_an_env(tmp_path):
             episode.checkpoint(step)
 
 
-@pytest.mark.slow
-def test_large_arrays_are_left_out_only_if_a_replay_gives_them_back(tmp_path):
-    local = Painter()
-    wanted = [local.reset(seed=1)[0], *(local.step(2)[0] for _ in range(3))]
-    settings = {"thin": {}, "whole": {"replayable": False}, "saved": {"snapshots": "periodic"}}
-    for name, options in settings.items():
-        with envshard.local(Painter, shards=1, record=tmp_path / name, **options) as pool:
-            (env := pool.env()).reset(seed=1)
-            for _ in range(3):
-                env.step(2)
-    (thin,), (whole,), (saved,) = (envshard.recording.open(tmp_path / each) for each in settings)
-    assert_same([whole.observations, saved.observations], [wanted, wanted])
-    assert thin.observations == [None] * 4 and thin.infos[1:] == whole.infos[1:]
-    with pytest.raises(ValueError, match="not replayable"):
-        whole.checkpoint(1)
+@pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
+@pytest.mark.parametrize("env", [Noisy, Captioned])
+def test_frames_that_no_replay_gives_back_are_kept(tmp_path, env, mode):
+    """Eight of them pass through shared memory."""
+    with envshard.local(env, shards=2, record=tmp_path) as pool:
+        envs = pool.vector(8, autoreset_mode=mode)
+        seen = [copy.deepcopy(envs.reset(seed=0)[0])]
+        for _ in range(4):
+            seen.append(copy.deepcopy(envs.step(envs.action_space.sample())[0]))
+    wanted = zip(*([*iterate(envs.observation_space, each)] for each in seen), strict=True)
+    recorded = [each.observations for each in envshard.recording.open(tmp_path)]
+    assert_same(recorded, [*map(list, wanted)])
+
+
+def test_frames_are_compressed_and_open_again(tmp_path):
+    with envshard.local(Blank, shards=1, record=tmp_path) as pool:
+        (env := pool.env()).reset(seed=1)
+        seen = [env.step(step % 4)[0] for step in range(60)]
+    (episode,), (file,) = envshard.recording.open(tmp_path), tmp_path.iterdir()
+    assert file.stat().st_size < sum(each.nbytes for each in seen) / 10
 
     async def reopen():
-        async with envshard.aio.local(Painter, shards=1) as pool:
-            return (await pool.restore(thin.checkpoint(2))).observation
+        async with envshard.aio.local(Blank, shards=1) as pool:
+            return (await pool.restore(episode.checkpoint(2))).observation
 
-    assert_same(asyncio.run(reopen()), wanted[2])
+    assert_same(asyncio.run(reopen()), seen[1])
+
+
+INTERRUPTED = """
+import asyncio, os, signal, sys, envshard
+async def play(pool, steps):
+    async with pool.episode() as episode:
+        for _ in range(2):
+            await episode.step(0)
+        if not steps:
+            os.kill(os.getpid(), signal.SIGINT)
+            await asyncio.Event().wait()
+async def main():
+    async with envshard.aio.connect(sys.argv[1], record=sys.argv[2]) as pool:
+        await play(pool, True)
+        await asyncio.gather(play(pool, False))
+if sys.argv[3] == "aio":
+    asyncio.run(main())
+pool = envshard.connect(sys.argv[1], record=sys.argv[2])
+for is_last in (False, True):
+    env = pool.env(reuse=True)
+    env.reset(), env.step(0), env.step(0)
+    try:
+        if is_last:
+            os.kill(os.getpid(), signal.SIGINT)
+            signal.pause()
+    finally:
+        if not is_last or sys.argv[3] == "finally":
+            env.close()
+"""
+
+
+@pytest.mark.parametrize("how", ["aio", "finally", "exit"])
+def test_a_rollout_that_its_trainer_stops_has_a_score_and_one_cut_by_ctrl_c_has_none(
+    shards, tmp_path, how
+):
+    command = sys.executable, "-c", INTERRUPTED, shards.start("CartPole-v1").url, tmp_path, how
+    assert (
+        "KeyboardInterrupt"
+        in subprocess.run(command, env=ENVIRON, capture_output=True, text=True).stderr
+    )
+    found = [(each.ending, each.total_reward) for each in envshard.recording.open(tmp_path)]
+    assert found == [("abandoned", 2), ("abandoned", None)]
+
+
+def test_a_score_and_its_tests_output_outlast_the_worker_and_an_error_has_its_traceback(tmp_path):
+    with envshard.local(Calculator, shards=1, replayable=False, record=tmp_path) as pool:
+        (env := pool.env()).reset(options={"name": "three"})
+        env.step(add(3))
+        assert env.call("get_reward") == 1
+        kill_worker(local_shard(pool))
+        with pytest.raises(envshard.EpisodeLost):
+            env.call("total")
+        env.reset(options={"target": 4})
+        with pytest.raises(envshard.EnvError):
+            env.call("add", "a")
+        with pytest.raises(envshard.EpisodeLost):
+            env.step(add(666))
+    scored, lost = envshard.recording.open(tmp_path)
+    assert (scored.ending, scored.total_reward, scored.task) == ("terminated", 1, "three")
+    assert scored.test_output == "3 against 3"
+    assert (lost.ending, lost.total_reward, lost.test_output) == ("lost", None, None)
+    assert "int(amount)" in lost.turns[1].printed
+    assert len(lost.task) == 12
 
 
 @pytest.mark.parametrize("snapshots", ["never", "step"])
@@ -195,6 +267,7 @@ def test_a_vectors_errors_and_output_name_the_episode_also_after_a_recovery(tmp_
             envs.step(np.array([7]))
     *ended, failed = envshard.recording.open(tmp_path)
     assert (len(ended), failed.ending, failed.id) == (4, "error", raised.value.episode_id)
+    assert failed.total_reward is None and "return self.env.step(action)" in failed.traceback
     lines = [each for each in capfd.readouterr().out.splitlines() if each.endswith("stepping")]
     assert [each.split()[3] for each in lines[-4:]] == [
         f"[{e.id}]" for e in (*ended[-1:] * 2, failed, failed)

@@ -1,6 +1,7 @@
 """What earlier releases stored opens whole. Other suites have the envs of other libraries."""
 
 import asyncio
+import json
 
 import gymnasium
 import pytest
@@ -34,7 +35,11 @@ def test_an_episodes_checkpoint_goes_on_as_a_local_env_does():
 @pytest.mark.parametrize("folder", [*HERE.glob("*/recording")], ids=lambda path: path.parent.name)
 def test_a_recording_tells_what_it_told_and_its_steps_can_be_opened(folder):
     run = envshard.recording.open(folder)
-    assert [*map(describe, run)] == (folder / "episodes.txt").read_text().splitlines()
+    told = [*map(json.loads, (folder / "episodes.txt").read_text().splitlines())]
+    for each in told:
+        if each["ending"] not in ("terminated", "truncated"):
+            each["total_reward"] = None  # CHANGELOG.md has this break.
+    assert [*map(describe, run)] == [*map(json.dumps, told)]
 
     walks = [each for each in run if each.has_steps and str(each.observations[0]) == "start"]
     with CASES["base"]["plain"].pool("never") as pool:

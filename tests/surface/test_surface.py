@@ -44,7 +44,7 @@ def describe(name, thing):
 
 MADE_BY_USERS = "Collector", "Evaluator", "View", "ShardVectorEnv", "Sandbox", "Record"
 # For the page and the commands. docs/reference.md does not list them.
-INTERNAL = "at_step", "may_lack", "turns", "why_not_replayable", "files"
+INTERNAL = "at_step", "may_lack", "turns", "why_not_replayable", "files", "noting", "report"
 
 
 def python_names():

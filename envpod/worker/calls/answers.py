@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from inspect import getattr_static
 from time import monotonic
 from typing import Any
 
@@ -14,12 +15,13 @@ from envpod.worker.envs import adapting
 from envpod.worker.envs.libraries.base import Env, resolved
 from envpod.worker.failures import ENV_ERRORS, check_fits
 from envshard.errors import ProtocolError
-from envshard.formats import CONTAINS, OBSERVATION, columns, is_served, values
+from envshard.formats import CONTAINS, OBSERVATION, PICTURE, columns, is_served, values
 from envshard.formats.entries import FAILED_MOVE, Call, Reset, read_failed_move
 from envshard.protocol import messages as m
 
 TURN_SECONDS = 0.02
 
+_OUTPUT_CHARACTERS = 2**16
 _READS = frozenset({"render", "get_wrapper_attr", "has_wrapper_attr"})
 _NO_SNAPSHOTS = "this shard has snapshots off, or the snapshot is not first in its replay"
 
@@ -51,7 +53,22 @@ async def answer(runner: Stepper, env: Env, request: m.Asked) -> m.SlotReply:
         check_fits(len(encoded))
     except values.CannotTravel as error:
         return m.Failed(0, 0, "value", str(error), "", changed)
-    return m.Returned(0, 0, encoded, changed)
+    output = _test_output(env) if request.call.name == "get_reward" else ""
+    return m.Returned(0, 0, encoded, changed, test_output=output)
+
+
+def _test_output(env: Env) -> str:
+    found = getattr_static(getattr(env, "inner", None), "test_output", None)
+    return values.printable(found[-_OUTPUT_CHARACTERS:]) if isinstance(found, str) else ""
+
+
+def _picture(env: Env) -> Any:
+    inner = env.get_wrapper_attr("unwrapped")
+    mode, inner.render_mode = inner.render_mode, "rgb_array"
+    try:
+        return env.get_wrapper_attr("render")()
+    finally:
+        inner.render_mode = mode
 
 
 def _find(runner: Stepper, env: Env, call: Call) -> tuple[Callable[[], Any], bool]:
@@ -62,6 +79,8 @@ def _find(runner: Stepper, env: Env, call: Call) -> tuple[Callable[[], Any], boo
     if call.name == OBSERVATION:
         encoded = columns.encoded_record(runner.result.layout, runner.result.record)
         return partial(values.decode, encoded), False
+    if call.name == PICTURE:
+        return partial(_picture, env), False
     if call.name in ("get_wrapper_attr", "set_wrapper_attr", "has_wrapper_attr"):
         found = getattr(env, call.name)
         runner.reusable &= call.name in _READS  # A setting may reach what cannot be put back.

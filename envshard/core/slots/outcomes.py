@@ -54,7 +54,11 @@ def answer(slot: Slot, outcome: m.SlotReply | Exception) -> None:
 def note_failure(slot: Slot, request: Request | None, error: Exception) -> None:
     item, cause = request and request.item, error.cause if isinstance(error, EpisodeLost) else None
     order = item.encoded() if isinstance(item, Advance) else getattr(item, "call", None)
-    note = notes.Failure(order, str(error), cause, not isinstance(error, InvalidAction))
+    is_final, traceback = (
+        not isinstance(error, InvalidAction),
+        getattr(error, "remote_traceback", ""),
+    )
+    note = notes.Failure(order, str(error), cause, is_final, traceback)
     assert slot.owner.capture
     slot.owner.capture.note(slot.index, note)
 

@@ -18,8 +18,10 @@ cdef class ColumnBuffer:
     cdef Buffer _records
     cdef list _loose
 
-    cdef add_records(self, Layout layout, Buffer data, Py_ssize_t at, Py_ssize_t count, bint keep)
+    cdef add_records(self, Layout layout, Buffer data, Py_ssize_t at, Py_ssize_t count, bint shrink)
+    cdef add_large(self, Layout layout, list records)
     cdef add_loose(self, list loose)
+    cdef _add_each(self, list each)
     @cython.locals(records=Buffer, layout=Layout)
     cpdef close(self, Layout next_layout)
 
@@ -34,7 +36,7 @@ cdef class CaptureBuffer:
 @cython.final
 cdef class Capture:
     cdef public CaptureBuffer buffer
-    cdef public bint is_native, keeps_large
+    cdef public bint is_native
     cdef object _lock
     cdef dict _in_use
 
@@ -42,5 +44,5 @@ cdef class Capture:
     cdef append(self, RequestFrame request, Buffer indices, Places places, list rows, Frame reply)
     @cython.locals(buffer=CaptureBuffer)
     cpdef note(self, object index, object note)
-    @cython.locals(first=int64_t, data=Buffer, count=int64_t, keep=bint, layout=Layout)
-    cdef _append(self, CaptureBuffer buffer, Frame reply)
+    @cython.locals(first=int64_t, data=Buffer, count=int64_t, shrink=bint, layout=Layout)
+    cdef _append(self, CaptureBuffer buffer, Buffer indices, list rows, Frame reply)

@@ -182,8 +182,7 @@ class Flights:
             blocks = self._control.route(owner, indices, actions)
         owner.indices = indices
         ended = owner.ended if owner.resets_next else None
-        # A recording takes its observations from the replies.
-        batch = owner.inbox.free_batch(indices) if owner.capture is None else None
+        batch = owner.inbox.free_batch(indices)
         for block in blocks:
             block.batch, shared = batch, None if batch is None else (batch.address, block.indices)
             block.frame.write(actions, ended, block.places, shared)

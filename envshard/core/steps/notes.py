@@ -35,6 +35,7 @@ class Called(msgspec.Struct):
     call: Call
     value: bytes
     error: str | None
+    printed: str  # The error's traceback, or the output of the tests that gave a reward.
 
 
 class Failure(msgspec.Struct):
@@ -44,6 +45,11 @@ class Failure(msgspec.Struct):
     message: str
     cause: Cause | None = None
     is_final: bool = True
+    traceback: str = ""
+
+
+class Stopped(msgspec.Struct):
+    """Its trainer wants no more of the episode, and scores it as far as it went."""
 
 
 class Closed(msgspec.Struct):

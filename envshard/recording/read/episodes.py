@@ -19,7 +19,7 @@ from envshard.recording.read.turns import Turn
 COLUMNS = (
     "key, ending, started, seconds, length, total_reward, shard, code, family, has_steps, details"
 )
-_Row = tuple[int, int, float, float, Count, float | None, str, str, int, int, str]
+Row = tuple[int, int, float, float, Count, float | None, str, str, int, int, str]
 _NO_DETAILS = stored.Details()
 
 
@@ -28,7 +28,7 @@ class RecordedEpisode:
 
     def __init__(self, file: File, row: Any, is_live: bool) -> None:
         with file.reading():
-            fields = msgspec.convert(row, _Row)
+            fields = msgspec.convert(row, Row)
             self._key, ending, self.started, self.seconds, self.length, total, *rest = fields
             self.shard, self.version, family, has_steps, text = rest
             details = msgspec.json.decode(text, type=stored.Details) if text else _NO_DETAILS
@@ -37,20 +37,31 @@ class RecordedEpisode:
             self.ending = "abandoned"
         self.file, self._details, pool = file, details, file.header.pool
         self.id, self.has_steps = stored.id_of(pool, self._key), bool(has_steps)
-        self.total_reward: float = math.nan if total is None else total
+        total = math.nan if total is None else total
+        self.total_reward: float | None = total if stored.has_score(ending, details) else None
         self.group = f"g{stored.id_of(pool, family)}" if family else None
         self.parent = details.parent and stored.id_of(pool, details.parent)
         self.code = Code.parse(self.version).package
         self.seed, self.first_step, self.error = details.seed, details.first_step, details.error
         self.cause: Cause | None = details.cause
+        self.traceback = details.traceback
+
+    @property
+    def task(self) -> str | None:
+        return self.file.task(self._details.options)
+
+    @property
+    def test_output(self) -> str | None:
+        """What the tests printed when it was last scored."""
+        return next((t.printed for t in reversed(self.turns) if t.printed and not t.error), None)
 
     @cached_property
     def options(self) -> dict[str, Any] | None:
-        return self._read_shared(self._details.options)
+        return self.file.shared(self._details.options)
 
     @cached_property
     def kwargs(self) -> dict[str, Any]:
-        return self._read_shared(self._details.kwargs) or {}
+        return self.file.shared(self._details.kwargs) or {}
 
     @property
     def actions(self) -> list[Any] | None:
@@ -101,7 +112,8 @@ class RecordedEpisode:
         run = checkpoints.Run(entries, checksum, False, 0)
         slot = checkpoints.SavedSlot(values.encode(self.kwargs), 1, prologue, [run], [])
         seen = values.encode(last.observation), values.encode(last.info or {})
-        owner = checkpoints.Episode(values.encode(self.seed), *seen, self.may_lack(last))
+        is_lacking = self.may_lack(last) or (last.seen is None and not (step or start.observation))
+        owner = checkpoints.Episode(values.encode(self.seed), *seen, is_lacking)
         code = Code.parse(self.version)
         return checkpoints.Checkpoint(
             env.id,
@@ -129,22 +141,25 @@ class RecordedEpisode:
         return None if start.lead else "it began from a snapshot, and its first actions are missing"
 
     def may_lack(self, turn: Turn) -> bool:
-        """Whether large arrays may have been left out of the turn's observation."""
-        is_move = isinstance(turn.order, bytes) and not turn.has_failed
+        """Whether large arrays may have been left out of the turn's observation, as in format 1."""
+        is_move = self.file.version == 1 and isinstance(turn.order, bytes) and not turn.has_failed
         return is_move and not stored.tools_of(self.file.header.env) and _has_none(turn.observation)
 
     def __repr__(self) -> str:
         state = self.ending or "running"
-        return f"<episode {self.id}: {state}, {self.length} steps, return {self.total_reward:g}>"
+        score = "no score" if self.total_reward is None else f"return {self.total_reward:g}"
+        return f"<episode {self.id}: {state}, {self.length} steps, {score}>"
 
     @cached_property
     def _stored(self) -> tuple[stored.Start | None, list[Turn]]:
+        if not self.has_steps:
+            return None, []
         rows = self.file.query("SELECT data FROM steps WHERE key = ? ORDER BY part", self._key)
         with self.file.reading():
             entries = [entry for (data,) in rows for entry in stored.decode_entries(data)]
             start = entries[0] if entries else None
             if not isinstance(start, stored.Start):
-                if self.has_steps and (entries or self.length):
+                if entries or self.length:
                     raise ValueError(f"the start of the episode {self.id} is missing")
                 return None, []
             if start.lead and not isinstance(start.lead[0], Reset):
@@ -168,15 +183,6 @@ class RecordedEpisode:
             return None
         chosen = (t for at, t in enumerate(self.turns) if t.is_step or (with_first and not at))
         return [getattr(turn, field) for turn in chosen]
-
-    def _read_shared(self, digest: int | None) -> dict[str, Any] | None:
-        if digest is None:
-            return None
-        with self.file.reading():
-            ((data,),) = self.file.query("SELECT data FROM shared WHERE digest = ?", digest)
-            if stored.digest_of(data) != digest:
-                raise ValueError(f"the options of the episode {self.id} were altered")
-            return dict(values.decode(data))
 
 
 def _has_none(value: Any) -> bool:

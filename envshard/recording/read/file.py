@@ -1,18 +1,23 @@
-"""One pool's file, open for reading. Whatever is wrong with it comes out as a ValueError."""
+"""Reads one pool's file. Whatever is wrong with it comes out as a ValueError.
+
+It is opened for each query, since a folder may have more files than a process may keep open.
+"""
 
 import sqlite3
 import struct
 import time
-import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
+from lz4.block import LZ4BlockError
+
 from envshard.errors import ProtocolError
-from envshard.formats import RELEASE
+from envshard.formats import RELEASE, values
 from envshard.formats import recordings as stored
 
+_ROWS = 2000
 _BUSY_SECONDS = 30
 _SILENT_SECONDS = 10  # A writer that has not written for so long is taken to have been killed.
 _ACCESS = "SQLITE_BUSY", "SQLITE_CANTOPEN", "SQLITE_READONLY", "SQLITE_IOERR"
@@ -22,7 +27,8 @@ _DAMAGE = (
     TypeError,
     LookupError,
     ArithmeticError,
-    RecursionError,
+    RuntimeError,
+    LZ4BlockError,
     ProtocolError,
 )
 
@@ -31,15 +37,15 @@ class Unreadable(ValueError):
     pass
 
 
+Report = Callable[[Path, Unreadable], None]
+
+
 class File:
     def __init__(self, path: Path) -> None:
-        self.path = path
+        self.path, self._tasks = path, dict[int | None, str | None]({None: None})
+        # Not read-only, since SQLite must undo a write in which its trainer was killed.
+        self._address = f"{path.absolute().as_uri()}?mode=rw"
         with self.reading():
-            # Not read-only, since SQLite must undo a write in which its trainer was killed.
-            address = f"{path.absolute().as_uri()}?mode=rw"
-            self._file = sqlite3.connect(address, _BUSY_SECONDS, uri=True, check_same_thread=False)
-            weakref.finalize(self, self._file.close)
-            self._file.executescript("PRAGMA query_only = ON; PRAGMA trusted_schema = OFF")
             if self.query("PRAGMA application_id") != [(stored.APPLICATION_ID,)]:
                 raise Unreadable(f"{path} is no EnvShard recording, or is cut short")
             if (version := self.query("PRAGMA user_version")[0][0]) > stored.FORMAT:
@@ -49,16 +55,62 @@ class File:
                 )
             ((header,),) = self.query("SELECT header FROM recording")
             self.header = stored.decode_header(header, version)
+            self.version: int = version
 
-    def is_live(self) -> bool:
+    def live_until(self) -> float:
+        """When its writer counts as gone, unless it writes again."""
         with self.reading():
             ((written, is_closed),) = self.query("SELECT written, is_closed FROM recording")
-            return bool(not is_closed and time.time() < written + _SILENT_SECONDS)
+            return 0.0 if is_closed else float(written + _SILENT_SECONDS)
+
+    def is_live(self) -> bool:
+        return time.time() < self.live_until()
+
+    def shared(self, digest: int | None) -> dict[str, Any] | None:
+        """Options or kwargs."""
+        if digest is None:
+            return None
+        with self.reading():
+            ((data,),) = self.query("SELECT data FROM shared WHERE digest = ?", digest)
+            if stored.digest_of(data) != digest:
+                raise ValueError("an episode's options were altered")
+            return dict(values.decode(data))
+
+    def task(self, options: int | None) -> str | None:
+        if options not in self._tasks:
+            self._tasks[options] = stored.task_of(self.shared(options))
+        return self._tasks[options]
 
     def query(self, statement: str, *arguments: Any) -> list[Any]:
         """All rows at once, since the writer must wait while a query is open."""
-        with self.reading():
-            return self._file.execute(statement, arguments).fetchall()
+        with self.reading(), closing(self._connect()) as file:
+            return file.execute(statement, arguments).fetchall()
+
+    def scan(self, columns: str, by: str, after: int, report: Report) -> Iterator[list[Any]]:
+        """The episodes whose unique column `by` is above `after`, some at a time, with that first.
+
+        If the file is damaged on the way, those behind the damage come too, from its end backwards.
+        """
+        statement = (
+            f"SELECT {by}, {columns} FROM episodes WHERE {by} > ? AND {by} < ? ORDER BY {by}"
+        )
+        before, order = 2**63 - 1, "ASC"
+        while True:
+            rows: list[Any] = []
+            try:
+                with self.reading(), closing(self._connect()) as file:
+                    for row in file.execute(f"{statement} {order} LIMIT {_ROWS}", (after, before)):
+                        if not after < row[0] < before:
+                            raise ValueError("its episodes are out of order")
+                        after, before = (row[0], before) if order == "ASC" else (after, row[0])
+                        rows.append(row)
+                is_last = len(rows) < _ROWS
+            except Unreadable as error:
+                report(self.path, error)
+                is_last, order = order == "DESC", "DESC"
+            yield rows
+            if is_last:
+                return
 
     @contextmanager
     def reading(self) -> Iterator[None]:
@@ -72,3 +124,8 @@ class File:
             raise Unreadable(f"{self.path} {what}: {error}") from None
         except _DAMAGE as error:
             raise Unreadable(f"{self.path} is damaged: {error}") from None
+
+    def _connect(self) -> sqlite3.Connection:
+        file = sqlite3.connect(self._address, _BUSY_SECONDS, uri=True)
+        file.executescript("PRAGMA query_only = ON; PRAGMA trusted_schema = OFF")
+        return file

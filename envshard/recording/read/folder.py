@@ -4,13 +4,13 @@ import os
 import re
 import warnings
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from envshard.formats import recordings as stored
 from envshard.recording.read.episodes import COLUMNS, RecordedEpisode
 from envshard.recording.read.file import File, Unreadable
 
-_PAGE = 1000
 _ID = re.compile(r"(\w+)-(\d{1,9})(?:-(\d{1,9}))?", re.ASCII)
 
 
@@ -19,7 +19,7 @@ class Recording:
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         self.folder = Path(folder).expanduser()
-        self.problems: dict[Path, str] = {}  # Why these files are left out.
+        self.problems: dict[Path, str] = {}  # Why these files, or parts of them, are left out.
         self._files: dict[Path, File] = {}
 
     def files(self) -> list[File]:
@@ -27,10 +27,12 @@ class Recording:
         paths = (
             [self.folder] if self.folder.is_file() else self.folder.glob(f"[!.]*{stored.SUFFIX}")
         )
-        for path in {*paths} - self._files.keys():
+        found = {*paths}
+        self._files = {path: file for path, file in self._files.items() if path in found}
+        self.problems = {path: why for path, why in self.problems.items() if path in self._files}
+        for path in found - self._files.keys():
             try:
                 self._files[path] = File(path)
-                self.problems.pop(path, None)
             except Unreadable as error:
                 self.problems[path] = str(error)
         by_pool = {file.header.pool: file for _, file in sorted(self._files.items())}
@@ -38,16 +40,24 @@ class Recording:
 
     def __iter__(self) -> Iterator[RecordedEpisode]:
         for file in self.files():
-            query = f"SELECT {COLUMNS} FROM episodes WHERE key > ? ORDER BY key LIMIT {_PAGE}"
-            last, is_live = -1, file.is_live()
-            while rows := file.query(query, last):
-                yield from (RecordedEpisode(file, row, is_live) for row in rows)
-                if rows[-1][0] <= last:
-                    raise Unreadable(f"{file.path} is damaged: its episodes are out of order")
-                last = rows[-1][0]
+            is_live = False
+            with self.noting(file):
+                is_live = file.is_live()
+            for rows in file.scan(COLUMNS, "key", -1, self.report):
+                for row in rows:
+                    try:
+                        episode = RecordedEpisode(file, row[1:], is_live)
+                    except Unreadable as error:
+                        self.report(file.path, error)
+                    else:
+                        yield episode
 
     def __len__(self) -> int:
-        return sum(file.query("SELECT count(*) FROM episodes")[0][0] for file in self.files())
+        count = 0
+        for file in self.files():
+            with self.noting(file):
+                count += file.query("SELECT count(*) FROM episodes")[0][0]
+        return count
 
     def __getitem__(self, id: str) -> RecordedEpisode:
         if not (found := self._find("key = ?", id)):
@@ -61,6 +71,19 @@ class Recording:
         """The episodes that have this `group`."""
         return self._find("family = ? AND family", str(group).removeprefix("g"))
 
+    def report(self, path: Path, error: Unreadable) -> None:
+        if path not in self.problems:
+            self.problems[path] = str(error)
+            warnings.warn(f"{error}; only what is sound in it is read", RuntimeWarning, 3)
+
+    @contextmanager
+    def noting(self, file: File) -> Iterator[None]:
+        """Damage ends what is inside, and is reported."""
+        try:
+            yield
+        except Unreadable as error:
+            self.report(file.path, error)
+
     def _find(self, condition: str, id: object) -> list[RecordedEpisode]:
         if not (parts := _ID.fullmatch(str(id))):
             return []
@@ -69,7 +92,9 @@ class Recording:
             RecordedEpisode(file, row, file.is_live())
             for file in self.files()
             if file.header.pool == parts[1]
-            for row in file.query(f"SELECT {COLUMNS} FROM episodes WHERE {condition}", key)
+            for row in file.query(
+                f"SELECT {COLUMNS} FROM episodes WHERE {condition} ORDER BY key", key
+            )
         ]
 
 

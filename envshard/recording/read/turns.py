@@ -2,13 +2,15 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
+
+from lz4.block import decompress
 
 from envshard.formats import columns, values
 from envshard.formats import recordings as stored
-from envshard.formats.columns import SCORE
+from envshard.formats.columns import SCORE, Packed
 from envshard.formats.entries import Call
-from envshard.formats.recordings import Part
+from envshard.formats.recordings import Records
 
 
 @dataclass
@@ -18,7 +20,7 @@ class Turn:
     order: bytes | Call
     action: Any  # For a call, as the action that would call a tool of that name.
     is_step: bool  # The call of a tool is one too.
-    observation: Any = None
+    seen: Any = None  # The observation, which may still be compressed.
     reward: Any = None
     terminated: bool = False
     truncated: bool = False
@@ -27,6 +29,18 @@ class Turn:
     error: str | None = None
     odd_score: bytes = b""  # As it travelled, if the reward is no number.
     has_failed: bool = False  # It gave no result, and a replay leaves it out.
+    printed: str = ""  # The error's traceback, or the output of the tests that gave a reward.
+
+    @property
+    def observation(self) -> Any:
+        return _whole(self.seen)
+
+
+class _Compressed(NamedTuple):
+    """A long episode's frames would not fit in memory otherwise."""
+
+    layout: bytes
+    block: bytes
 
 
 def read(entry: stored.EpisodeEntry, tools: dict[str, list[str]]) -> Iterator[Turn]:
@@ -34,9 +48,8 @@ def read(entry: stored.EpisodeEntry, tools: dict[str, list[str]]) -> Iterator[Tu
         yield from _steps(entry)
     elif isinstance(entry, stored.Called):
         call, value = entry.call, values.decode(entry.value) if entry.value else None
-        yield Turn(
-            call, _action(call, tools), call.name in tools, value, info={}, error=entry.error
-        )
+        action, is_step = _action(call, tools), call.name in tools
+        yield Turn(call, action, is_step, value, info={}, error=entry.error, printed=entry.printed)
     elif isinstance(entry, stored.FailedOrder):
         action = _action(entry.order, tools)
         yield Turn(entry.order, action, False, error=entry.error, has_failed=True)
@@ -52,14 +65,22 @@ def _steps(steps: stored.Steps) -> Iterator[Turn]:
     rows = enumerate(zip(orders, scores, checksums, *seen, strict=True))
     for at, (order, (reward, ended, cut), checksum, observation, info) in rows:
         turn = Turn(
-            order, values.decode(order), True, observation, reward, ended, cut, info, checksum
+            order,
+            values.decode(order),
+            True,
+            observation,
+            reward,
+            ended,
+            cut,
+            _whole(info),
+            checksum,
         )
         if odd := steps.odd_scores.get(at):
             turn.reward, turn.odd_score = values.decode(odd)[0], odd
         yield turn
 
 
-def _values(parts: list[Part], most: int) -> list[Any]:
+def _values(parts: list[Records | list[bytes] | int], most: int) -> list[Any]:
     found: list[Any] = []
     for part in parts:
         count = part if isinstance(part, int) else columns.length(part)
@@ -67,10 +88,18 @@ def _values(parts: list[Part], most: int) -> list[Any]:
             raise ValueError("an episode's columns differ in length")
         if isinstance(part, int):
             found += [None] * count
+        elif isinstance(part, Records) and part.rows:
+            found += (_Compressed(part.layout, block) for block in part.rows)
         else:
             columns.check(part, count)
             found += columns.decoded(part)
     return found
+
+
+def _whole(value: Any) -> Any:
+    if type(value) is not _Compressed:
+        return value
+    return columns.decoded(Packed(value.layout, 1, memoryview(decompress(value.block))))[0]
 
 
 def _action(order: bytes | Call, tools: dict[str, list[str]]) -> Any:

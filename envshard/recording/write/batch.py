@@ -3,22 +3,22 @@
 All that concerns every row is done in NumPy, so that Python runs once for an episode, not a step.
 """
 
-import struct
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
+from lz4.block import decompress
 
 from envshard.core.history.log import as_array
 from envshard.core.steps.capture import CaptureBuffer, ColumnBuffer
-from envshard.formats import columns, values
+from envshard.formats import columns, layouts, values
 from envshard.formats import recordings as stored
 from envshard.formats.entries import Reset
 from envshard.formats.layouts import EMPTY_DICT, NO_LAYOUT
 from envshard.formats.packing import SCORE
-from envshard.formats.recordings import LARGE_BYTES, Part
+from envshard.formats.recordings import Part, Records
 from envshard.formats.rewards import as_number
 from envshard.protocol.frames import encoded_final
 
@@ -26,12 +26,10 @@ Stretch = tuple[int, int, int, int, int, bool, int, float, float, float]
 """Its slot's index; its span in `Batch.order`; its first and last positions; whether it begins with
 a reset; its ending; its rewards' sum; and the times of its first and last rows."""
 
-_ARRAY_TAG = struct.pack("B5s", 0xA5, b"array")
-
 
 class Batch:
-    def __init__(self, buffer: CaptureBuffer, keeps_large: bool) -> None:
-        self.buffer, self._rounds, self._keeps_large = buffer, buffer.rounds, keeps_large
+    def __init__(self, buffer: CaptureBuffer) -> None:
+        self.buffer, self._rounds = buffer, buffer.rounds
         buffer.rounds.close_records(NO_LAYOUT)
         buffer.observations.close(NO_LAYOUT)
         buffer.infos.close(NO_LAYOUT)
@@ -89,8 +87,8 @@ class Batch:
         own = positions[:-1] if final else positions
         observations, infos = self._take(buffer.observations, own), self._take(buffer.infos, own)
         if final:
-            observations.append(self._thinned([final[0]]))
-            infos.append(self._thinned([final[1]]))
+            observations.append([final[0]])
+            infos.append([final[1]])
         rows = enumerate(positions) if buffer.odd_scores else ()
         odd = {at: buffer.odd_scores[each] for at, each in rows if each in buffer.odd_scores}
         actions = columns.take(self._actions, places[start:stop])
@@ -98,10 +96,9 @@ class Batch:
         return stored.Steps(actions, *numbers, observations, infos, odd)
 
     def value(self, column: ColumnBuffer, position: int) -> bytes:
-        """Empty if it was left out."""
         (part,) = self._take(column, [position])
-        if isinstance(part, int):
-            return b""
+        if isinstance(part, Records):
+            return columns.encoded_record(layouts.named(part.layout), decompress(part.rows[0]))
         return values.EMPTY_DICT if _is_empty_dicts(part) else columns.encoded(part)[0]
 
     @cached_property
@@ -127,7 +124,7 @@ class Batch:
             places.tolist(),
         )
 
-    def _take(self, column: ColumnBuffer, positions: list[int]) -> list[Part]:
+    def _take(self, column: ColumnBuffer, positions: list[int]) -> list[Any]:
         found, firsts, start = [], column.firsts, 0
         while start < len(positions):
             at = bisect_right(firsts, positions[start]) - 1
@@ -139,22 +136,13 @@ class Batch:
 
     def _cut(self, part: Part, positions: list[int], first: int) -> Part:
         if isinstance(part, list):
-            return self._thinned([part[each - first] for each in positions])
-        if isinstance(part, int):
-            return len(positions)
+            return [part[each - first] for each in positions]
+        if isinstance(part, Records):
+            rows = [part.rows[each - first] for each in positions]
+            return Records(part.layout, len(rows), part.data, rows)
         if _is_empty_dicts(part):
             return columns.Packed(part.layout, len(positions), part.data)
         return columns.take(part, [each - first for each in positions])
-
-    def _thinned(self, encoded: list[bytes]) -> list[bytes]:
-        if self._keeps_large or max(map(len, encoded)) < LARGE_BYTES:
-            return encoded
-        return [
-            values.encode(stored.without_large_arrays(values.decode(each)))
-            if _ARRAY_TAG in each
-            else each
-            for each in encoded
-        ]
 
 
 def _is_empty_dicts(column: columns.Column) -> bool:

@@ -28,7 +28,6 @@ class OpenEpisode(msgspec.Struct, eq=False):
     parts: int = 0
     group: "Group | None" = None
     is_over: bool = False
-    was_stopped: bool = False  # Abandoned by its trainer, which scores it as far as it went.
 
     def add(self, entry: stored.EpisodeEntry) -> None:
         if self.has_steps:

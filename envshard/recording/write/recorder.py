@@ -69,7 +69,7 @@ class Recorder:
         if size > _MAX_BATCH_BYTES:
             raise _Full("results come faster than they can be written; raise `every`")
         for capture, buffer in buffers.items():
-            self._reader_of(capture).read(Batch(buffer, capture.keeps_large))
+            self._reader_of(capture).read(Batch(buffer))
         now = time.time()
         for capture, reader in [*self._readers.items()]:
             if is_last:

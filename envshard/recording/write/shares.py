@@ -81,7 +81,7 @@ class Shares:
                 episode.details = stored.Details(first_step=None if is_partial else 0)
                 episode.details.cause, episode.details.error = (
                     why and why.cause,
-                    why and why.message,
+                    why and values.printable(why.message),
                 )
         share.begun[rows] += 1
         share.started[rows], share.lengths[rows], share.totals[rows] = now, 0, 0

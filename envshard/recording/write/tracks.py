@@ -24,6 +24,7 @@ class Track(msgspec.Struct):
     episode: OpenEpisode | None = None  # The latest, which may be over.
     earlier: list[Reset | Call] | None = []  # Its calls. None once they are too many.
     reset: Reset | None = None  # Of the latest episode.
+    is_stopped: bool = False
 
     def remember(self, reset: Reset | None, calls: list[Call]) -> None:
         if self.earlier is not None:
@@ -37,7 +38,6 @@ class Tracks:
         """`tools` are the methods whose calls count as steps. Only a tool class has any."""
         self.tracks: dict[int, Track] = {}
         self._episodes, self._tools = episodes, tools
-        self._is_closing = False
 
     def read(self, batch: Batch) -> None:
         unread, changed, finals = (
@@ -72,7 +72,6 @@ class Tracks:
             self._on_note(*unread.pop()[1:])
 
     def close(self, now: float) -> None:
-        self._is_closing = True
         for index in [*self.tracks]:
             self._on_note(index, now, notes.Closed())
 
@@ -108,7 +107,9 @@ class Tracks:
 
     def _give_up(self, episode: OpenEpisode, is_on_purpose: bool) -> None:
         """A tool class that has been scored keeps its ending, and any other has no return."""
-        episode.was_stopped = is_on_purpose and episode.length > 0 and not self._tools
+        if is_on_purpose and episode.length and not (self._tools or episode.ending):
+            episode.details = episode.details or stored.Details()
+            episode.details.was_stopped = True
         episode.ending, episode.is_over = episode.ending or stored.ABANDONED, True
         self._episodes.changed[episode.key] = episode
 
@@ -126,7 +127,9 @@ class Tracks:
         elif type(note) is notes.Closed:
             del self.tracks[index]
             if episode:
-                self._give_up(episode, track.opened.is_episode and not self._is_closing)
+                self._give_up(episode, track.is_stopped)
+        elif type(note) is notes.Stopped:
+            track.is_stopped = track.opened.is_episode
         elif type(note) is notes.Called:
             self._on_call(track, episode, now, note)
         elif type(note) is notes.Continued:
@@ -145,7 +148,7 @@ class Tracks:
             track.remember(track.reset, [call])
         if not episode:
             return
-        episode.add(stored.Called(call, note.value, note.error))
+        episode.add(stored.Called(call, note.value, note.error, values.printable(note.printed)))
         episode.seconds, self._episodes.changed[episode.key] = now - episode.started, episode
         if call.name in self._tools:
             episode.length, episode.ending = episode.length + 1, stored.RUNNING
@@ -186,6 +189,13 @@ class Tracks:
         return int(entry.name in self._tools)
 
     def _fail(self, episode: OpenEpisode, now: float, note: notes.Failure) -> None:
+        order = note.order
+        is_step = isinstance(order, bytes) or (
+            isinstance(order, Call) and order.name in self._tools
+        )
+        if episode.ending == stored.TERMINATED and not is_step:  # It has been played and scored.
+            episode.is_over = note.is_final
+            return
         message = values.printable(note.message)[:_ERROR_CHARACTERS]
         if isinstance(note.order, bytes | Call):
             episode.add(stored.FailedOrder(note.order, message))
@@ -193,4 +203,5 @@ class Tracks:
         if note.is_final:
             episode.details = details = episode.details or stored.Details()
             details.cause, details.error = note.cause, message
+            details.traceback = values.printable(note.traceback)[-_ERROR_CHARACTERS:] or None
             episode.ending, episode.is_over = stored.LOST if note.cause else stored.ERROR, True

@@ -1,8 +1,6 @@
 """Writes a pool's file, one transaction for each batch."""
 
-import math
 import sqlite3
-from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
@@ -10,17 +8,10 @@ import msgspec
 from msgspec.structs import astuple
 
 from envshard.formats import recordings as stored
-from envshard.formats.recordings import Point
 from envshard.recording.write.open_episodes import OpenEpisode
 
 _BUSY_SECONDS = 30
 _COLUMNS = OpenEpisode.__struct_fields__.index("details")
-_ADD_TO_CURVE = """
-INSERT INTO curves VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO UPDATE SET
-    episodes = episodes + excluded.episodes, lost = lost + excluded.lost,
-    errors = errors + excluded.errors, scored = scored + excluded.scored,
-    returns = returns + excluded.returns, lengths = lengths + excluded.lengths
-"""
 
 
 class Writer:
@@ -53,10 +44,10 @@ class Writer:
                 steps.append((episode.key, episode.parts, stored.encode_entries(episode.entries)))
                 episode.entries, episode.parts = None, episode.parts + 1
         with self._file as file:
+            # A row that is replaced gets a later rowid, by which a reader follows the file.
             self._insert("INSERT OR REPLACE INTO episodes", rows)
             self._insert("INSERT INTO steps", steps)
             self._insert("INSERT OR IGNORE INTO shared", [*shared.items()])
-            file.executemany(_ADD_TO_CURVE, _points(episodes))
             file.execute("UPDATE recording SET written = ?, is_closed = ?", (now, is_last))
 
     def close(self) -> None:
@@ -76,35 +67,3 @@ class Writer:
 
 def _json(details: stored.Details) -> str:
     return msgspec.json.encode(details).decode()
-
-
-def _count(episode: OpenEpisode, point: Point) -> None:
-    """Only whole episodes count towards returns and lengths."""
-    point.episodes += 1
-    is_whole = episode.details is None or episode.details.first_step == 0
-    if episode.ending == stored.LOST:
-        point.lost += 1
-    elif episode.ending == stored.ERROR:
-        point.errors += 1
-    elif episode.ending == stored.ABANDONED and not episode.was_stopped:
-        return
-    elif is_whole and math.isfinite(episode.total_reward):
-        point.scored += 1
-        point.returns += episode.total_reward
-        point.lengths += episode.length
-
-
-def _points(episodes: list[OpenEpisode]) -> list[tuple[Any, ...]]:
-    """What these add to the curves, at each resolution."""
-    sums: dict[tuple[int, str], Point] = defaultdict(Point)
-    for episode in episodes:
-        if episode.is_over:
-            _count(episode, sums[int(episode.started / stored.WIDTHS[0]), episode.code])
-    rows = []
-    for level in range(len(stored.WIDTHS)):
-        wider: dict[tuple[int, str], Point] = defaultdict(Point)
-        for (bucket, code), point in sums.items():
-            rows.append((level, bucket, code, *astuple(point)))
-            wider[bucket // 4, code] += point
-        sums = wider
-    return rows
