@@ -170,11 +170,9 @@ class Machine:
         with self.lock:
             if self.spec.is_closed:
                 return self.spec, tree.Saved(b"", set(), {})
-            running = self.runtime.background()
-            if running.names and isinstance(self.runtime, Gvisor):
-                live, saved = self.runtime.save(known, most_bytes)
-                return replace(self.spec, live=live), saved
-            background, saved = self.history.save(running, known, most_bytes)
+            if isinstance(self.runtime, Gvisor):
+                return self._save_on_gvisor(self.runtime, known, most_bytes)
+            background, saved = self.history.save(self.runtime.background(), known, most_bytes)
             return replace(self.spec, background=background), saved
 
     def close(self) -> None:
@@ -189,6 +187,18 @@ class Machine:
         finally:
             self.lock.release()
 
+    def _save_on_gvisor(
+        self, runtime: Gvisor, known: Container[bytes], most_bytes: int
+    ) -> tuple[Spec, tree.Saved]:
+        """Only its files if nothing runs, unless the client holds too many of them as pages."""
+        with suppress(SandboxError):
+            if not runtime.background().names:
+                saved = self._tree.save(known, most_bytes)
+                runtime.pages.learn(self._tree.chunks(), saved.fresh)
+                return replace(self.spec), saved
+        live, saved = runtime.save(known, most_bytes)
+        return replace(self.spec, live=live), saved
+
     def _load(self, top: bytes, stored: Mapping[bytes, bytes]) -> None:
         background, self.spec.background = self.spec.background, None
         try:
@@ -199,6 +209,9 @@ class Machine:
                 self.keep(tree.contents_of(kept, stored))
         except OSError as error:
             raise SandboxError(f"its sandbox's files cannot be put back: {error}") from None
+        if isinstance(self.runtime, Gvisor):
+            entries = tree.read_entries(top, stored).values()
+            self.runtime.pages.learn(tree.chunks_of(entries), stored)
         turns = background.turns if background else []
         roots = [turn.files for turn in turns] or [top]
         self.history.adopt(background, _reached_from(roots, stored))

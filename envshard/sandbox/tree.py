@@ -10,7 +10,7 @@ import os
 import stat
 import zlib
 from collections import defaultdict
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import IO, NamedTuple
 
@@ -84,6 +84,10 @@ class Tree:
     def entries(self) -> Entries:
         self._update(_Saving((), 0))
         return {path: entry for each in self._lists.values() for path, entry in each.items()}
+
+    def chunks(self) -> dict[bytes, int]:
+        """As the last look found them."""
+        return chunks_of(entry for each in self._lists.values() for entry in each.values())
 
     def make_equal(self, wanted: Entries, stored: Mapping[bytes, bytes]) -> None:
         """It writes as a command would, so processes may be running."""
@@ -180,6 +184,11 @@ class _Saving:
 def read_entries(root: bytes, stored: Mapping[bytes, bytes]) -> Entries:
     lists = (blobs.decode(stored[each]).payload for each in blobs.decode(stored[root]).children)
     return {e.path: e for each in lists for e in msgspec.msgpack.decode(each, type=list[Entry])}
+
+
+def chunks_of(entries: Iterable[Entry]) -> dict[bytes, int]:
+    """Each with its number in its file."""
+    return {chunk: at for entry in entries for at, chunk in enumerate(entry.chunks)}
 
 
 def contents_of(entry: Entry, stored: Mapping[bytes, bytes]) -> bytes:

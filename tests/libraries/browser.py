@@ -23,6 +23,7 @@ def browsing(*arguments):
 
 
 def look(page, name):
+    page.wait_for_load_state()
     for width in (390, 1280):
         page.set_viewport_size({"width": width, "height": 800})
         assert page.evaluate("document.documentElement.scrollWidth") <= width

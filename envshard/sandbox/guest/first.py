@@ -11,15 +11,26 @@ from contextlib import suppress
 
 from envshard import procfs
 from envshard.procfs import Process
-from envshard.sandbox.inside import family, first, linux, walls
+from envshard.sandbox.guest.freezing import Freezer
+from envshard.sandbox.inside import family, first, linux, messages, walls
 from envshard.sandbox.inside.messages import Layout
 
 _SPARE_DISK = 2**26  # So that a look finds the limit passed.
 
 
 class First(first.First):
-    def mapped_files(self) -> set[bytes]:
-        return family.mapped_files([*procfs.running([1]), *self._family.running()])
+    def freeze(self) -> None:
+        """Answers with the files that are mapped. The threads go on at the holder's next word."""
+        (freezer := Freezer()).freeze()
+        try:
+            running = procfs.running(map(int, filter(str.isdecimal, procfs.names(""))))
+            messages.send(self._main, (family.mapped_files(running), None))
+            messages.receive(self._main)
+        finally:
+            freezer.thaw()
+
+    def thaw(self) -> None:
+        """`freeze` takes this request, unless it has failed."""
 
     def count_all_as_changed(self) -> None:
         self._listing.count_all_as_changed()

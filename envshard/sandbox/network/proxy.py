@@ -4,6 +4,7 @@ import select
 import socket
 import threading
 import time
+import weakref
 from collections.abc import Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
@@ -67,11 +68,21 @@ class Proxy:
         self.notes: Notes | None = None  # While tests run.
         self._runtime, self._listener = runtime, runtime.listen(PORT)
         self._allowed, self._room = allowed, threading.Semaphore(_MAX_CONNECTIONS)
+        self._sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+        self._lock = threading.RLock()  # A collection may close it, in any thread.
         threading.Thread(target=self._accept, daemon=True).start()
 
     def close(self) -> None:
-        with suppress(OSError):
-            self._listener.shutdown(socket.SHUT_RDWR)
+        """A silent server would otherwise keep its connection's thread."""
+        with self._lock:
+            for each in (self._listener, *self._sockets):
+                with suppress(OSError):
+                    each.shutdown(socket.SHUT_RDWR)
+
+    def _peer(self, sock: socket.socket, role: Any) -> _Peer:
+        with self._lock:
+            self._sockets.add(sock)
+        return _Peer(sock, role)
 
     def _accept(self) -> None:
         with closing(self._listener), suppress(OSError, SandboxError):
@@ -81,7 +92,7 @@ class Proxy:
 
     def _serve(self, sock: socket.socket) -> None:
         with sock, suppress(OSError, h11.ProtocolError, SandboxError, _NoServer):
-            client = _Peer(sock, h11.SERVER)
+            client = self._peer(sock, h11.SERVER)
             try:
                 while isinstance(request := client.next(), h11.Request):
                     self._pass_on(client, request)
@@ -105,7 +116,7 @@ class Proxy:
             raise PermissionError(f"{host} is not among the task's hosts")
         try:
             with (outer := link or self._to_outside(host, port, is_tunnel)).sock:
-                server = _Peer(outer.sock, h11.CLIENT)
+                server = self._peer(outer.sock, h11.CLIENT)
                 if is_tunnel:
                     _tunnel(client, server, request, outer)
                 else:

@@ -4,8 +4,8 @@ import json
 import os
 import signal
 import sys
-from collections.abc import Container, Mapping
-from contextlib import ExitStack, suppress
+from collections.abc import Container, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from envshard.errors import SandboxError
@@ -33,21 +33,22 @@ class Gvisor(Jail):
     ) -> None:
         """The image's files lack the `owners`. A copy has what `save` returned, and the blobs."""
         self._runsc, self._folder = platform.find_runsc(), Path(layout.folder)
-        self._pages, self._opened = Pages(), ExitStack()
-        self._saved = self._folder / "saved"
+        self.pages, self._opened = Pages(), ExitStack()
+        self._saved, self._is_frozen = self._folder / "saved", False
         inner = layout._replace(folder=GUEST_FOLDER, layers=[GUEST_IMAGE], hidden=[])
         if copied:
             platform.check(copied[0])
         try:
             self._make_bundle()
             if copied:
-                self._pages.write(self._saved, *copied[1:])
+                self.pages.write(self._saved, *copied[1:])
             self._line = self._boot(layout, is_restored=bool(copied))
             self._greet(fds := copied[0].fds if copied else [])
             if owners and not copied:
                 self._line.call("give_owners", owners)
             super().__init__(self._line, inner, fds)
             if copied:
+                self._ask("thaw")
                 self._ask("count_all_as_changed")
         except BaseException:
             self.close()
@@ -55,11 +56,11 @@ class Gvisor(Jail):
 
     def save(self, known: Container[bytes], most_bytes: int) -> tuple[Live, Saved]:
         """Its memory, which has its files in it."""
-        mapped = self._ask("mapped_files").value
         try:
-            with self._aside_lock, self._line.held():
-                self._warden.do(("checkpoint", self._runsc), self._namespaces)
-            saved = self._pages.save(self._saved, known, most_bytes)
+            # With the lock, since a copy must not get the answer to a question of the proxy.
+            with self._aside_lock, self._frozen() as mapped, self._line.held():
+                self._checkpoint()
+            saved = self.pages.save(self._saved, known, most_bytes)
         except OSError as error:
             raise SandboxError(f"gVisor cannot save its sandbox's processes: {error}") from None
         finally:
@@ -71,6 +72,11 @@ class Gvisor(Jail):
         if len(self.fds) == _LISTENER:
             self.fds += self._ask("listen", port).fds
         return self._line.listener(self.fds[_LISTENER])
+
+    def interrupt(self) -> None:
+        """A checkpoint is quick, and its first process would not answer meanwhile."""
+        if not self._is_frozen:
+            super().interrupt()
 
     def close(self) -> None:
         self._opened.close()
@@ -129,6 +135,27 @@ class Gvisor(Jail):
                 said = log.read(500).strip()
                 raise SandboxError(f"gVisor cannot start its sandbox: {said}") from None
         self._remove_saved()
+
+    @contextmanager
+    def _frozen(self) -> Iterator[set[bytes]]:
+        """Yields the files that its processes have mapped."""
+        self._is_frozen = True
+        try:
+            yield self._ask("freeze").value
+        finally:
+            self._ask("thaw")
+            self._is_frozen = False
+
+    def _checkpoint(self) -> None:
+        answers = self._warden.start(("checkpoint", self._runsc), self._namespaces)
+        try:
+            self._warden.result(answers)
+        except KeyboardInterrupt:  # Another must not begin before this one has ended.
+            with suppress(OSError, SandboxError):
+                self._warden.result(answers)
+            raise
+        finally:
+            os.close(answers)
 
     def _remove_saved(self) -> None:
         for path in self._saved.glob("*"):

@@ -1,7 +1,8 @@
 """Saves the files of gVisor's checkpoint as blobs, and writes them again.
 
 The pages that the last save lacked go into compressed packs. A root names the packs, and says for
-each page of each file where in them it is.
+each page of each file where in them it is. A chunk of a sandbox's file that the client holds
+serves as a pack too, so that starting a process does not send all the files again.
 """
 
 import zlib
@@ -22,11 +23,20 @@ from envshard.sandbox.tree import Saved
 
 _PAGE = 4096
 _PACK = 250  # Of pages. It fits a blob, even if it does not compress.
+_SLOTS = 256  # A chunk has more pages than a pack.
+_SMALLEST_CHUNK = 2**16  # A root names each, and is sent at every step.
 
 
 class _Pack:
-    def __init__(self, digest: bytes = b"", size: int = 0) -> None:
-        self.digest, self.size = digest, size
+    def __init__(self, digest: bytes = b"", skip: int | None = None) -> None:
+        """A chunk is not compressed, and its first whole page begins after `skip` bytes."""
+        self.digest, self.skip, self.size = digest, skip, 0
+
+    def read(self, blob: bytes) -> memoryview:
+        payload = blobs.decode(blob).payload
+        data = memoryview(lz4.block.decompress(payload) if self.skip is None else payload)
+        self.size = len(data := data[self.skip :]) // _PAGE
+        return data
 
 
 _Place = tuple[_Pack, int]
@@ -55,30 +65,42 @@ class Pages:
                     old = self._places.get(key)
                     places[key] = old if old and old[0] in kept else packer.add(page)
                 pack, slot = places[key]
-                found.append(numbers.setdefault(pack, len(numbers)) * _PACK + slot)
+                found.append(numbers.setdefault(pack, len(numbers)) * _SLOTS + slot)
             steps = np.diff(found, prepend=0).astype("<i4").tobytes()
             files.append(_File(path.name, path.stat().st_size, zlib.compress(steps, 1)))
         packer.seal()
         digests = [pack.digest for pack in numbers]
-        root, blob = blobs.encode(digests, msgspec.msgpack.encode(files))
+        index = msgspec.msgpack.encode(([pack.skip for pack in numbers], files))
+        root, blob = blobs.encode(digests, index)
         self._places = places
         return Saved(root, {root, *digests}, packer.fresh | {root: blob})
 
+    def learn(self, chunks: dict[bytes, int], at_hand: Mapping[bytes, bytes]) -> None:
+        """`chunks` are all those of the sandbox's files, each with its number in its file."""
+        if new := [each for each in chunks if len(at_hand.get(each, b"")) >= _SMALLEST_CHUNK]:
+            self._places = {key: at for key, at in self._places.items() if at[0].digest in chunks}
+        for digest in new:
+            pack = _Pack(digest, -chunks[digest] * blobs.CHUNK_BYTES % _PAGE)
+            data = pack.read(at_hand[digest])
+            for slot in range(pack.size):
+                self._places[xxh3_128_digest(data[slot * _PAGE : (slot + 1) * _PAGE])] = pack, slot
+
     def write(self, folder: Path, root: bytes, stored: Mapping[bytes, bytes]) -> None:
         top = blobs.decode(stored[root])
-        packs = [_Pack(digest) for digest in top.children]
+        skips, files = msgspec.msgpack.decode(
+            top.payload, type=tuple[list[int | None], list[_File]]
+        )
+        packs = [*map(_Pack, top.children, skips)]
 
         @lru_cache(maxsize=256)
         def unpacked(pack: _Pack) -> memoryview:
             site.current.extend_deadline()
-            data = lz4.block.decompress(blobs.decode(stored[pack.digest]).payload)
-            pack.size = len(data) // _PAGE
-            return memoryview(data)
+            return pack.read(stored[pack.digest])
 
-        for each in msgspec.msgpack.decode(top.payload, type=list[_File]):
+        for each in files:
             with open(folder / Path(each.name).name, "wb", 2**20) as file:
                 for place in np.frombuffer(zlib.decompress(each.places), "<i4").cumsum().tolist():
-                    pack, slot = packs[place // _PACK], place % _PACK
+                    pack, slot = packs[place // _SLOTS], place % _SLOTS
                     file.write(page := unpacked(pack)[slot * _PAGE : (slot + 1) * _PAGE])
                     self._places[xxh3_128_digest(page)] = pack, slot
                 file.truncate(each.size)

@@ -165,6 +165,54 @@ def test_a_step_sends_only_new_pages_and_with_nothing_running_only_files():
         assert last.run("md5sum -c sum; cat small").stdout == "big: OK\n1\n"
 
 
+def test_no_blocked_call_notices_a_snapshot():
+    """Unlike Python, these end at an EINTR."""
+    waiting = "mkfifo f; cat f >piped & busybox nc -lp 82 >heard < <(sleep 99) & sleep 0.5"
+    wake = "echo a >f; echo b >/dev/tcp/0/82; wait_for() { until [ -s $1 ]; do sleep 0.05; done; }"
+    with Sandbox() as original:
+        original.run(waiting)
+        with pickle.loads(pickle.dumps(original)) as copy:
+            for each in (original, copy):
+                said = each.run(f"{wake}; wait_for piped; wait_for heard; cat piped heard", 20)
+                assert said.stdout == "a\nb\n"
+
+
+def test_busy_processes_go_on_unharmed_through_many_snapshots():
+    job = """import subprocess, threading
+def work(): [subprocess.check_call("true") for _ in range(25)]
+threads = [threading.Thread(target=work) for _ in range(3)]
+[each.start() for each in threads], [each.join() for each in threads]
+print("done")"""
+    with Sandbox({"job.py": job}) as original:
+        original.run("touch out; python job.py &>out &")
+        while not original.read("out"):
+            saved = pickle.dumps(original)
+        with pickle.loads(saved) as copy:
+            assert copy.run("until [ -s out ]; do sleep 0.1; done; cat out").stdout == "done\n"
+        assert original.read("out") == b"done\n"
+
+
+def test_files_that_were_sent_are_not_sent_again_when_a_process_starts_or_ends():
+    known = {}
+
+    def step(sandbox, command):
+        sandbox.run(command)
+        spec, saved = box.save(sandbox, known, 2**24)
+        held = {k: v for k, v in (known | saved.fresh).items() if k in saved.digests}
+        known.clear(), known.update(held)
+        return spec, saved.root, held
+
+    add = "head -c 12M /dev/urandom >{0}; md5sum {0} >>sums".format
+    with Sandbox() as original:
+        files = [step(original, add(name)) for name in "ab"][-1]
+        assert step(original, "sleep 999 &")[0].live
+    known |= files[2]
+    with box.restore(*files) as copy:
+        *_, last = (step(copy, each) for each in ("sleep 999 &", add("c"), add("d"), "pkill sleep"))
+    with box.restore(*last) as copy:
+        assert copy.run("md5sum -c sums").stdout.count("OK") == 4
+
+
 def test_memory_that_does_not_fit_is_refused_with_why_and_files_fit_anywhere(monkeypatch):
     with Sandbox({"a": "kept"}) as original:
         plain = pickle.dumps(original)
