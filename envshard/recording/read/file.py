@@ -8,6 +8,7 @@ import struct
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -71,10 +72,7 @@ class File:
         if digest is None:
             return None
         with self.reading():
-            ((data,),) = self.query("SELECT data FROM shared WHERE digest = ?", digest)
-            if stored.digest_of(data) != digest:
-                raise ValueError("an episode's options were altered")
-            return dict(values.decode(data))
+            return dict(values.decode(_read_shared(self, digest)))
 
     def task(self, options: int | None) -> str | None:
         if options not in self._tasks:
@@ -129,3 +127,11 @@ class File:
         file = sqlite3.connect(self._address, _BUSY_SECONDS, uri=True)
         file.executescript("PRAGMA query_only = ON; PRAGMA trusted_schema = OFF")
         return file
+
+
+@lru_cache(maxsize=256)
+def _read_shared(file: File, digest: int) -> bytes:
+    ((data,),) = file.query("SELECT data FROM shared WHERE digest = ?", digest)
+    if stored.digest_of(data) != digest:
+        raise ValueError("an episode's options were altered")
+    return bytes(data)
