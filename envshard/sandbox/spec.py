@@ -8,6 +8,7 @@ from envshard.env_settings import count_bytes
 from envshard.sandbox import site
 from envshard.sandbox.images import names
 from envshard.sandbox.network import hosts
+from envshard.sandbox.runtimes.platform import Live
 
 MAX_PROCESSES = 4096
 
@@ -49,16 +50,6 @@ class Processes(msgspec.Struct):
     turns: list[Turn]
     tops: dict[int, str]
     gap: Gap
-
-
-class Live(msgspec.Struct):
-    """What gVisor's saved memory needs of a machine."""
-
-    runsc: str
-    cpu: list[str]
-    code: bytes
-    files: dict[bytes, bytes]  # The digests of the machine's files that its processes have mapped.
-    fds: list[int]  # The relay's, which the holder goes on using.
 
 
 class Spec(msgspec.Struct):

@@ -19,7 +19,7 @@ from envshard.viewer import shown
 from envshard.viewer.exports import Episodes, env_of, has_ended, observations_of
 from envshard.viewer.replaying import Replayer
 
-_BATCH = 16
+_BATCH = 4
 _LONGEST_ATTRIBUTE = 2**14
 
 
@@ -37,6 +37,8 @@ def to_minari(episodes: Episodes, out: Path, replayer: Replayer | None) -> int:
         from minari.dataset.minari_storage import MinariStorage
     except ModuleNotFoundError:
         raise ValueError("this format needs Minari: pip install 'minari[hdf5]'") from None
+    can_be_exact = "jpeg_encoding" in inspect.signature(MinariStorage.new).parameters
+    exact = {"jpeg_encoding": False} if can_be_exact else {}
     unwritten: Iterator[RecordedEpisode] = iter(episodes)
     storage, count = None, 0
     while some := [*islice(unwritten, _BATCH)]:
@@ -45,15 +47,18 @@ def to_minari(episodes: Episodes, out: Path, replayer: Replayer | None) -> int:
             spec = replayer.spec if replayer else _registered_spec(env, some[0].kwargs)
             out.mkdir()
             # Minari 0.5.3 keeps pictures whole, and later ones only if they are told to.
-            has_jpeg = "jpeg_encoding" in inspect.signature(MinariStorage.new).parameters
-            exact = {"jpeg_encoding": False} if has_jpeg else {}
             both = env.observation_space, env.action_space
             storage = MinariStorage.new(out / "data", *both, spec, **exact)
             name = re.sub(r"[^\w-]|-v\d+$", "", out.name) or "recording"
             is_named = re.fullmatch(r"[\w-]+-v\d+", out.name)
             about = {"dataset_id": out.name if is_named else f"{name}-v0"}
             storage.update_metadata(about | {"minari_version": minari.__version__})
-        storage.update_episodes(_buffer(each, env, replayer) for each in some)
+        buffers = [_buffer(each, env, replayer) for each in some]
+        if not can_be_exact and any(
+            _has_bytes([b.observations, b.actions, b.infos]) for b in buffers
+        ):
+            raise ValueError(f"Minari {minari.__version__} would store frames as JPEG; upgrade it")
+        storage.update_episodes(buffers)
         count += len(some)
     return count
 
@@ -84,6 +89,12 @@ def _buffer(episode: RecordedEpisode, env: EnvInfo, replayer: Replayer | None) -
     options = _as_attributes(episode.options) if episode.options else None
     infos = _column([info or {} for info in episode.infos or ()])
     return EpisodeBuffer(None, episode.seed, options, observations, actions, rewards, *flags, infos)
+
+
+def _has_bytes(value: Any) -> bool:
+    if isinstance(value, dict | list | tuple):
+        return any(map(_has_bytes, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, np.ndarray) and value.dtype == np.uint8 and value.ndim > 1
 
 
 def _stacked(space: Any, each: list[Any]) -> Any:

@@ -21,6 +21,7 @@ UNUSUAL = {
     "sandbox_hosts": ["*.pypi.org", "*"],
     "sandbox_memory": "3Gi",
     "sandbox_disk": "3Gi",
+    "sandbox_runtime": "gvisor",
 }
 
 

@@ -15,7 +15,7 @@ from envshard.sandbox.runtimes import platform, root, warden
 from envshard.sandbox.runtimes.jail import Jail
 from envshard.sandbox.runtimes.line import Line
 from envshard.sandbox.runtimes.pages import Pages
-from envshard.sandbox.spec import Live
+from envshard.sandbox.runtimes.platform import Live
 from envshard.sandbox.tree import Saved
 
 # The guest's. Commands get only a container's.
@@ -85,7 +85,7 @@ class Gvisor(Jail):
         warden.make_own(self._folder.parent)
         for name in ("saved", *(f"points{at}" for at in (GUEST_CODE, GUEST_FOLDER, GUEST_IMAGE))):
             (self._folder / name).mkdir(parents=True)
-        program = f"{GUEST_CODE}/sandbox/inside/__main__.py"
+        program = f"{GUEST_CODE}/sandbox/runtimes/start.py"
         powers = [f"CAP_{name}" for name in _CAPABILITIES.split()]
         process = {
             "user": {"uid": 0, "gid": 0},

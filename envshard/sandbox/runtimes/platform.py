@@ -8,18 +8,28 @@ from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
 
+import msgspec
 from xxhash import xxh3_64_digest
 
 from envshard import procfs
 from envshard.errors import SandboxError
 from envshard.sandbox.runtimes import root
-from envshard.sandbox.spec import Live
 
 _OLDEST = "20240729"
 _INSTALL = (
     f"install gVisor's runsc of {_OLDEST} or later, as with apt install runsc on Debian 13, or "
     "from https://gvisor.dev/docs/user_guide/install"
 )
+
+
+class Live(msgspec.Struct):
+    """What gVisor's saved memory needs of a machine. Snapshots store it."""
+
+    runsc: str
+    cpu: list[str]
+    code: bytes
+    files: dict[bytes, bytes]  # The digests of the machine's files that its processes have mapped.
+    fds: list[int]  # The relay's, which the holder goes on using.
 
 
 def find_runsc() -> str:

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from envshard.errors import SandboxError
-from envshard.sandbox import inside, site
+from envshard.sandbox import site
 from envshard.sandbox.inside import messages
 from envshard.sandbox.inside.messages import WithFds
 from envshard.sandbox.runtimes.jobs import ENDED, Jobs
@@ -35,7 +35,7 @@ class Warden(Jobs):
         if sys.platform != "linux":
             raise SandboxError("a sandbox needs Linux")
         self._control, theirs = socket.socketpair()
-        program = Path(inside.__file__).with_name("__main__.py")
+        program = Path(__file__).with_name("start.py")
         with theirs:
             self._process = WardenProcess(
                 [sys.executable, "-I", "-S", str(program), runtime],
