@@ -98,6 +98,8 @@ class ShardTextEnv(BaseTextEnv):  # type: ignore[misc,unused-ignore]
             before = self._chat.total_reward
             self._finish()
             self._last_reward += self._chat.total_reward - before
+        elif self._env is not None:
+            self._env.mark_scored()
         return self._read_metrics() | count_losses([self._cause])
 
     def close(self) -> None:
@@ -123,6 +125,8 @@ class ShardTextEnv(BaseTextEnv):  # type: ignore[misc,unused-ignore]
         try:
             if self._env is not None and self._chat.is_scored_at_the_end:
                 self._chat.add_reward(self._env.call("get_reward"))
+            elif self._env is not None:
+                self._env.mark_scored()
             self._read_metrics()
             self._chat.finish()
         except EpisodeError as error:

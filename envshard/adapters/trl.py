@@ -138,6 +138,8 @@ class ShardEnvironment(metaclass=_Factory):
                     reward = self._env.call("get_reward")
                 except EnvShardError as error:
                     self._fail(error)
+            elif self._env and not self._is_over:
+                self._env.mark_scored()
             self._scored = [None if self.lost or self._failure else reward]
             note_return(self._info.id, self._scored[0] or 0.0)
         return self._scored[0]

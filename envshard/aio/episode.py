@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+import sys
 import weakref
 from collections import deque
 from typing import Any
@@ -76,7 +77,8 @@ class Episode(Closes):
         return data
 
     async def close(self) -> None:
-        self._session.core.note_stop(self._slot)
+        if sys.exception() is None:  # After a Ctrl-C or a cancellation, nobody scores it.
+            self._session.core.note_score(self._slot, is_sure=False)
         self._close()
 
     def _close(self) -> None:

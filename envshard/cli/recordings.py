@@ -112,13 +112,15 @@ def export(
         raise ValueError(f"{out} exists already")
     total, skipped = len(recording := _open(folder)), Counter[str]()
 
-    def chosen() -> Iterator[RecordedEpisode]:
+    def chosen(replayer: Replayer | None) -> Iterator[RecordedEpisode]:
         for each in _with_progress(_sound(recording, recording), total, "Exporting"):
             score = each.total_reward
             is_too_low = min_return is not None and not (score is not None and score >= min_return)
             if is_too_low or each.ending not in (ending or endings):
                 continue
-            if format == "minari" and (why := minari_export.why_left_out(each)):
+            if format == "minari" and replayer and not replayer.is_for(each):
+                skipped["it is of another env"] += 1
+            elif format == "minari" and (why := minari_export.why_left_out(each)):
                 skipped[why] += 1
             else:
                 yield each
@@ -127,7 +129,7 @@ def export(
     parent.mkdir(parents=True, exist_ok=True)
     # So that a failure leaves nothing that looks whole.
     with _replayer(recording, env) as replayer, tempfile.TemporaryDirectory(dir=parent) as scratch:
-        count = _FORMATS[format](chosen(), Path(scratch, out.name), replayer)
+        count = _FORMATS[format](chosen(replayer), Path(scratch, out.name), replayer)
         _print_left_out(skipped)
         if not count:
             raise ValueError(

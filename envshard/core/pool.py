@@ -7,7 +7,6 @@ Steps, resets and messages go to `flights`, the data plane, which calls back her
 import logging
 import random
 import secrets
-import sys
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -153,10 +152,9 @@ class Core:
         slot.request = Request(m.Describe(0, 0, False), answers)
         arrivals.become_copy(self.slots, slot)
 
-    def note_stop(self, slot: Slot) -> None:
-        """Its trainer is about to close it. With no exception under way, that is on purpose."""
-        if slot.owner.capture and slot.owner.slots.get(slot.index) is slot and not sys.exception():
-            slot.owner.capture.note(slot.index, notes.Stopped())
+    def note_score(self, slot: Slot, is_sure: bool) -> None:
+        if slot.owner.capture and slot.owner.slots.get(slot.index) is slot:
+            slot.owner.capture.note(slot.index, notes.Scored(is_sure))
 
     def lacks_fresh_snapshot(self, slot: Slot) -> bool:
         """If so, `ask` for a `Save` before a fork or a checkpoint."""

@@ -102,6 +102,12 @@ class RemoteEnv(gymnasium.Env[Any, Any]):
             return self.call("get_wrapper_attr", name)
         raise AttributeError(f"a RemoteEnv has no {name!r}; read the env's by get_wrapper_attr")
 
+    def mark_scored(self) -> None:
+        """For a recording: the episode has not ended, and its return so far is its score."""
+        with (owned := self._owned).session:
+            for slot in owned.owner.slots.values():
+                owned.session.core.note_score(slot, is_sure=True)
+
     def close(self) -> None:
         self._owned.close()
 

@@ -109,8 +109,6 @@ class OwnedSlots:
             return
         if session.driver.is_ours and not session.driver.closed:
             with session:
-                for slot in slots:
-                    session.core.note_stop(slot)
                 instances = session.core.slots.release_and_confirm(slots)
                 if instances and wait:
                     session.wait(lambda: not any(h.number in h.link.closing for h in instances))

@@ -44,6 +44,8 @@ def to_atif(episodes: Episodes, out: Path, replayer: Replayer | None) -> int:
 
 def _facts(episode: RecordedEpisode) -> dict[str, Any]:
     facts = {name: getattr(episode, name) for name in (*_FACTS, *_OUTCOME, *_ORIGIN)}
+    if episode.turns and episode.turns[-1].has_failed:
+        facts["failed_action"] = episode.turns[-1].action
     return {"env": episode.file.header.env.id, **facts}
 
 
@@ -65,11 +67,7 @@ def _trajectory(episode: RecordedEpisode, observations: list[Any], out: Path) ->
     def content(value: Any, number: int) -> Any:
         blocks, parts = shown.show(value), list[Any]()
         if not any(block.png for block in blocks):
-            return (
-                shown.as_text(value)
-                if isinstance(value, dict)
-                else "\n".join(b.text for b in blocks)
-            )
+            return _exact(value)
         for at, block in enumerate(blocks):
             if block.png:
                 (out / (name := f"{episode.id}.{number}.{at}.png")).write_bytes(block.png)
@@ -100,6 +98,11 @@ def _trajectory(episode: RecordedEpisode, observations: list[Any], out: Path) ->
         "steps": steps,
         "extra": shown.as_json(_facts(episode)),
     } | ({} if has_ended(episode) else {"notes": f"It was cut short: {episode.ending}."})
+
+
+def _exact(value: Any) -> str:
+    """The page would round and shorten an array."""
+    return "" if value is None else shown.as_text(value)
 
 
 def has_ended(episode: RecordedEpisode) -> bool:

@@ -20,12 +20,11 @@ def plain(text: str) -> str:
 
 
 def terminal(text: str) -> Markup:
-    """With its colours. Of a line that was written over, as a progress bar is, the last stays."""
+    """With its colours. A line that was written over, as a progress bar is, stays too."""
     if (excess := len(text) - _CHARACTERS) > 0:
         half = _CHARACTERS // 2
         text = f"{text[:half]}\n[{excess:,} characters are not shown]\n{text[-half:]}"
-    lines = text.split("\n") if "\r" in text else [text]
-    text = "\n".join(line.rstrip("\r").rpartition("\r")[2] for line in lines)
+    text = re.sub("\r+\n?", "\n", text)
     if not _COLORED.search(text):
         return escape(plain(text))
     styled, pieces, at = Text.from_ansi(text), [], 0

@@ -77,7 +77,7 @@ def _buffer(episode: RecordedEpisode, env: EnvInfo, replayer: Replayer | None) -
     from minari.data_collector import EpisodeBuffer
 
     if (other := episode.file.header.env.id) != env.id:
-        raise ValueError(f"a dataset has one env, and this has {env.id} and {other}")
+        raise ValueError(f"a dataset has one env, and this has {env.id} and {other}; use --env")
     steps = [turn for turn in episode.turns if turn.is_step]
     try:
         observations = _stacked(env.observation_space, observations_of(episode, replayer))
@@ -113,18 +113,19 @@ def _column(each: list[Any]) -> Any:
     present = [one for one in each if one is not None]
     if present and all(isinstance(one, dict) for one in present):
         keys = dict.fromkeys(key for one in present for key in one)
-        return {shown.as_text(k): _column([(one or {}).get(k) for one in each]) for k in keys}
+        return {_as_name(k): _column([(one or {}).get(k) for one in each]) for k in keys}
     arrays = [*map(_as_numbers, present)]
     if arrays and all(one is not None and one.shape == arrays[0].shape for one in arrays):
         lacking = np.full(arrays[0].shape, np.nan)
-        return np.stack([lacking if one is None else _as_numbers(one) for one in each])
+        if len(present) == len(each) or all(map(_fits_a_float, arrays)):
+            return np.stack([lacking if one is None else _as_numbers(one) for one in each])
     return ["" if one is None else _as_text(one) for one in each]
 
 
 def _as_attributes(value: Any) -> Any:
     """What HDF5 cannot hold becomes JSON."""
     if isinstance(value, dict) and value:
-        return {shown.as_text(key): _as_attributes(each) for key, each in value.items()}
+        return {_as_name(key): _as_attributes(each) for key, each in value.items()}
     numbers = _as_numbers(value)
     return value if numbers is not None and numbers.nbytes < _LONGEST_ATTRIBUTE else _as_text(value)
 
@@ -135,6 +136,16 @@ def _as_numbers(value: Any) -> Any:
     except ValueError:  # It is ragged.
         return None
     return array if array.dtype.kind in "biuf" and array.size else None
+
+
+def _fits_a_float(array: Any) -> bool:
+    return array.dtype.kind not in "iu" or bool(-(2**53) <= array.min() <= array.max() <= 2**53)
+
+
+def _as_name(key: Any) -> str:
+    """HDF5 takes a name for a path."""
+    name = _as_text(key).replace("/", "%2F")
+    return f'"{name}"' if name in ("", ".") else name
 
 
 def _as_text(value: Any) -> str:

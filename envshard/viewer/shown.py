@@ -31,13 +31,15 @@ def show(value: Any) -> list[Block]:
     if (picture := as_picture(value)) is not None:
         return [Block("picture", png=as_png(picture))]
     if isinstance(value, np.ndarray):
-        return [Block("text", np.array2string(value, 10**6, 4, True, ", "))]
+        return [Block("text", np.array2string(value, 10**6, separator=", ", threshold=2**12))]
     if content.is_conversation(value):
         return [block for message in value for block in _message(message)]
-    if isinstance(value, Mapping) and not value.keys() >= {"tool_name", "result", "error"}:
+    if isinstance(value, Mapping) and not _is_tool_result(value):
         return [
             b for key, each in value.items() for b in (Block("label", as_text(key)), *_field(each))
         ]
+    if isinstance(value, tuple | list) and any(as_picture(each) is not None for each in value):
+        return [block for each in value for block in show(each)]
     with suppress(ValueError, TypeError, LookupError, AttributeError, OSError):
         if isinstance(found := content.to_content(value), str):
             return [Block("text", values.printable(found))] if found else []
@@ -106,7 +108,15 @@ def _message(message: Mapping[str, Any]) -> list[Block]:
 
 
 def _field(value: Any) -> list[Block]:
-    return (not isinstance(value, Mapping) and show(value)) or [Block("text", as_text(value))]
+    blocks = show(value)
+    is_compact = isinstance(value, Mapping) and not any(block.png for block in blocks)
+    return [Block("text", as_text(value))] if is_compact or not blocks else blocks
+
+
+def _is_tool_result(value: Mapping[Any, Any]) -> bool:
+    """In MCP's form, with nothing else to show."""
+    own = {"tool_name", "result", "error"}
+    return value.keys() >= own and not any(as_json(value[key]) for key in value.keys() - own)
 
 
 def _png(image: Any) -> bytes:

@@ -6,10 +6,11 @@ from itertools import zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import gymnasium
+
 from envshard.formats import values
 from envshard.recording import RecordedEpisode, Recording
 from envshard.recording.read.turns import Turn
-from envshard.viewer import shown
 
 
 @dataclass
@@ -62,7 +63,10 @@ def partings(one: list[Step | None], other: list[Step | None]) -> Iterator[Parti
         if not (isinstance(a, Step) and isinstance(b, Step)):
             yield Parting(number, "length")
             return
-        if not (a.is_start or b.is_start) and _differ(a.turn.action, b.turn.action):
+        if a.is_start or b.is_start:  # Of a restored episode, only the observation is known.
+            if _differ(a.turn.observation, b.turn.observation):
+                yield Parting(number, "result")
+        elif _differ(a.turn.action, b.turn.action):
             yield Parting(number, "action")
         elif _differ(*((e.turn.observation, e.turn.reward, e.turn.error) for e in (a, b))):
             yield Parting(number, "result")
@@ -80,12 +84,14 @@ def code_to_open(step: Step, folder: Path, env_or_target: str | None) -> str:
     """It takes the step again, from just before it."""
     episode, env = step.episode, step.episode.file.header.env
     before = max(step.number - (episode.first_step or 0) - 1, 0)
+    more = ", kwargs=episode.shard_kwargs" if episode.shard_kwargs else ""
+    name = env_or_target or env.id
     if env_or_target and "://" in env_or_target:
-        pool = f"connect({env_or_target!r})"
+        pool = f"connect({name!r})"
+    elif ":" in name or name in gymnasium.registry:
+        pool = f"local({name!r}, shards=1{more})"
     else:
-        kwargs = shown.as_json(values.decode(env.kwargs))
-        more = f", kwargs={kwargs!r}" if kwargs else ""
-        pool = f"local({env_or_target or env.id!r}, shards=1{more})"
+        pool = f"local(YOUR_ENV, shards=1{more})  # Your {name!r}. `view --env` fills it in."
     lines = [
         "import envshard\n",
         f"episode = envshard.recording.open({str(folder.absolute())!r})[{episode.id!r}]",

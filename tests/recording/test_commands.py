@@ -80,7 +80,7 @@ def test_every_earlier_call_is_replayed_and_a_stopped_rollout_has_its_score(tmp_
             env.call("harder", 2)
             env.reset()
             env.step(action)
-        env.close()
+        env.mark_scored()
     assert run_cli("replay", tmp_path, f"{GAMES}:Curriculum").stdout == "4 played, 0 different\n"
     assert [each.total_reward for each in envshard.recording.open(tmp_path)] == [1, 0, 1, 0]
 

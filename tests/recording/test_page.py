@@ -239,7 +239,7 @@ def test_a_fork_counts_on_and_a_late_parting_is_marked_and_linked(tmp_path):
 def test_text_is_shown_as_a_terminal_would_show_it():
     text = "\x1b[1;31m<b>\x1b[0m 1%\r\n10%\r99%\n\u202eab\x07"
     assert markup.terminal(text).startswith(
-        '<span class="bold ansi1">&lt;b&gt;</span> 1%\n99%\n\\u202eab'
+        '<span class="bold ansi1">&lt;b&gt;</span> 1%\n10%\n99%\n\\u202eab'
     )
     picture = {"type": "image", "image": Calculator.draw(type("Own", (), {"total": 1}))}
     content = [{"type": "text", "text": "a"}, picture, {"type": "text", "text": "b"}]

@@ -16,6 +16,7 @@ from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import iterate
 
 import envshard
+from envshard.adapters.trl import environment_factory
 from envshard.recording import Record
 from tests.recording.commands import run_cli
 from tests.recording.games import Blank, Calculator, Captioned, Noisy, add
@@ -155,12 +156,13 @@ if sys.argv[3] == "aio":
     asyncio.run(main())
 pool = envshard.connect(sys.argv[1], record=sys.argv[2])
 for is_last in (False, True):
-    env = pool.env(reuse=True)
+    env = pool.env()
     env.reset(), env.step(0), env.step(0)
     try:
         if is_last:
             os.kill(os.getpid(), signal.SIGINT)
             signal.pause()
+        env.mark_scored()
     finally:
         if not is_last or sys.argv[3] == "finally":
             env.close()
@@ -178,6 +180,17 @@ def test_a_rollout_that_its_trainer_stops_has_a_score_and_one_cut_by_ctrl_c_has_
     )
     found = [(each.ending, each.total_reward) for each in envshard.recording.open(tmp_path)]
     assert found == [("abandoned", 2), ("abandoned", None)]
+
+
+def test_under_trl_a_rollout_has_a_score_if_and_only_if_the_trainer_took_one(tmp_path):
+    with envshard.local("CartPole-v1", shards=1, record=tmp_path) as pool:
+        env = environment_factory(pool)()
+        for steps, is_scored in ((0, True), (1, False), (2, True)):
+            env.reset()
+            for _ in range(steps):
+                asyncio.run(env.act("0"))
+            assert not is_scored or env.get_reward() == steps
+    assert [each.total_reward for each in envshard.recording.open(tmp_path)] == [0, None, 2]
 
 
 def test_a_score_and_its_tests_output_outlast_the_worker_and_an_error_has_its_traceback(tmp_path):

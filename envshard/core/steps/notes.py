@@ -48,8 +48,10 @@ class Failure(msgspec.Struct):
     traceback: str = ""
 
 
-class Stopped(msgspec.Struct):
-    """Its trainer wants no more of the episode, and scores it as far as it went."""
+class Scored(msgspec.Struct):
+    """Its trainer scores the episode as far as it went."""
+
+    is_sure: bool  # Or else it has only closed it on purpose, which says nothing if it had no step.
 
 
 class Closed(msgspec.Struct):

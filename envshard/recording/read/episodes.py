@@ -47,6 +47,12 @@ class RecordedEpisode:
         self.traceback = details.traceback
 
     @property
+    def shard_kwargs(self) -> dict[str, Any]:
+        """Those that its shards were started with."""
+        with self.file.reading():
+            return dict(values.decode(self.file.header.env.kwargs))
+
+    @property
     def task(self) -> str | None:
         return self.file.task(self._details.options)
 

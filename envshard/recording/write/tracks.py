@@ -24,7 +24,6 @@ class Track(msgspec.Struct):
     episode: OpenEpisode | None = None  # The latest, which may be over.
     earlier: list[Reset | Call] | None = []  # Its calls. None once they are too many.
     reset: Reset | None = None  # Of the latest episode.
-    is_stopped: bool = False
 
     def remember(self, reset: Reset | None, calls: list[Call]) -> None:
         if self.earlier is not None:
@@ -56,6 +55,8 @@ class Tracks:
                 self._begin(track, batch, first, resets.get(first, PLAIN_RESET), began)
                 start += 1
             if start < stop and (episode := track.episode) and not episode.is_over:
+                if episode.ending and episode.details:  # It was scored, and goes on after all.
+                    episode.details.was_stopped = False
                 episode.length += stop - start
                 episode.total_reward += total
                 episode.seconds, episode.ending, episode.is_over = (
@@ -86,7 +87,9 @@ class Tracks:
     ) -> OpenEpisode:
         episodes, opened = self._episodes, track.opened
         if track.episode and not track.episode.is_over:
-            self._give_up(track.episode, opened.is_episode)
+            if opened.is_episode and track.episode.length:  # Its trainer has gone on to the next.
+                self._score(track.episode)
+            self._give_up(track.episode)
         begin = stored.key_of(opened.number, track.begun + 1), now, track.place
         if like:
             episode = episodes.begin_beside(*begin, like)
@@ -105,11 +108,15 @@ class Tracks:
         track.episode, track.reset = episode, reset
         return episode
 
-    def _give_up(self, episode: OpenEpisode, is_on_purpose: bool) -> None:
-        """A tool class that has been scored keeps its ending, and any other has no return."""
-        if is_on_purpose and episode.length and not (self._tools or episode.ending):
+    def _score(self, episode: OpenEpisode) -> None:
+        """As far as it went. A tool class has no score but that of its `get_reward`."""
+        if not self._tools:
             episode.details = episode.details or stored.Details()
-            episode.details.was_stopped = True
+            episode.details.was_stopped, episode.ending = True, stored.ABANDONED
+            self._episodes.changed[episode.key] = episode
+
+    def _give_up(self, episode: OpenEpisode) -> None:
+        """One that has been scored keeps its ending."""
         episode.ending, episode.is_over = episode.ending or stored.ABANDONED, True
         self._episodes.changed[episode.key] = episode
 
@@ -127,9 +134,10 @@ class Tracks:
         elif type(note) is notes.Closed:
             del self.tracks[index]
             if episode:
-                self._give_up(episode, track.is_stopped)
-        elif type(note) is notes.Stopped:
-            track.is_stopped = track.opened.is_episode
+                self._give_up(episode)
+        elif type(note) is notes.Scored:
+            if episode and (note.is_sure or episode.length):
+                self._score(episode)
         elif type(note) is notes.Called:
             self._on_call(track, episode, now, note)
         elif type(note) is notes.Continued:
@@ -193,7 +201,7 @@ class Tracks:
         is_step = isinstance(order, bytes) or (
             isinstance(order, Call) and order.name in self._tools
         )
-        if episode.ending == stored.TERMINATED and not is_step:  # It has been played and scored.
+        if episode.ending and not is_step:  # It has been played and scored.
             episode.is_over = note.is_final
             return
         message = values.printable(note.message)[:_ERROR_CHARACTERS]
@@ -202,6 +210,6 @@ class Tracks:
         episode.seconds, self._episodes.changed[episode.key] = now - episode.started, episode
         if note.is_final:
             episode.details = details = episode.details or stored.Details()
-            details.cause, details.error = note.cause, message
+            details.cause, details.error, details.was_stopped = note.cause, message, False
             details.traceback = values.printable(note.traceback)[-_ERROR_CHARACTERS:] or None
             episode.ending, episode.is_over = stored.LOST if note.cause else stored.ERROR, True

@@ -94,6 +94,8 @@ for (const name of ["pointerover", "focusin"]) {
 }
 
 reopen();
+// The best and the worst of a live group change, and the two that are being read must not.
+if (one(".heads")) history.replaceState(null, "", one(".heads").dataset.query + location.hash);
 if (performance.getEntriesByType("navigation")[0].type === "navigate") one(".chosen")?.scrollIntoView();
 for (const output of all(".tests")) output.scrollTop = output.scrollHeight; // Tests sum up last.
 if (one("#player")) showFrame();

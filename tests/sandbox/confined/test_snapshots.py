@@ -107,7 +107,8 @@ def test_a_running_process_cannot_be_pickled():
 
 
 def test_a_copy_has_attributes_and_paths_of_any_length():
-    deep = "for n in $(seq 300); do mkdir -p {0}; cd {0}; done".format("d" * 20)
+    depth = 150 if IS_GVISOR else 300  # There bash cannot enter a path of over 4 KiB.
+    deep = "for n in $(seq {0}); do mkdir -p {1}; cd {1}; done".format(depth, "d" * 20)
     acl = "0200000001000600ffffffff020004002100000004000400ffffffff10000400ffffffff20000000ffffffff"
     wanted = {"user.a": "62"}
     if not IS_GVISOR:
