@@ -167,8 +167,10 @@ def test_a_step_sends_only_new_pages_and_with_nothing_running_only_files():
 
 def test_no_blocked_call_notices_a_snapshot():
     """Unlike Python, these end at an EINTR."""
-    waiting = "mkfifo f; cat f >piped & busybox nc -lp 82 >heard < <(sleep 99) & sleep 0.5"
-    wake = "echo a >f; echo b >/dev/tcp/0/82; wait_for() { until [ -s $1 ]; do sleep 0.05; done; }"
+    waiting = """mkfifo f; cat f >piped & busybox nc -lp 82 >heard < <(sleep 99) &
+    until [ $(ps -o stat= -C cat,busybox | grep -c ^S) = 2 ]; do :; done"""
+    wake = """echo a >f; until echo b >/dev/tcp/0/82; do :; done
+    wait_for() { until [ -s $1 ]; do sleep 0.05; done; }"""
     with Sandbox() as original:
         original.run(waiting)
         with pickle.loads(pickle.dumps(original)) as copy:
