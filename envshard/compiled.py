@@ -1,8 +1,8 @@
-"""Chooses between the data plane's modules as they are written and as Cython compiled them.
+"""Chooses between the data plane's Python sources and their binaries from Cython.
 
-The binaries lie in a folder that is named after their sources. So after an edit none is found, and
-an editable install runs the edited source. The build uses this file too, so it imports nothing of
-ours.
+The binaries are in a folder that is named after a hash of their sources. So after an edit none is
+found, and an editable install runs the edited source. The build uses this file too, so it imports
+nothing from EnvShard.
 """
 
 import hashlib
@@ -43,7 +43,7 @@ MODULES = (
     "envshard.sync.results",
     "envshard.sync.session",
 )
-"""Each has a `.pxd` beside it, which types it. They call each other in C, so it is all or none."""
+"""Each has its types in a `.pxd`. They call each other in C, so all are compiled or none is."""
 
 VARIABLE = "ENVSHARD_NO_EXTENSIONS"
 ROOT = Path(__file__).parents[1]
@@ -55,7 +55,7 @@ def is_unwanted() -> bool:
 
 
 def sources(module: str) -> list[Path]:
-    """What Cython reads: the module, or its twin in C if it has one, and its types."""
+    """The files that Cython reads: the module's `.pyx`, or else its `.py`, and its `.pxd`."""
     plain = ROOT.joinpath(*module.split(".")).with_suffix(".py")
     twin = plain.with_suffix(".pyx")
     return [twin if twin.exists() else plain, plain.with_suffix(".pxd")]
@@ -94,4 +94,4 @@ def _install() -> str:
 
 
 STATE = _install() if __package__ else ""
-"""Which it is, and why."""
+"""Whether the data plane is compiled, and if not, why."""

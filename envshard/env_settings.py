@@ -25,9 +25,9 @@ class About:
     help: str
     metavar: str | None = None
     least: float | None = None
-    choices: dict[str, str] | None = None  # Each with its spelling in a spec.
-    opposite: str | None = None  # The name of its flag, if that turns it off.
-    is_optional: bool = False  # The CRD has no default for it, so a spec leaves its default out.
+    choices: dict[str, str] | None = None  # Each choice, with its spelling in a spec.
+    opposite: str | None = None  # The flag's name, if the flag turns the setting off.
+    is_optional: bool = False  # The CRD has no default, so a spec omits the default value.
 
 
 def _seconds(field: str, help: str, least: float = 0.001) -> About:
@@ -147,7 +147,7 @@ class EnvSettings(msgspec.Struct, frozen=True, kw_only=True):
 
     @classmethod
     def among(cls, arguments: Mapping[str, Any]) -> "EnvSettings":
-        """From those of `local`, whose `kwargs` may hold anything and go to its shards apart."""
+        """From `local`'s arguments. Its `kwargs` may hold anything, so they travel separately."""
         given = {name: arguments[name] for name in (SETTINGS.keys() & arguments) - {"kwargs"}}
         for name in ("sandbox_images", "sandbox_hosts"):
             given[name] = ["*"] if given.get(name) is None else given[name]
@@ -155,12 +155,13 @@ class EnvSettings(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def snapshot_mode(self) -> str:
-        """Only its user can know whether an env with effects outside itself may be handed over."""
+        """The mode in effect. Only the user can know whether an env with external effects may be
+        handed over, so "auto" takes no snapshots of an env that is not replayable."""
         return "never" if self.snapshots == "auto" and not self.replayable else self.snapshots
 
     @property
     def hands_over(self) -> bool:
-        """Whether an env that moves takes what it owns along, since it must never be copied."""
+        """Whether a moved env takes its resources along, because it must never be copied."""
         return self.snapshot_mode != "never" and not self.replayable
 
     @property
@@ -173,14 +174,14 @@ class EnvSettings(msgspec.Struct, frozen=True, kw_only=True):
         return None if size is None else count_bytes("instance_memory", size)
 
     def variables(self) -> dict[str, str]:
-        """As `envpod serve` reads them."""
+        """The settings as the environment variables that `envpod serve` reads."""
         found = {
             each.variable: each.as_flag(getattr(self, each.name)) for each in SETTINGS.values()
         }
         return {name: str(value) for name, value in found.items() if value is not None}
 
     def spec_fields(self) -> dict[str, Any]:
-        """As a set's spec has them. None stands for a field that is left out."""
+        """The settings as the fields of a set's spec. None stands for a field that is left out."""
         spec: dict[str, Any] = {"env": {}, "sandbox": {}}
         for each in SETTINGS.values():
             parent, _, name = each.about.field.rpartition(".")
@@ -198,7 +199,7 @@ class Setting:
 
     @property
     def flag(self) -> str:
-        """With underscores, and no dashes in front."""
+        """The flag's name, with underscores and without leading dashes."""
         return self.about.opposite or self.name
 
     @property

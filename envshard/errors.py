@@ -7,17 +7,18 @@ from typing import Any, Literal, NamedTuple, get_args
 import gymnasium
 
 Cause = Literal["timeout", "crash", "memory", "shard"]
-"""Why an episode was lost. All but the last are its own doing."""
+"""Why an episode was lost. All but "shard" mean that the episode's own call was at fault."""
 
 
 OWN_LINE = "Raised at "
-"""A traceback from a shard begins so, if it passes through the env's own code."""
+"""How a traceback from a shard begins, if it passes through the env's own code."""
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029]")
 
 
 def as_text(message: str, one_line: bool = False) -> str:
-    """An env's message may quote a model. It must not drive a terminal, or forge a log's line."""
+    """Escapes control characters. An env's message may quote a model, and must not control a
+    terminal or forge a line of a log."""
     text = _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], message)
     return text.replace("\n", "\\n") if one_line else text
 
@@ -27,7 +28,7 @@ def own_line(traceback: str) -> str:
 
 
 def with_own_line(error: Exception) -> str:
-    """For whoever shows no traceback."""
+    """The message and the line of the env that raised, for output that shows no traceback."""
     place = own_line(getattr(error, "remote_traceback", ""))
     return f"{place}\n{error}" if place else str(error)
 
@@ -156,7 +157,7 @@ class InvalidAction(EnvShardError, ValueError):
 
     def __init__(self, message: str, reason: str | None = None) -> None:
         super().__init__(message)
-        self.reason = reason or message  # Without where it happened, so that a model may read it.
+        self.reason = reason or message  # Without the slot and the shard, to show to a model.
 
 
 class UsageError(EnvShardError, RuntimeError):

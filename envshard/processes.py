@@ -1,6 +1,7 @@
 """Finds and ends the processes that an env has started, and removes its folders.
 
-It is also the program that does so after a shard was killed outright, so it imports none of ours.
+This file also runs as a program, to clean up after a shard that was killed. So it imports nothing
+from EnvShard.
 """
 
 import ctypes
@@ -17,25 +18,26 @@ from pathlib import Path
 import psutil
 
 MARK = "ENVSHARD_WORKER"
-"""A variable that names a worker, by which its orphans are known once its supervisor is gone."""
+"""An environment variable that names a worker, to find its orphans once its supervisor is gone."""
 
 _AS_THEIR_ROOT = str(Path(__file__).with_name("user_ids.py"))
 _REMOVE = 'rm -rf "$2" || "$0" -I -S "$1" rm -rf "$2" || { chmod -R u+rwx "$2"; rm -rf "$2"; }'
 REMOVE = ["/bin/sh", "-c", f"exec 2>/dev/null; {_REMOVE}", sys.executable, _AS_THEIR_ROOT]
-"""Takes a folder. Some of it may belong to a sandbox's users, or be read-only."""
+"""A command that removes a folder, even if parts are read-only or belong to a sandbox's users."""
 
 _PR_SET_CHILD_SUBREAPER = 36
 _FOLDERS = "envshard-instances-"
 
 
 def adopt_orphans() -> None:
-    """So that a descendant is still ours to end after its parent has gone."""
+    """Makes this process a subreaper, so that it can end a descendant whose parent has gone."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
 def after_fork() -> None:
-    """As `multiprocessing` does for its own forks. A queue would wait for a thread that is gone."""
+    """Does what `multiprocessing` does after its own forks. Otherwise a queue would wait for a
+    thread that the child does not have."""
     if util := sys.modules.get("multiprocessing.util"):
         vars(util)["_finalizer_registry"].clear()
         vars(util)["_run_after_forkers"]()
@@ -51,7 +53,7 @@ def children(pid: int) -> list[int]:
     if not _is_proc_ours():
         return []
     found: list[bytes] = []
-    with suppress(OSError, psutil.Error):  # It has just ended.
+    with suppress(OSError, psutil.Error):  # The process has just ended.
         if not os.path.exists("/proc/thread-self/children"):
             return [child.pid for child in psutil.Process(pid).children()]
         for thread in os.listdir(f"/proc/{pid}/task"):
@@ -74,7 +76,7 @@ def kill(*pids: int) -> None:
 
 
 def kill_descendants(pid: int) -> None:
-    """Until there are no new ones, since any may fork before it dies."""
+    """Repeats until no new descendant appears, since any may fork before it dies."""
     killed: set[int] = set()
     while fresh := {*descendants(pid)} - killed:
         kill(*fresh)
@@ -89,7 +91,7 @@ def describe_exit(code: int) -> str:
 
 
 class Folder:
-    """It is locked while in use, so a later shard can tell one that nobody lived to remove."""
+    """A temporary folder, locked while in use, so that a later shard can remove a stale one."""
 
     def __init__(self) -> None:
         for stale in Path(tempfile.gettempdir()).glob(f"{_FOLDERS}*"):
@@ -107,7 +109,7 @@ class Folder:
 
 
 def remove_later(folder: str | Path) -> None:
-    """A full one may take minutes. The process does not exit before it is gone."""
+    """A full folder may take minutes, so a thread removes it. The process waits for it at exit."""
     try:
         os.rmdir(folder)
     except OSError:
@@ -118,7 +120,7 @@ def remove_later(folder: str | Path) -> None:
 
 
 def remove(folder: str | Path) -> None:
-    """It may be read-only in part, or deeper than Python can recurse."""
+    """The folder may be read-only in part, or deeper than Python can recurse."""
     with suppress(OSError, RecursionError):
         return shutil.rmtree(folder)
     with suppress(OSError):
@@ -138,7 +140,7 @@ def _lock(folder: Path) -> int:
 
 
 def _is_proc_ours() -> bool:
-    """That of another PID namespace would give numbers that name other processes here."""
+    """The /proc of another PID namespace would give pids that name other processes here."""
     with suppress(OSError):
         return os.readlink("/proc/self") == str(os.getpid())
     return sys.platform != "linux"

@@ -1,4 +1,4 @@
-"""Reads /proc. A sandbox's first process uses it too, so it imports only a little of Python."""
+"""Reads /proc. A sandbox's first process uses this module too, so it imports little."""
 
 import mmap
 import os
@@ -7,8 +7,8 @@ from contextlib import suppress
 from typing import NamedTuple
 
 # Measures of memory, as fields of smaps_rollup.
-PRIVATE = b"Private_Clean:", b"Private_Dirty:"  # What no other process has.
-SHARE = b"Pss_Anon:", b"Pss_Shmem:"  # Pages that several of them have count once.
+PRIVATE = b"Private_Clean:", b"Private_Dirty:"  # Pages that no other process maps.
+SHARE = b"Pss_Anon:", b"Pss_Shmem:"  # Pages that several processes map count once in the sum.
 
 
 class Process(NamedTuple):
@@ -19,7 +19,7 @@ class Process(NamedTuple):
 
 
 def read(path: str) -> bytes:
-    """Nothing, if its process has just ended."""
+    """Returns b"" if the file's process has just ended."""
     try:
         with open(f"/proc/{path}", "rb", buffering=0) as file:
             return file.readall()
@@ -39,7 +39,7 @@ def children(pid: int) -> list[int]:
 
 
 def running(pids: Iterable[int]) -> list[Process]:
-    """Those that have not ended."""
+    """The processes among `pids` that have not ended."""
     found = []
     for pid in pids:
         head, _, rest = read(f"{pid}/stat").rpartition(b")")
@@ -50,7 +50,8 @@ def running(pids: Iterable[int]) -> list[Process]:
 
 
 def hold_more_than(processes: list[Process], limit: int, measure: tuple[bytes, ...]) -> bool:
-    if sum(each.resident_bytes for each in processes) <= limit:  # Which is far quicker to read.
+    # An upper bound that is quick to read.
+    if sum(each.resident_bytes for each in processes) <= limit:
         return False
     total = 0
     for each in processes:

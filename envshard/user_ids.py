@@ -1,7 +1,7 @@
-"""The range of user ids that sandboxes get, and the user namespace in which we rule over it.
+"""The range of user ids that sandboxes get, and a user namespace with root's rights over them.
 
-As a program it runs a command in there, such as the `rm` for a killed shard's sandboxes. So it
-imports none of ours.
+As a program, this file runs a command in that namespace, such as the `rm` for a killed shard's
+sandboxes. So it imports nothing from EnvShard.
 """
 
 import ctypes
@@ -13,21 +13,22 @@ from contextlib import suppress
 WHOLE, NOBODY = 65536, 65534
 NEW_USERS = 0x10000000
 
-_OF_ROOT = (0x70000000, WHOLE), (32768, 32767)  # No distribution hands out the first.
+_OF_ROOT = (0x70000000, WHOLE), (32768, 32767)  # No distribution hands out the first range.
 _FEWEST = 2000
 
 Map = list[tuple[int, int, int]]
-"""Each has the first id inside, the first id outside, and their count."""
+"""Each range is the first id inside the namespace, the first id outside, and the count of ids."""
 
 
 def find() -> tuple[Map, Map] | None:
-    """Of users and of groups."""
+    """The maps of user ids and of group ids."""
     users, groups = _find("uid"), _find("gid")
     return (users, groups) if users and groups else None
 
 
 def enter() -> str:
-    """Returns why it has no range, if so. Then this process's user is the only one, as root."""
+    """Enters a new user namespace. Returns "", or why the namespace has no range of ids. In that
+    case its only user is this process's, mapped to root."""
     user, group, found = os.geteuid(), os.getegid(), find()
     problem = f"the user {user} has no range of ids in /etc/subuid and /etc/subgid"
     if not found:
@@ -54,7 +55,7 @@ def write(process: str | int, name: str, text: str) -> None:
 
 
 def read_map(kind: str) -> Map:
-    """That of this process's own namespace."""
+    """The map of this process's own namespace."""
     with open(f"/proc/self/{kind}_map", "rb") as file:
         return [(int(a), int(b), int(c)) for a, b, c in map(bytes.split, file)]
 
@@ -121,10 +122,10 @@ def _map(target: str, kind: str, ids: Map) -> None:
     program = f"new{kind}map"
     helper = os.posix_spawnp(program, [program, target, *as_text(ids).split()], os.environ)
     if os.waitpid(helper, 0)[1]:
-        raise OSError("")  # It has said why.
+        raise OSError("")  # The helper has written the reason to stderr.
 
 
 if __name__ == "__main__":
     enter()
-    os.setresuid(0, 0, 0)  # Only root keeps its capabilities in another program.
+    os.setresuid(0, 0, 0)  # Only root keeps its capabilities across `exec`.
     os.execvp(sys.argv[1], sys.argv[1:])

@@ -23,7 +23,7 @@ from envshard.protocol import messages as m
 _COPY = "use check=False, or leave `snapshots` unset so that one start is copied"
 
 Asked = bytes | Call | m.Describe | m.Save
-"""An encoded action, or a question."""
+"""An encoded action, or a request that is no step."""
 
 
 class Episode(Closes):
@@ -37,13 +37,13 @@ class Episode(Closes):
         self._session, self._slot, self._pool = session, slot, pool
         self._finalizer = weakref.finalize(self, session.release_soon, slot)
         self._failure: Exception | None = None
-        self._behind: deque[Asked] = deque()  # They wait for one that was cancelled.
+        self._behind: deque[Asked] = deque()  # Requests that wait for a cancelled call to end.
         session.listeners[slot.index] = self._on_outcome
         self._reply: asyncio.Future[Any] = session.loop.create_future()
 
     @property
     def id(self) -> str:
-        """What its errors, the env's output and a recording call it."""
+        """The name of this episode in errors, in the env's output and in a recording."""
         return self._slot.name
 
     async def step(self, action: Any) -> Step:
@@ -58,7 +58,7 @@ class Episode(Closes):
         return returned(await self._outcome())
 
     async def action_space(self) -> Space[Any]:
-        """This episode's own, which its kwargs or options may have changed."""
+        """This episode's action space, which its kwargs or options may have changed."""
         self._ask(m.Describe(0, 0, False))
         described = await self._outcome()
         return spaces.build(values.decode(described.spaces)[1])
@@ -77,7 +77,7 @@ class Episode(Closes):
         return data
 
     async def close(self) -> None:
-        if sys.exception() is None:  # After a Ctrl-C or a cancellation, nobody scores it.
+        if sys.exception() is None:  # An episode ended by Ctrl-C or a cancellation is not scored.
             self._session.core.note_score(self._slot, is_sure=False)
         self._close()
 
@@ -97,7 +97,7 @@ class Episode(Closes):
         return branch
 
     def _ask(self, asked: Asked) -> None:
-        """It does not suspend, so that a request counts however soon it is cancelled."""
+        """Never suspends, so a request is sent even if its caller is cancelled at once."""
         if self._is_behind_a_cancelled_call():
             self._behind.append(asked)
         else:
@@ -156,7 +156,9 @@ class Episode(Closes):
             self.done = bool(terminated or truncated)
         elif isinstance(outcome, Exception) and not isinstance(outcome, InvalidAction):
             self._failure, self.done = outcome, True
-        if self.done and not self._slot.kept:  # Its shard must first be told how it has ended.
+        # A kept episode is freed by `KeptEpisode.end`, which first tells the shard that it has
+        # ended.
+        if self.done and not self._slot.kept:
             self._free()
         self._hand_over(outcome)
 
@@ -188,7 +190,7 @@ class Group(tuple[Episode, ...], Closes):
 
 
 async def started(episodes: list[Episode]) -> None:
-    """Wait for the first outcome of each. If one fails, all are closed."""
+    """Wait for each episode's first outcome. If one episode fails, all are closed."""
     try:
         for episode in episodes:
             episode._session.flush_soon()
@@ -199,7 +201,8 @@ async def started(episodes: list[Episode]) -> None:
 
 
 async def begin_group(episodes: list[Episode], reset: Reset, check: bool) -> None:
-    """A group is one reset, copied by its snapshot. Without one, each member is reset."""
+    """Resets the first episode and copies its snapshot to the others. Without a snapshot, each
+    episode is reset."""
     first, *others = episodes
     core, owner = first._session.core, first._slot.owner
     may_copy = core.env.snapshots in ("auto", "step") and core.slots.replayable
@@ -213,7 +216,7 @@ async def begin_group(episodes: list[Episode], reset: Reset, check: bool) -> Non
         for other in others:
             core.copy(first._slot, other._slot, first._session.inbox, seen)
             other.observation, other.info = copy.deepcopy(seen)
-    elif may_copy:  # Its snapshot failed.
+    elif may_copy:  # The first episode's snapshot failed.
         core.flights.reset(owner, {episode._slot.index: reset for episode in others})
     await started(others)
     if not check:

@@ -1,8 +1,9 @@
 """Episodes that outlive their client, as a gateway's do.
 
-An episode's shard keeps a *base*, which is its journal and a *memo* of the client's own, and then a
-part for each step, sent just before that step. Another client finds those by the episode's name,
-and adopts the env itself. So an episode is lost only if its shard and its client both die.
+An episode's shard keeps a list of *parts*. The first is the *base*: the journal, and a *memo* of
+the client's own state. Each step adds a part, sent just before the step. Another client finds the
+parts by the episode's name, and adopts the running env. So an episode is lost only if its shard and
+its client both die.
 """
 
 import asyncio
@@ -28,7 +29,7 @@ _SMALLEST_BASE = 2**15
 
 
 class Answer(bytes, Enum):
-    """How far the answer to the last step has got towards whoever asked. Each is a part, too."""
+    """Whether the last step's answer has been sent to the caller. Each value is also a part."""
 
     UNSENT, SENDING, SENT = b"0", b"1", b"2"
 
@@ -48,7 +49,7 @@ class Found(NamedTuple):
     reply: m.Found
     memo: bytes
     journal: SavedSlot | None
-    steps: list[Step]  # Since the base. The last may not have run.
+    steps: list[Step]  # The steps since the base. The last may not have run.
     answer: Answer
 
 
@@ -63,16 +64,16 @@ class KeptEpisode:
         self._slot, self._session = episode._slot, episode._session
         self._step, self._pending = 0, b""  # The number and the part of the step that is running.
         self._answer, self._is_answering = Answer.SENT, False
-        self._room = 0  # For parts, until a new base would be smaller.
-        self._last_link: Link | None = None  # The one that was told of its ending.
+        self._room = 0  # Bytes of parts that may be added before a new base is sent instead.
+        self._last_link: Link | None = None  # The shard that was told that the episode has ended.
 
     def send_base(self) -> None:
         if instance := self._slot.instance:
             self._send(instance.link, self.whole(instance.number))
 
     def begin_step(self, action: bytes, memo: bytes, is_repeatable: bool) -> None:
-        """Unless it `is_repeatable`, whoever asked cannot say whether a request is a new step, and
-        `note` must follow, before and after the answer."""
+        """A step `is_repeatable` if its caller can mark a request as a retry. Otherwise, call
+        `note` before and after sending the answer."""
         self._step, self._pending = self._step + 1, _encode(Step(action, memo))
         self._answer, self._is_answering = Answer.UNSENT, not is_repeatable
         self._add(self._pending)
@@ -88,7 +89,7 @@ class KeptEpisode:
             self._session.flush_now()
 
     def end(self) -> None:
-        """Frees the slot. The memo is kept for a while."""
+        """Frees the slot. The shard keeps the memo for a while."""
         instance, usable = self._slot.instance, self._session.core.slots.usable
         self._pending, self._slot.kept = b"", None
         if link := instance.link if instance else self._last_link or next(iter(usable), None):
@@ -109,7 +110,7 @@ class KeptEpisode:
         self.episode._close()
 
     async def take_snapshot(self) -> None:
-        """An adopted episode's journal has none."""
+        """An adopted episode's journal comes without snapshots."""
         if not self.episode.done and self._session.core.lacks_fresh_snapshot(self._slot):
             self.episode._ask(m.Save(0, 0, False, is_whole=True))
             await self.episode._outcome()
@@ -143,7 +144,7 @@ class Keeper:
         on_taken: Callable[[bytes], None],
         on_orphans: Callable[[list[bytes]], None],
     ) -> None:
-        """`on_taken` must `let_go` of that episode, if this client has it."""
+        """`on_taken` must call `let_go` on the named episode, if this client has it."""
         self.on_taken, self._on_orphans = on_taken, on_orphans
         self._pool, self._session, self._core = pool, pool._session, pool._session.core
         self._replies: dict[bytes, dict[Link, m.Found]] = {}  # For the names being looked for.
@@ -165,8 +166,8 @@ class Keeper:
         self._session.flush_soon()
 
     async def find(self, name: bytes) -> Found | None:
-        """One search for a name at a time. Raises Unavailable if a shard may have it, and does not
-        say."""
+        """Raises Unavailable if a shard that may have the episode does not answer. Only one search
+        for a name may run at a time."""
         deadline = monotonic() + _PATIENCE_SECONDS
         while True:
             replies, silent = await self._ask_all(name, deadline)
@@ -193,11 +194,11 @@ class Keeper:
         journal.dropped, journal.needs_snapshot = not saved.runs, journal.mode == "step"
         if journal.runs and (actions := [step.action for step in found.steps[:-1]]):
             journal.runs[-1].add(actions)
-            journal.runs[-1].checksum = None  # The last step's result brings it.
+            journal.runs[-1].checksum = None  # The last step's result brings the checksum.
         slot = Slot(session.owner, next(session.indices), saved.kwargs, origin=saved.origin)
         self._core.adopt(slot, journal, found.link, found.reply, bool(found.steps))
         episode = Episode(session, slot, 0, self._pool)
-        del session.listeners[slot.index]  # It has been asked nothing.
+        del session.listeners[slot.index]  # No request is waiting for an outcome.
         slot.kept = kept = KeptEpisode(self, found.reply.name, episode, memo)
         kept._step, kept._answer = found.reply.step, found.answer
         kept._pending = _encode(found.steps[-1]) if found.steps else b""
@@ -207,7 +208,7 @@ class Keeper:
     async def _ask_all(
         self, name: bytes, deadline: float
     ) -> tuple[dict[Link, m.Found], list[Link]]:
-        """Also returns the shards that have not answered, and may yet."""
+        """Returns the replies, and the shards that have not answered but still may."""
         session, asked = self._session, set[tuple[Link, float]]()
         replies = self._replies[name] = {}
         try:

@@ -48,11 +48,11 @@ class Pool(Closes):
         )
 
     def restore(self, data: bytes) -> Opening[Episode]:
-        """A copy of the episode that `save` gave these bytes for, going on from where it was."""
+        """A copy of a saved episode, which continues from where `save` was called."""
         return Opening(partial(self._restore, data))
 
     def free_slots(self) -> int:
-        """How many episodes could begin without waiting, less those that wait already.
+        """The number of free slots, minus the slots that episodes are already waiting for.
 
         Raises Unavailable if no shard takes new episodes.
         """

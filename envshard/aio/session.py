@@ -20,9 +20,9 @@ class LoopSession:
         self.driver, self.core = driver, driver.core
         self.loop = asyncio.get_running_loop()
         steps = StepInbox(driver.report_repr)
-        self.inbox = steps.outcomes  # It takes the answers to calls as well.
+        self.inbox = steps.outcomes  # Takes the answers to calls as well.
         self.owner = self.core.owner(Kind.EPISODE, steps)
-        self.actions: dict[int, bytes] = {}  # Of this turn of the loop, by the slot's index.
+        self.actions: dict[int, bytes] = {}  # The actions of this turn of the loop, by slot index.
         self.indices = itertools.count()
         self.listeners: dict[int, Callable[[Any], None]] = {}
         self.progress = asyncio.Event()

@@ -1,1 +1,1 @@
-"""What the blocking and the asyncio client share: it moves the core's bytes."""
+"""The I/O that the blocking and the asyncio client share."""

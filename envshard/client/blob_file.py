@@ -12,7 +12,7 @@ class BlobFile:
     def __init__(self) -> None:
         self._file: IO[bytes] | None = None
         self._end = 0
-        self._free: dict[int, list[int]] = defaultdict(list)  # Places, by their size.
+        self._free: dict[int, list[int]] = defaultdict(list)  # Free offsets, by their size.
 
     def put(self, data: bytes) -> int:
         if self._file is None:

@@ -1,4 +1,4 @@
-"""Probes and dials shards. Each may block, so it runs on a thread and posts what came of it."""
+"""Probes and dials shards. Both may block, so each runs on a thread and posts its result."""
 
 import socket
 import threading

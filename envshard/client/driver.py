@@ -1,7 +1,7 @@
-"""Moves the core's bytes. The blocking and the asyncio client differ only in how they wait on it.
+"""Does the core's I/O. The blocking and the asyncio client differ only in how they wait for it.
 
-Streams are read and written by whoever calls `handle` and `flush`. What may block runs on other
-threads, and comes back through `post`.
+Streams are read and written by whoever calls `handle` and `flush`. Work that may block runs on
+other threads, and its results come back through `post`.
 """
 
 import os
@@ -32,7 +32,7 @@ from envshard.targets.source import Source
 
 _GOODBYE_SECONDS = 1.0
 
-_pid = os.getpid()  # Kept here, since asking at each step is a system call.
+_pid = os.getpid()  # Cached, since `getpid` would be a system call at each step.
 
 
 def _note_fork() -> None:
@@ -57,7 +57,7 @@ class Driver:
         self.poller = new_poller()
         self.waiter = Waiter(self.poller)
         self.flights, self._warnings = core.flights, core.slots.warnings
-        self._unread: list[Link] = []  # `step_fast` has read from their streams, and left it there.
+        self._unread: list[Link] = []  # Links with input that `step_fast` read but did not handle.
         self.wake_at = 0.0  # When `flush` is due, at the latest.
         self.source, self.options = source, options
         self._startup = startup = Startup(source, core.fleet, options)
@@ -121,10 +121,10 @@ class Driver:
         self._send()
 
     def flush_steps(self, patience: float) -> None:
-        """As `flush`, for a caller that has asked nothing of the control plane.
+        """Like `flush`, for a caller that has asked nothing of the control plane.
 
         A wake-up costs as much as a cheap step, and the last shard asked is the last to answer. So
-        it then waits for that one alone, for as long as it has `patience`.
+        after sending, this waits for that shard alone, for up to `patience` seconds.
         """
         if self.flights.needs_plan or self._unread or monotonic() >= self.wake_at:
             self.flush()
@@ -160,7 +160,7 @@ class Driver:
                 self._unread.append(block.link)
 
     def handle(self, count: int) -> None:
-        """For what the `waiter` has found."""
+        """Handles the `count` descriptors that the `waiter` has found ready."""
         for at in range(count):
             if (found := self._by_fd.get(self.waiter.fd(at))) is not None:
                 self._transfer(found[0], found[1], self.waiter.events(at))
@@ -173,7 +173,7 @@ class Driver:
     def show_warnings(self) -> None:
         if not self._warnings:
             return
-        # The caller's frame is looked for, since compiled functions have none to count.
+        # A fixed `stacklevel` would be wrong, since compiled functions have no frames.
         level, frame = 1, sys._getframe()
         while frame.f_back and frame.f_globals.get("__name__", "").startswith("envshard."):
             level, frame = level + 1, frame.f_back
@@ -204,9 +204,9 @@ class Driver:
             self.core.slots.warnings.append(f"{key} cannot travel, so it arrives as its repr")
 
     def _send(self) -> int:
-        """Empties the outboxes. Returns the descriptor that it wrote to last.
+        """Empties the outboxes. Returns the descriptor that was written last.
 
-        A local shard on our own CPU comes last, since it may run before we can go on.
+        A local shard on our own CPU comes last, since it may preempt us as soon as it wakes.
         """
         cpu, beside, last = current_cpu(), None, -1
         for link, stream in self._streams.items():

@@ -1,6 +1,6 @@
 """The arguments of `connect` and `local`, for the blocking client and the asyncio one alike.
 
-Each function checks them, and returns what starts the pool's driver.
+Each function checks its arguments, and returns a function that starts the pool's driver.
 """
 
 from collections.abc import Callable, Sequence
@@ -34,8 +34,8 @@ def connect(
 ) -> Start:
     """Connect to `k8s://NAMESPACE/NAME`, `dns://HOST:PORT`, or `http(s)://` URLs.
 
-    `timeout` bounds connecting and finding a vector's slots, and `wait_timeout` a recovery's wait
-    for a shard, and an episode's for a slot.
+    `timeout` limits the wait to connect, and to get a vector's slots. `wait_timeout` limits a
+    recovery's wait for a shard, and an episode's wait for a slot.
     The token comes from the argument, then ENVSHARD_TOKEN, then the set's Secret.
     Others see `name` as the owner of this pool's slots; by default it is user@host:process.
     """
@@ -84,11 +84,11 @@ def local(
 def opener(
     arguments: Callable[P, Start], finish: Callable[[Start], T], module: str
 ) -> Callable[P, T]:
-    """One client's `connect` or `local`, for a name in `module`."""
+    """Makes a client's `connect` or `local`, to be published in `module`."""
 
     @wraps(arguments)
     def open_pool(*args: P.args, **kwargs: P.kwargs) -> T:
         return finish(arguments(*args, **kwargs))
 
-    open_pool.__module__ = module  # Where pickle looks for it.
+    open_pool.__module__ = module  # Where pickle looks for the function.
     return open_pool

@@ -2,7 +2,7 @@
 
 A handler runs between any two statements, and may raise there, as Ctrl-C's does. That would leave
 a journal half written. So each handler is swapped for one that only notes its signal, and is run
-at the next point where all state is whole.
+at the next point where all state is consistent.
 """
 
 # `signal.signal` and `getsignal` convert handlers to enums, which costs more than a CartPole step.
@@ -20,7 +20,7 @@ _get_handler, _set_handler = _signal.getsignal, _signal.signal
 
 class _StandIn:
     def __init__(self, handler: Handler) -> None:
-        # One is left in place if another signal's handler raises while they are being swapped.
+        # A stand-in stays installed if another signal's handler raises in the middle of a swap.
         self.handler: Handler = handler.handler if isinstance(handler, _StandIn) else handler
 
     def __call__(self, number: int, frame: FrameType | None) -> None:

@@ -12,14 +12,14 @@ _STRAGGLER_SECONDS = 2.0
 
 class Startup:
     def __init__(self, source: Source, fleet: Fleet, options: PoolOptions) -> None:
-        self.failure: EnvShardError | None = None  # The source's, if it has given up.
+        self.failure: EnvShardError | None = None  # Why the source has given up, if it has.
         self.is_over = False
         self._source, self._fleet, self._options = source, fleet, options
         self._deadline = time.monotonic() + options.timeout
         self._enough_at = float("inf")
 
     def is_connected(self) -> bool:
-        """Whether `connect` may return. Raises why it never will."""
+        """Whether `connect` may return. Raises if it has failed or timed out."""
         links, now, options = self._fleet.links.values(), time.monotonic(), self._options
         usable = sum(link.usable for link in links)
         if usable >= options.min_shards:

@@ -46,13 +46,13 @@ class EnvInfo:
     concurrency: int  # How many env calls a shard runs at once.
     snapshots: str
     code: str | None  # The hash of the env's package, if it has files.
-    library: str | None  # Whose env it is, unless it has Gymnasium's interface.
+    library: str | None  # The library that the env comes from, unless it has Gymnasium's interface.
     tools: list[dict[str, Any]]
     takes_rows: bool  # Whether a reset's options are a whole row of a dataset.
     agents: list[Any]  # Empty unless there are several.
     agent_spaces: dict[Any, tuple[Space[Any], ...]]
-    is_parallel: bool  # Whether they all act at each step, and not in turns.
-    details: dict[str, Any]  # What only one library or protocol has. It may change.
+    is_parallel: bool  # Whether all agents act at each step, and not in turns.
+    details: dict[str, Any]  # Facts that only one library or protocol has. The keys may change.
 
 
 def describe_env(env: ServedEnv, code: str | None) -> EnvInfo:

@@ -1,4 +1,4 @@
-"""The core's one face: requests and network events in; outcomes, messages and orders out.
+"""The core's interface: requests and network events in; outcomes, messages and orders out.
 
 A driver calls `plan` before it waits, then sends each link's outbox and carries out the orders.
 Steps, resets and messages go to `flights`, the data plane, which calls back here for the rest.
@@ -71,7 +71,7 @@ class Core:
         accepts_new_code: bool = True,
         name: str = "",
     ) -> None:
-        self.id = secrets.token_hex(5)  # Each episode's id begins with it.
+        self.id = secrets.token_hex(5)  # The prefix of each episode's id.
         self.new_capture: Callable[[bool], Capture] | None = None  # Set if the pool records.
         self.on_kept: Callable[[Link, m.OfKept], None] = lambda *_: None
         self.wait_timeout = wait_timeout
@@ -88,7 +88,7 @@ class Core:
         self.fleet = Fleet(self.slots, clock, name)
         self._logged_wait_at, self._next_number = 0.0, 0
         self._cautions: set[str] = set()
-        # For the last kwargs that did not travel as they were.
+        # For the latest kwargs that encoding changed: a description of the change.
         self._conversions: dict[bytes, str] = {}
 
     @property
@@ -117,9 +117,10 @@ class Core:
         timeout: float,
         widths: Sequence[int] | None = None,
     ) -> list[Slot]:
-        """Claim one slot for each index, all or none. They may be asked something at once."""
+        """Claim one slot for each index, all or none. The slots take requests at once."""
         leader = self._next_number if owner.kind is Kind.EPISODE and len(kwargs) > 1 else None
-        if owner.kind is not Kind.EPISODE:  # That takes longer than a cheap episode.
+        # Reading the generators takes longer than a cheap episode.
+        if owner.kind is not Kind.EPISODE:
             self.origins.read_generators()
         slots = [
             self._add(Slot(owner, index, each, width), Journal(_KEEP[owner.kind]), leader)
@@ -144,7 +145,7 @@ class Core:
         return slot
 
     def copy(self, parent: Slot, slot: Slot, answers: Answers, seen: Seen) -> None:
-        """Bring a slot that has been asked nothing to where its parent is."""
+        """Make `slot`, which has had no request, a copy of `parent`."""
         slot.owner.log.journals[slot.index] = parent.journal.copy(slot.owner.log.position)
         if slot.owner.capture:
             observation, info = map(values.encode_info, seen)
@@ -167,7 +168,7 @@ class Core:
         return saving.save(slots, owner, self.env, self._versions.code)
 
     def read_checkpoint(self, data: bytes, *kinds: type) -> checkpoints.Checkpoint:
-        """Raises whatever can be seen to be in the way before any slot is taken."""
+        """Raises for any obstacle that can be seen before a slot is taken."""
         checkpoint = checkpoints.decode(data)
         saving.check_fits(checkpoint, self.env, kinds)
         if not self.slots.replayable:
@@ -182,7 +183,7 @@ class Core:
     def restore(
         self, owner: Owner, checkpoint: checkpoints.Checkpoint, timeout: float, first: int = 0
     ) -> list[Slot]:
-        """As `open`, but the slots go on from the saved ones. Their indices begin at `first`."""
+        """Like `open`, but the slots continue from the saved ones, with indices from `first`."""
         slots = []
         roots = saving.store_blobs(self._store, checkpoint.blobs, checkpoint.slots)
         for at, each in enumerate(checkpoint.slots):
@@ -255,13 +256,13 @@ class Core:
         return room - sum(claim.width for claim in self._placement)
 
     def count_lasting_shards(self) -> int:
-        """With those that are restarting, so that the count does not depend on the moment."""
+        """Includes shards that are restarting, so that the count does not depend on the moment."""
         links = self.fleet.links.values()
         return sum(link.listed and not (link.rejection or link.draining) for link in links)
 
     def check_fits(self, count: int, what: Literal["group", "vector"]) -> None:
-        """Shards that are restarting count as being as large as the others. A vector waits for
-        more of them, if more can come."""
+        """Shards that are restarting count as being as large as the others. Nothing is raised if
+        the claim may wait for more shards."""
         is_local = self.fleet.is_local
         may_wait = not is_local and (what == "vector" or self.fleet.may_grow)
         links = [link for link in self.fleet.links.values() if not link.rejection]
@@ -341,7 +342,7 @@ class Core:
 
     @cached_property
     def _calls_of_an_episode(self) -> set[str]:
-        """They are a tool class's steps."""
+        """The names of the calls that are a tool class's steps."""
         info = self.env_info()
         names = {"get_reward", *(tool["function"]["name"] for tool in info.tools)}
         return names if info.library == "tools" else set()

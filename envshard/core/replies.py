@@ -28,7 +28,7 @@ class Replies:
 
     def on_events(self, link: Link, rows: Rows, reply: Frame, restarts: bool) -> None:
         slots, first, owner = self._slots, rows.slots[0], rows.owner
-        was_suspect, first.crashes = first.crashes, None  # A suspect is always asked alone.
+        was_suspect, first.crashes = first.crashes, None  # A suspect is always alone in its block.
         saved, before = [], owner.log.position - reply.count
         for event in reply.events or ():
             position = before + event.at
@@ -42,7 +42,7 @@ class Replies:
             slots.placement.is_due |= bool(slots.instances.next_waves)
             for slot in rows.slots:
                 slots.proceed(slot)
-        elif link.is_crowded:  # Those that have just begun or been saved are cheap to move.
+        elif link.is_crowded:  # A slot is cheap to move just after a reset or a snapshot.
             for at in sorted({*saved, *reply.begun()}):
                 slots.even_out(rows.slots[at])
 
@@ -97,11 +97,11 @@ class Replies:
         self._slots.proceed(slot, is_saved=True)
 
     def _add_snapshot(self, slot: Slot, sent: m.Snapshot, position: int | None = None) -> None:
-        """With a `position`, it came with that row of the log."""
+        """`position` is that of the log's row with which the snapshot came, if any."""
         state, log = slot.state, slot.owner.log
         instance = state.instance if isinstance(state, Saving) else state
         assert isinstance(instance, RemoteInstance)
-        if instance.link.snapshots == "never":  # Another shard of the pool has them.
+        if instance.link.snapshots == "never":  # Only other shards of the pool take snapshots.
             return
         self._versions.has_snapshots, snapshot = True, self._store_blobs(instance, sent)
         stands_alone = not (sent.is_periodic and self._slots.replayable)
@@ -140,7 +140,7 @@ def _entry_for(slot: Slot, item: object, reply: m.Returned | m.Failed) -> Call |
 
 
 def _has_float(value: object) -> bool:
-    """Many are times, as among a `Monitor`'s statistics, and those no replay gives again."""
+    """Floats are often times, as in a `Monitor`'s statistics, which no replay reproduces."""
     if isinstance(value, dict | list | tuple):
         return any(map(_has_float, value.values() if isinstance(value, dict) else value))
     return isinstance(value, float)

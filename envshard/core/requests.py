@@ -31,7 +31,8 @@ def call(
     if not isinstance(name, str):
         raise TypeError(f"an attribute's name must be text, not {name!r}")
     arguments = values.encode_checked("a call", (args, kwargs))
-    # A goal env's are functions of their arguments. One that takes none works on the env itself.
+    # A goal env's `compute_*` methods are pure functions of their arguments. A method of such a
+    # name that takes no arguments works on the env itself.
     is_other = name.startswith("compute_") and not (args or kwargs) and (*read_only,) == READ_ONLY
     reads = (name in read_only and not is_other) or name == CONTAINS
     return Call(name=values.printable(name), arguments=arguments, read_only=reads)

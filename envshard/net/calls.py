@@ -1,4 +1,4 @@
-"""The system calls of a step. These are the plain twins of calls.pyx, which makes them from C."""
+"""The system calls of a step, in Python. calls.pyx has the same functions in C."""
 
 import ctypes
 import os
@@ -21,7 +21,7 @@ _get_cpu = ctypes.PyDLL(None).sched_getcpu if sys.platform == "linux" else lambd
 
 
 def send(sock: socket.socket, fd: int, data: Buffer) -> int:
-    """Returns how much the socket took. `fd` is its descriptor, or -1 if that must not be used."""
+    """Returns the bytes sent. `fd` is the socket's descriptor, or -1 if it must not be used."""
     try:
         return sock.send(data.view(0, data.size), NO_SIGNAL if fd >= 0 else 0)
     except OSError:
@@ -29,7 +29,7 @@ def send(sock: socket.socket, fd: int, data: Buffer) -> int:
 
 
 def receive(sock: socket.socket, fd: int, data: Buffer) -> int:
-    """Appends into the spare capacity. Returns how much, which is -1 if nothing has come."""
+    """Reads into the spare capacity. Returns the bytes read, or -1 if nothing has come."""
     try:
         count = sock.recv_into(data.view(data.size, data.capacity - data.size))
     except WOULD_BLOCK:
@@ -45,16 +45,16 @@ def await_readable(fd: int, timeout: float) -> None:
 
 
 def current_cpu() -> int:
-    """It is -1, which is no CPU's number, where the system does not tell."""
+    """Returns -1 where the system does not tell."""
     return int(_get_cpu())
 
 
 class Waiter:
     """Waits on a poller, and holds what was ready.
 
-    With as many local workers as CPUs, Linux often wakes two on one CPU, where they run in turn.
-    So a worker names a `cpu`. It is bound to that only while it sleeps, so that envs, their threads
-    and their children use any.
+    With as many local workers as CPUs, Linux often wakes two on one CPU, where they run in turn. So
+    a worker names a `cpu`. The worker is bound to that CPU only while it sleeps, so that envs,
+    their threads and their children may use every CPU.
     """
 
     def __init__(self, poller: Any, cpu: int | None = None) -> None:

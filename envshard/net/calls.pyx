@@ -130,13 +130,13 @@ cdef class Waiter:
 
     cdef int _wait_in_c(self, int milliseconds) noexcept nogil:
         """Going to sleep on a CPU and waking there cost more than a cheap step. So a worker whose
-        last request came at once looks for the next for a moment, unless the trainer wants its CPU.
+        last request came at once polls briefly for the next, unless the trainer wants its CPU.
         """
         cdef double began, now, before
         cdef int count, is_at_home = self._cpu >= 0 and sched_getcpu() == self._cpu
         if self._cpu < 0 or not milliseconds:
             return wait_ready(self._fd, milliseconds, -1, self._fds, self._events)
-        if self._shared_waits and is_at_home:  # The trainer wakes it here, with no binding.
+        if self._shared_waits and is_at_home:  # The trainer shares this CPU, so do not bind.
             self._shared_waits = self._shared_waits - 1
             return wait_ready(self._fd, milliseconds, -1, self._fds, self._events)
         began = now = time.monotonic()
@@ -145,7 +145,7 @@ cdef class Waiter:
             sched_yield()
             before, now = now, time.monotonic()
             count = wait_ready(self._fd, 0, -1, self._fds, self._events)
-            if now > before + YIELDED_SECONDS:  # Another has run here.
+            if now > before + YIELDED_SECONDS:  # Another process has run on this CPU.
                 self._shared_waits = 64
                 break
         if not count:

@@ -14,7 +14,7 @@ from envshard.formats.packing import Buffer
 
 MARK = 0xC2  # No other message begins with it.
 
-_PIECE = struct.Struct("<II")  # Its size, and that of what stands for it here.
+_PIECE = struct.Struct("<II")  # A piece's size, and its compressed size.
 # What a byte costs on the way: through the kernel's buffers, or over a link of 2 Gbit/s.
 _NEAR_NS, _FAR_NS = 0.2, 4.0
 _LONGEST_REST = 1024
@@ -23,7 +23,7 @@ _LONGEST_REST = 1024
 class Compressor:
     def __init__(self, sock: socket.socket, is_relayed: bool = False) -> None:
         self._byte_ns = _FAR_NS if is_relayed else _NEAR_NS
-        with suppress(OSError, ValueError, IndexError):  # Then it is no IP socket, or has ended.
+        with suppress(OSError, ValueError, IndexError):  # Not an IP socket, or no longer connected.
             peer = sock.getpeername()[0]
             if not ipaddress.ip_address(peer).is_loopback:
                 self._byte_ns = _FAR_NS

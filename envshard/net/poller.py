@@ -5,7 +5,7 @@ import selectors
 from collections.abc import Callable
 from typing import Any
 
-# As epoll has them. Any other bit in an event is an error, which a read reports.
+# epoll's values. Any other bit in an event is an error, which a read reports.
 READ, WRITE = 1, 4
 _SELECTOR_EVENTS = {READ: selectors.EVENT_READ, WRITE: selectors.EVENT_WRITE}
 

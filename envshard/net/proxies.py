@@ -16,7 +16,7 @@ class Proxy:
 
 
 def choose(server: str, proxy_url: str | None) -> Proxy | None:
-    """A kubeconfig's `proxy-url` always holds. Raises ValueError for one that cannot be used."""
+    """A kubeconfig's `proxy-url` always wins. Raises ValueError for a proxy that cannot be used."""
     if proxy_url:
         return _parse(proxy_url, "proxy-url")
     url = urlsplit(server)
@@ -54,7 +54,7 @@ def _parse(text: str, origin: str) -> Proxy:
     try:
         url = urlsplit(text if "://" in text else f"http://{text}")
         host, port = url.hostname, url.port or 80
-    except ValueError:  # Its message may quote the password.
+    except ValueError:  # The error's message may quote the password.
         host = None
     if not host:
         raise ValueError(f"{origin} is no URL")

@@ -49,7 +49,7 @@ class Cell:
         return b"".join([whole[span] for span in self._spans])
 
     def view(self) -> bytes | memoryview:
-        """Its record, with no copy if that is one piece."""
+        """The row's record, which is not copied if it is in one piece."""
         return self.record() if self._spans[1:] else memoryview(self._memory)[self._spans[0]]
 
     def copy_to(self, record: memoryview) -> None:
@@ -118,8 +118,9 @@ class Mapped:
 
 
 def _open(memory: SharedMemory) -> Columns | None:
-    """A client may name any file of any process. Only one that is named after its secret is used,
-    and only if it cannot shrink, since a write past its end would kill the worker."""
+    """A client may name any file of any process. The file is used only if it is named after the
+    client's secret, and only if it cannot shrink, since a write past its end would kill the worker.
+    """
     with suppress(OSError):
         if IS_AVAILABLE and _is_open(memory):
             with open(_path(memory), "r+b", 0) as file:

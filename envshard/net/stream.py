@@ -156,7 +156,7 @@ class Stream:
         return False
 
     def peek(self) -> bool:
-        """Reads, and returns whether the `reader` has exactly one message. It takes nothing out."""
+        """Reads, and returns whether the `reader` has exactly one message, without taking it."""
         self.reader.make_space()
         try:
             return receive(self.socket, self.fd, self.reader.input) > 0 and self.reader.peek()

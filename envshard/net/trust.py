@@ -13,7 +13,8 @@ CaFile = str | os.PathLike[str] | None
 
 
 class Trust(NamedTuple):
-    read_ca: Callable[[], str]  # At each connection, since it may be renewed. Empty: the system's.
+    # Called for each connection, since the CA may be renewed. "" means the system's CAs.
+    read_ca: Callable[[], str]
     server_name: str | None = None  # What the certificate must name, unless it is the URL's host.
 
     def context(self) -> ssl.SSLContext:

@@ -26,20 +26,20 @@ from envshard.formats.packing import (
 from envshard.protocol import messages as m
 
 Message = Buffer | list[bytes]
-"""A large one is in pieces, so that it goes to the socket without another copy."""
+"""A large message is a list of pieces, so that it goes to the socket without another copy."""
 
 Shared = tuple[m.SharedMemory, list[Count]]
-"""Where a request's observations may be written, and the row there of each of its own."""
+"""The memory to which a request's observations may be written, and each slot's row in it."""
 
 OtherInfo = tuple[Count, bytes, bytes]
-"""One that is not in its frame's column: its row, and its layout and record, or else its value."""
+"""An info outside its frame's column: its row, and its layout and record, or else its value."""
 
 ANNOUNCE, THEN_RESET, ALONE = 1, 2, 4  # A request's flags.
 SHARED = 8  # A reply's flag: its observations are in the shared memory that its request named.
-START_HEAD = struct.Struct("<IIQ")  # Of an episode that began: its row, its size and its checksum.
+START_HEAD = struct.Struct("<IIQ")  # A new episode's row, starting state's size and checksum.
 
 _MARK = MARK
-_FLAGS, _SEQ, _STARTS, _HEADER_BYTES = 1, 8, 24, 28  # Where the header has these, and its end.
+_FLAGS, _SEQ, _STARTS, _HEADER_BYTES = 1, 8, 24, 28  # Offsets in the header, and its size.
 _NUMBER_BYTES, _SCORE_BYTES, _START_BYTES = 8, SCORE.size, START_HEAD.size
 _MAX_SEQ = 2**53
 _LARGE_RECORD = 2**14  # From here on, joining records costs more than sending them one by one.
@@ -58,7 +58,7 @@ def is_frame(data: Buffer, at: int, stop: int) -> bool:
 
 
 def to_messages(items: list[Any]) -> list[Message]:
-    """Each frame is a message of its own. Other items share theirs."""
+    """Each frame is a message of its own. Consecutive other items share one message."""
     if len(items) == 1 and type(items[0]) is Buffer:
         return items
     messages: list[Message] = []
@@ -146,7 +146,7 @@ def write_reply(seq: int, numbers: bytes, results: list[PackedResult]) -> Messag
 class Frame:
     """Where a frame's parts lie in a buffer. Every size that the frame claims is checked here.
 
-    One is used for many frames, since their layouts seldom change.
+    One object reads many frames, and remembers their layouts, which seldom change.
     """
 
     def __init__(self) -> None:
@@ -165,7 +165,7 @@ class Frame:
         self.scores_at = self.checksums_at = self.starts_at = self.starts_size = self.infos_at = 0
         self.other_infos: list[OtherInfo] | None = None
         self.events: list[m.Event] | None = None
-        self.batch: Any = None  # With the flag SHARED, the client sets it from its request.
+        self.batch: Any = None  # With the flag SHARED, the batch that the client's request named.
 
     def read_request(self, data: Buffer, at: int, stop: int) -> None:
         self._read_head(data, at, stop)
@@ -235,7 +235,7 @@ class Frame:
         return self._column(self.layout, self.records_at, self.loose)
 
     def infos(self) -> Column | None:
-        """None if all are empty."""
+        """None if all the infos are empty."""
         column = self._column(self.info_layout, self.infos_at, None)
         if not self.other_infos:
             return column
@@ -313,7 +313,7 @@ def other_layout(name: bytes, record: bytes) -> Layout:
 
 
 def _are_all_shared(results: list[PackedResult]) -> bool:
-    """If they are not, it gives each its record."""
+    """If only some results are in shared memory, their records are copied out of it."""
     for result in results:
         if result.cell is None:
             break
@@ -325,7 +325,7 @@ def _are_all_shared(results: list[PackedResult]) -> bool:
 
 
 def _usual_info_layout(results: list[PackedResult]) -> Layout:
-    """That of most, if there is one. Every row gets room for it."""
+    """The layout of most infos, if there is one. Every row gets room for such a record."""
     usual, lead = NO_LAYOUT, 0
     for result in results:
         if not lead:

@@ -66,7 +66,7 @@ class Handover(Item):
     """Comes before the `Close` of an env that is not replayable, and may have been handed over."""
 
     slot: Count
-    is_replaced: bool  # Another instance owns what it owned, so it must not be closed.
+    is_replaced: bool  # Another instance owns the env's resources, so the env must not be closed.
 
 
 class CloseAndConfirm(Close):
@@ -82,9 +82,10 @@ class Keep(Item):
 
     name: Name
     slot: Count  # 0 once the episode has ended.
-    step: Count  # How many steps it has been asked. If this has grown, the next frame is that step.
+    # How many steps the episode has been asked for. If this has grown, the next frame is that step.
+    step: Count
     parts: list[bytes]
-    replaces: bool  # Otherwise the parts are added to those that it has.
+    replaces: bool  # Otherwise the parts are added to those that the shard has.
     is_answering: bool  # While this client lives, no other may adopt the episode.
 
 
@@ -93,7 +94,7 @@ class Find(Item):
 
 
 class Adopt(Item):
-    """It is refused, with `Taken`, if the episode has changed since `Found` gave this version."""
+    """Refused with `Taken` if the episode has changed since `Found` gave this version."""
 
     name: Name
     slot: Count
@@ -120,7 +121,7 @@ class Invoke(SlotRequest):
 
 
 class LoadSnapshot(Item):
-    data: bytes  # Empty if it only brings some of the blobs of the one that follows.
+    data: bytes  # Empty if this item only brings blobs for the next `LoadSnapshot`.
     blobs: list[bytes] = []
 
 
@@ -129,17 +130,17 @@ ReplayEntry = bytes | Reset | Call | LoadSnapshot
 
 class Replay(SlotRequest):
     entries: list[ReplayEntry]
-    is_strict: bool = False  # All that a reset with a note makes must be as the note says.
+    is_strict: bool = False  # Everything that a reset with a note makes must match the note.
 
 
 class Save(SlotRequest):
     """Asks for a snapshot, with which the slot is about to move."""
 
-    is_whole: bool = False  # With all its blobs.
+    is_whole: bool = False  # Send all the snapshot's blobs, even those sent before.
 
 
 Asked = Describe | Invoke | Replay | Save
-"""Requests that move no episode on."""
+"""Requests for one slot that are neither a step nor a reset."""
 
 
 class SharedMemory(msgspec.Struct, array_like=True, frozen=True, gc=False):
@@ -155,7 +156,7 @@ class SharedMemory(msgspec.Struct, array_like=True, frozen=True, gc=False):
 class Welcome(Item):
     incarnation: str
     env: ServedEnv
-    slots: list[Count]  # Those of this client that the shard still holds.
+    slots: list[Count]  # This client's slots that the shard still holds.
     capacity: Count
     slots_per_client: Count
     lease: float
@@ -174,7 +175,7 @@ class Load(Item):
     others: Count
     allowance: Count
     draining: bool
-    usages: list[Usage] = []  # The largest, and only for a client that waits.
+    usages: list[Usage] = []  # The largest holders. Sent only to a client that waits.
 
 
 class Opened(Item):
@@ -195,7 +196,7 @@ class Found(Item):
 
 
 class Taken(Item):
-    """The episode is another gateway's now, or another has its name."""
+    """Another gateway has adopted the episode, or another episode has taken its name."""
 
     name: Name
 
@@ -233,11 +234,11 @@ class Described(SlotReply):
 class Snapshot(msgspec.Struct, array_like=True, gc=False):
     data: bytes = b""
     count: Count = 0  # How many resets, steps and calls of its episode came before it.
-    problem: str | None = None  # Why there is none.
-    roots: list[bytes] = []  # The digests of the blobs from which it needs all that they lead to.
-    blobs: list[bytes] = []  # Those that the last snapshot which this env gave or loaded lacked.
-    is_periodic: bool = False  # So the steps since the one before it may be run again, as a check.
-    is_doubtful: bool = False  # It may lack something, so a replay is to be tried first.
+    problem: str | None = None  # Why no snapshot could be taken.
+    roots: list[bytes] = []  # The digests of the root blobs. The snapshot needs all they lead to.
+    blobs: list[bytes] = []  # The blobs that the env's previous snapshot, given or loaded, lacked.
+    is_periodic: bool = False  # The steps since the previous snapshot may be run again, as a check.
+    is_doubtful: bool = False  # The snapshot may lack state, so a replay is tried first.
 
 
 Final = tuple[bytes, bytes, bytes, bytes]
@@ -248,11 +249,11 @@ class Event(msgspec.Struct, array_like=True, gc=False):
     """What only some rows of a reply's frame have."""
 
     at: Count = 0
-    final: Final | None = None  # What came before a `then_reset`.
+    final: Final | None = None  # The last observation and info before a `then_reset`.
     snapshot: Snapshot | None = None
     score: bytes | None = None  # A reward that is no number, and the flags if they are by agent.
-    spaces: bytes | None = None  # If a reset has changed them.
-    note: bytes | None = None  # For the reset's `note`.
+    spaces: bytes | None = None  # The env's spaces, if a reset has changed them.
+    note: bytes | None = None  # The env's lasting state, to be kept as the reset's `note`.
 
 
 class Returned(SlotReply):
@@ -272,8 +273,9 @@ class Replayed(SlotReply):
 
 
 Ending = Literal["final", "retry", "before", "given up"]
-"""How an env went: by this request, for good; by this request, which may be tried once more; before
-this request; or by its own `LoseEpisode`."""
+"""How an env ended. "final": this request ended it, and must not be retried. "retry": this request
+ended it, and may be tried once more. "before": the env was gone before this request. "given up":
+the env raised `LoseEpisode`."""
 
 
 class Failed(SlotReply):
@@ -282,7 +284,7 @@ class Failed(SlotReply):
     kind: Literal["raised", "attribute", "value", "request", "timeout", "action", "state"]
     message: str
     traceback: str = ""
-    changed: bool = False  # Whether the env may have, so that the request belongs in its journal.
+    changed: bool = False  # Whether the env may have changed, so that the request is journalled.
     snapshot: Snapshot | None = None
     cause: Cause = "timeout"
     ending: Ending = "final"
@@ -292,8 +294,8 @@ class Death(msgspec.Struct):
     """How a worker ended, and whose slot it was running, if anyone's."""
 
     incarnation: str
-    cause: str  # It goes on from "the worker".
-    kind: Cause = "shard"  # Any other says that the running call did it.
+    cause: str  # Completes a sentence that begins with "the worker".
+    kind: Cause = "shard"  # Any other kind means that the running call ended the worker.
     client: int = 0  # See `client_mark`. It is -1 if several calls were running.
     slot: int = 0
 
@@ -309,7 +311,7 @@ class Health(msgspec.Struct):
     release: str = "0.1.0"
     protocol: int = 1
     code: str | None = None
-    tls: bool = False  # Whether all but its probes and metrics demand it.
+    tls: bool = False  # Whether TLS is required for all but probes and metrics.
     offers_tls: bool = False
 
 
@@ -345,7 +347,7 @@ def decode_requests(data: bytes | memoryview) -> list[Request]:
     except MALFORMED as error:
         with suppress(*MALFORMED, ValueError, TypeError, LookupError):
             name, version, release, *_ = msgspec.msgpack.decode(data)[0]
-            if name == "hello":  # That of another version may have other fields.
+            if name == "hello":  # The hello of another version may have other fields.
                 check_client(int(version), str(release))
         raise ProtocolError(f"malformed message: {error}") from None
 

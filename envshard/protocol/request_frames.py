@@ -21,7 +21,7 @@ class Actions:
         self.records = Buffer()
         self.loose: list[bytes] | None = None
         self.resets: dict[int, Reset] | None = None  # For all rows, or for none.
-        self._dtype: Any = None  # Of the last array, as are its shape and the layout of its rows.
+        self._dtype: Any = None  # The last array's dtype, shape and layout of rows.
         self._shape: tuple[int, ...] = (-1,)
         self._array_layout: Layout = NO_LAYOUT
 
@@ -35,7 +35,7 @@ class Actions:
         return self.load_alike(batch)
 
     def load_alike(self, batch: Any) -> bool:
-        """Returns False unless it is an array of the last one's dtype and shape."""
+        """Returns False unless `batch` is an array with the last array's dtype and shape."""
         self.records.resize(0)
         if not self.records.append_array(batch, self._dtype, self._shape):
             return False
@@ -79,10 +79,11 @@ class RequestFrame:
     """The latest request of some slots. Its header is written again only if the layout changes."""
 
     def __init__(self, numbers: list[int], rows: list[int]) -> None:
-        """`numbers` are the slots' on their shard, and `rows` theirs among the actions."""
+        """`numbers` are the slots' numbers on their shard, and `rows` their rows in the actions."""
         self.numbers, self.count = pack_integers(numbers), len(numbers)
         self.data = Buffer()
-        self.ops_at = 0  # Where each row's byte is, which is 1 for a reset. It is 0 until a write.
+        # The offset of the rows' bytes, each 1 for a reset. 0 until the first write.
+        self.ops_at = 0
         self.layout: Layout = NO_LAYOUT
         self.loose: list[bytes] | None = None  # The actions, if they have no layout.
         self.listed: dict[int, Reset] | None = None  # The resets that are not plain ones.

@@ -64,7 +64,7 @@ class FrameReader:
         return False
 
     def peek(self) -> bool:
-        """As `next`, if all that has come is one whole message. It stays there until `skip`."""
+        """Like `next`, if the input is exactly one message, which stays there until `skip`."""
         start = self._start
         if self._fragments is not None or self.input.read(start, 1) != 0x80 | _BINARY:
             return False

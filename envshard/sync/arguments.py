@@ -7,7 +7,7 @@ import numpy as np
 
 
 def indices(env_id: Any, count: int, known: list[int] | None = None) -> list[int]:
-    """If they equal `known`, which is valid, that very list is returned."""
+    """If the indices equal `known`, which must be valid, that same list object is returned."""
     array = np.atleast_1d(env_id)
     if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
         raise TypeError(f"env_id must be an index or a list of indices, not {env_id!r}")

@@ -87,7 +87,7 @@ class RemoteEnv(gymnasium.Env[Any, Any]):
         return bool(self.call("set_wrapper_attr", name, value, force=force))
 
     def __setattr__(self, name: str, value: Any) -> None:
-        """This is its own `unwrapped`, so `env.unwrapped.gravity = 5` comes here."""
+        """A RemoteEnv is its own `unwrapped`, so `env.unwrapped.gravity = 5` comes here."""
         if name[0] != "_" and name not in _OWN and not callable(getattr(type(self), name, None)):
             if not self.set_wrapper_attr(name, value, force=False):
                 raise AttributeError(f"the remote env has no {name!r}; add it by set_wrapper_attr")
@@ -97,7 +97,7 @@ class RemoteEnv(gymnasium.Env[Any, Any]):
         object.__setattr__(self, name, value)
 
     def __getattr__(self, name: str) -> Any:
-        """Only for what has been assigned, since libraries probe an env for many names."""
+        """Reads only names that were assigned, since libraries probe an env for many names."""
         if name[0] != "_" and name in self._assigned:
             return self.call("get_wrapper_attr", name)
         raise AttributeError(f"a RemoteEnv has no {name!r}; read the env's by get_wrapper_attr")
@@ -117,14 +117,14 @@ class RemoteEnv(gymnasium.Env[Any, Any]):
         self._check_not_waiting()
         with owned.session:
             owned.settle(_ONLY)
-            self._steps.outcomes.clear()  # It may hold the result of a step that was interrupted.
+            self._steps.outcomes.clear()  # Drops the result of an interrupted step, if any.
             start(owned.owner, *arguments)
             self._is_waiting = True
             try:
                 owned.session.wait(lambda: self._steps.outcomes or not owned.owner.slots)
             finally:
                 self._is_waiting = False
-            owned.check_open()  # A signal handler may have closed it.
+            owned.check_open()  # A signal handler may have closed the env.
             return self._steps.outcomes.pop(0)
 
     def _check_not_waiting(self) -> None:

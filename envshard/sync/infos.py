@@ -1,4 +1,4 @@
-"""The latest info of each of a vector's envs, and many as one dict, by Gymnasium's own rule.
+"""Keeps the latest info of each of a vector's envs, and merges infos as Gymnasium does.
 
 Infos of one layout lie in one buffer, and are merged a column at a time.
 """
@@ -16,7 +16,7 @@ from envshard.formats.packing import Buffer, copy_array
 from envshard.protocol.frames import Frame, other_layout
 
 Pairs = Iterable[tuple[int, dict[str, Any]]]
-"""Of a row and an info. A row may come more than once."""
+"""Pairs of a row and an info. A row may come more than once."""
 
 _EMPTY, _LOOSE, _MOST_KINDS = 0, 1, 10  # A row's kind is one of the first two, or its group's.
 _zeros, _copyto = np.zeros, np.copyto
@@ -26,7 +26,7 @@ if not hasattr(VectorEnv, "_add_info"):  # Gymnasium has no public way to merge 
 
 
 class Group:
-    """It has room for every row, and those of its `kind` are in use."""
+    """The infos of one layout. Every row has room here, but only rows of this `kind` are valid."""
 
     def __init__(self, kind: int, layout: Layout, count: int) -> None:
         self.kind, self.layout, self.data = kind, layout, Buffer(count * layout.width)
@@ -54,7 +54,7 @@ class Infos:
         self._groups: dict[bytes, Group] = {}  # By the name of the layout.
         self._by_kind: dict[int, Group] = {}
         self._loose: dict[int, bytes] = {}
-        self._keys: dict[bytes, list[Key] | None] = {}  # By the kinds, in their order of coming.
+        self._keys: dict[bytes, list[Key] | None] = {}  # By the rows' kinds, in order of first use.
 
     def put(self, rows: Rows, reply: Frame) -> None:
         layout = reply.info_layout
@@ -115,7 +115,7 @@ class Infos:
         return found
 
     def merged(self, indices: list[int] | None) -> dict[str, Any] | None:
-        """Of these rows, or of all. None if Gymnasium would treat one of the values specially."""
+        """Merges these rows, or all. None if Gymnasium would treat one of the values specially."""
         rows = None if indices is None else np.array(indices)
         kinds = self._kind_array if rows is None else self._kind_array[rows]
         listed = self._kinds.take(0, self._count) if rows is None else kinds.tobytes()
@@ -130,7 +130,7 @@ class Infos:
         return _merge_mixed(keys, rows, {kind: kinds == kind for kind in order if kind})
 
     def first_row_with(self, key: str, indices: list[int]) -> int:
-        """Among those that `merged` has just taken."""
+        """`indices` must be the rows that `merged` has just taken."""
         for at, index in enumerate(indices):
             group = self._by_kind.get(self._kinds.read(index, 1))
             if group is not None and key in group.view:
@@ -149,7 +149,7 @@ class Infos:
             group.data.view(index * len(record), len(record))[:] = record
 
     def _group(self, layout: Layout) -> Group | None:
-        """None if there are too many in use."""
+        """None if too many groups are in use."""
         if (group := self._groups.get(layout.name)) is not None:
             return group
         in_use = self._kinds.take(0, self._count)
@@ -175,7 +175,7 @@ class Infos:
 
 
 def merge(infos: Pairs, count: int) -> dict[str, Any]:
-    """One row at a time."""
+    """Merges one row at a time, with Gymnasium's own code."""
     rows: VectorEnv[Any, Any, Any] = VectorEnv()
     rows.num_envs = count
     merged: dict[str, Any] = {}
@@ -185,7 +185,7 @@ def merge(infos: Pairs, count: int) -> dict[str, Any]:
 
 
 def _add_keys(keys: list[Key], kind: int, layout: Any, view: Any) -> bool:
-    """Returns whether its values go with those of the kinds before it."""
+    """Returns whether this kind's values can share arrays with those of the earlier kinds."""
     if type(layout) is not layouts.Dict:
         return False
     for name, part in zip(layout.keys, layout.parts, strict=True):

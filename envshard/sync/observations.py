@@ -15,12 +15,12 @@ _copy = copy_array
 
 
 class Observations:
-    """Each lies in one of three places: in the shared batch that its shard wrote it to, in a
-    buffer with the others of its layout, or else encoded, as a `loose` one."""
+    """An observation lies in one of three places: in the shared batch that its shard wrote it to,
+    in a buffer with the others of its layout, or else encoded, as a `loose` one."""
 
     def __init__(self, count: int) -> None:
         self.bind: Bind = lambda *_: None
-        self.shared: SharedBatches | None = None  # Set if those of the buffer's layout are large.
+        self.shared: SharedBatches | None = None  # Set if the buffer's layout is large.
         self._count, self._all = count, Packed(b"", count, memoryview(b""))
         self._layout: Layout = NO_LAYOUT
         self._data = Buffer()

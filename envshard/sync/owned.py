@@ -27,7 +27,7 @@ class OwnedSlots:
         pool: Any,
         observations_differ: bool = False,
     ) -> None:
-        self.pool = pool  # A pool closes when it is dropped, which it must not while in use.
+        self.pool = pool  # Keeps the pool alive, since a pool closes when it is dropped.
         self.session, self.owner = session, owner
         core, answers = session.core, Answers()
         self._finalizer = weakref.finalize(
@@ -79,13 +79,13 @@ class OwnedSlots:
         return [answers[index] for index in indices]
 
     def _ask(self, asked: Mapping[int, Call | m.Save]) -> Answers:
-        """Each has answers of its own, so an interrupted call's outcome reaches nobody."""
+        """Each call has its own `Answers`, so an interrupted call's outcome reaches nobody."""
         answers = Answers()
         for index, item in asked.items():
             self.session.core.ask(self.owner.slots[index], item, answers)
         before, self.owner.is_unsettled = self.owner.is_unsettled, True
         self.session.wait(lambda: len(answers) == len(asked) or not self.owner.slots)
-        self.check_open()  # A signal handler may have closed it.
+        self.check_open()  # A signal handler may have closed the env.
         self.owner.is_unsettled = before
         return answers
 
@@ -103,9 +103,10 @@ class OwnedSlots:
     def close(self, wait: bool = True) -> None:
         """Returns once the envs that were in no call have been closed."""
         session, slots = self.session, [*self.owner.slots.values()]
-        if session.is_interrupted:  # By a `__del__` that closes. The finalizer releases them later.
+        if session.is_interrupted:  # A `__del__` is closing; the slots are released later.
             self._finalizer()
-        if not self._finalizer.detach():  # If it has run, it still needs the slots.
+        # If the finalizer has run, its posted release needs the slots.
+        if not self._finalizer.detach():
             return
         if session.driver.is_ours and not session.driver.closed:
             with session:

@@ -35,7 +35,7 @@ class Pool:
         try:
             with session:
                 session.wait(driver.is_connected)
-                session.waited_seconds = 0.0  # That was for shards, not for envs.
+                session.waited_seconds = 0.0  # That wait was for shards, not for envs.
         except BaseException:
             self.close()
             raise
@@ -79,12 +79,13 @@ class Pool:
         return self._vector(len(widths), settings, self._opener(each, widths))
 
     def env(self, *, kwargs: dict[str, Any] | None = None, reuse: bool = False) -> RemoteEnv:
-        """One fresh env. With `reuse` it is meant for one episode, and may be an earlier one's."""
+        """One fresh env. With `reuse`, the env is meant for one episode, and may be an instance
+        that an earlier episode used."""
         self._session.core.check_not_vectorized()
         return self._env(self._opener([kwargs], [1]), kind=Kind.EPISODE if reuse else Kind.VECTOR)
 
     def restore(self, data: bytes) -> Any:
-        """The vector or the env that `save` gave these bytes for, going on from where it was.
+        """A copy of a saved vector or env, which continues from where `save` was called.
 
         An episode's checkpoint gives a single env.
         """
@@ -123,7 +124,7 @@ class Pool:
         self._session.close()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A pickled pool is a way to the same shards, and holds their token."""
+        """A pickled pool connects to the same shards, and holds their token."""
         driver = self._session.driver
         target, token = driver.source.address()
         options: dict[str, Any] = vars(driver.options) | {"min_shards": 1, "token": token}
@@ -142,7 +143,7 @@ class Pool:
         return partial(core.open, kwargs=encoded, timeout=timeout, widths=widths)
 
     def _vector(self, count: int, settings: checkpoints.Vector, opener: Opener) -> RemoteVectorEnv:
-        """`settings` has rows only if it is from a checkpoint."""
+        """`settings` has rows only if it comes from a checkpoint."""
         core, mode = self._session.core, AutoresetMode(settings.autoreset_mode)
         kind = Kind.SHARE if core.env.native_mode else Kind.VECTOR
         owner = core.owner(kind, Results(count), mode, settings.on_lost == "truncate")

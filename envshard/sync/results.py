@@ -31,10 +31,11 @@ class Results(Inbox):
         self._final_infos: Infos | None = None
         self.owed = _NOBODY  # Sent, and not yet handed to the caller.
         self._everyone = frozenset(range(count))
-        self.ready: list[int] = []  # Of those, the ones that have ended, in the order of arrival.
+        self.ready: list[int] = []  # The owed slots that have an outcome, in order of arrival.
         self.errors: dict[int, Exception] = {}
         self.losses: dict[int, EpisodeLost] = {}  # Reported by a truncation or with a reset.
-        self.finals: dict[int, Final] = {}  # Before a same-step reset.
+        # The last observation and info before a same-step reset.
+        self.finals: dict[int, Final] = {}
         self.observations, self.infos = Observations(count), Infos(count)
         self._scores = Buffer(count * _SCORE_BYTES)
         self.score_rows = np.frombuffer(self._scores.view(0, self._scores.size), SCORE)
@@ -82,7 +83,7 @@ class Results(Inbox):
         self.score_rows[index] = score
 
     def truncate(self, index: int, restart_follows: bool) -> None:
-        """The observation stays the last one."""
+        """The row keeps its last observation."""
         self.score_rows[index] = 0.0, False, True
         self.infos.put_encoded(index, values.EMPTY_DICT)
         if not restart_follows:
@@ -107,7 +108,7 @@ class Results(Inbox):
         return unpack_scores(some)
 
     def info(self, indices: list[int], is_whole: bool) -> dict[str, Any]:
-        """In rows of their own or, if `is_whole`, among those of all slots."""
+        """The slots' infos, with a row for each of `indices` or, if `is_whole`, for every slot."""
         count = self.count if is_whole else len(indices)
         rows: Sequence[int] = indices if is_whole else range(count)
         is_plain = self.merges_infos and len(indices) == count and not self.losses
@@ -132,7 +133,7 @@ class Results(Inbox):
         return {"rows": decoded}
 
     def take_whole(self, indices: list[int], receipts: list[Receipt]) -> Batch | None:
-        """Hands all rows' results over, if they lie in columns and need no other care."""
+        """Hands over all rows' results, or returns None unless all are plain and lie in columns."""
         if not (self.slots_are_rows and self.owed) or len(self.ready) < self.count:
             return None
         if self.losses or self.errors:

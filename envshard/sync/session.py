@@ -37,7 +37,7 @@ class BlockingSession:
         self.uses = 0
         self._has_flushed = False
         self.waited_seconds = 0.0
-        self._was_brief = False  # The last step of a whole vector.
+        self._was_brief = False  # Whether the last step of a whole vector was brief.
         self._fast_thread: int | None = None  # The thread that is in `_step_fast`.
         self._main_thread = threading.main_thread().ident
         self._idle_thread = IdleThread(self)
@@ -51,7 +51,7 @@ class BlockingSession:
 
     @property
     def is_interrupted(self) -> bool:
-        """Whether the caller is a finalizer that the collector runs amid its thread's own use."""
+        """Whether the caller is a finalizer, run while its own thread was using the core."""
         is_inside = get_ident() in self._inside or get_ident() == self._fast_thread
         return is_inside or threading.current_thread() is self._idle_thread
 
@@ -77,7 +77,7 @@ class BlockingSession:
     ) -> Batch | None:
         """Steps all of a vector's slots, and waits for them. `load` gives the owner the actions.
 
-        Returns None, and leaves the results ready, if they need more care than `take_whole`'s.
+        Returns None, and leaves the results ready, if `take_whole` cannot hand them over.
         """
         results: Results = owner.inbox
         driver, began = self.driver, monotonic()
@@ -102,7 +102,7 @@ class BlockingSession:
             self._leave(thread)
 
     def tend(self) -> None:
-        """Take what has come, for the idle thread, while nobody else uses the pool."""
+        """For the idle thread: handles what has arrived, unless another thread is polling."""
         with self._lock:
             if not (self.driver.closed or self.is_polling):
                 self.driver.handle(self.driver.waiter.wait(0))
@@ -116,7 +116,7 @@ class BlockingSession:
                 self._progress.notify_all()
 
     def close_when_safe(self) -> None:
-        """For a finalizer, which the collector may run in the middle of housekeeping."""
+        """For a finalizer, which the collector may run on the idle thread, inside `tend`."""
         if threading.current_thread() is self._idle_thread:
             self._idle_thread.is_abandoned = True
         else:
@@ -147,14 +147,14 @@ class BlockingSession:
     def _step_fast(self, owner: Owner, indices: list[int], actions: Any) -> bool:
         """Sends a brief step, and takes the replies that need only the data plane.
 
-        Deferring signal handlers costs a tenth of such a step. Python runs them only between
-        bytecodes, so this goes without: it is called only when compiled, and calls nothing that is
-        not. Returns False if it has done nothing. What it leaves is for `_wait`.
+        Deferring signal handlers costs a tenth of such a step. Python runs handlers only between
+        bytecodes, so this method does not defer them: it runs only when compiled, and calls only
+        compiled code. Returns False if it has done nothing. `_wait` takes the remaining replies.
         """
         driver, results = self.driver, owner.inbox
         if self._inside or results.owed or not owner.actions.load_alike(actions):
             return False
-        if results.observations.shared is not None:  # Finding a batch for it is not compiled.
+        if results.observations.shared is not None:  # Finding a shared batch is not compiled.
             return False
         if not (driver.can_step_fast(owner, indices) and self._acquire(False)):
             return False
@@ -188,7 +188,7 @@ class BlockingSession:
             now = monotonic()
 
     def _run_handlers(self) -> None:
-        """All state is whole here, so a signal handler may use the pool."""
+        """All state is consistent here, so a signal handler may use the pool."""
         self._inside.discard(thread := get_ident())
         try:
             deferral.run_pending()

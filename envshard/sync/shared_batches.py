@@ -20,7 +20,7 @@ from envshard.formats.plans import Plan
 from envshard.net import shared_memory
 
 Bind = Callable[[Layout, Any], Plan]
-"""Plans the batch of a layout's view."""
+"""Returns the `Plan` that makes a batch from a layout's view."""
 
 _SMALLEST_BYTES = 2**16  # Below this, the stream is as quick.
 _SMALLEST_LENT_BYTES = 2**19  # Below this, a copy costs less than a mapping.
@@ -66,7 +66,7 @@ class SharedBatch(shared_memory.Columns):
         return self._forks_at_lending != _forks
 
     def lender(self) -> Callable[[Any], Any]:
-        """Returns what makes the trainer's array of each of the plan's."""
+        """Returns a function that turns each of the plan's views into the trainer's array."""
         self.is_retired |= self.was_forked
         self._forks_at_lending = _forks
         mapping = mmap.mmap(self._file.fileno(), self.size, access=mmap.ACCESS_COPY)
@@ -92,7 +92,7 @@ class SharedBatches:
 
     def find_free(self, in_use: list[SharedBatch | None]) -> SharedBatch | None:
         for batch in [*self._batches]:
-            is_lent = batch.is_lent  # First, since another thread may fork and then let go.
+            is_lent = batch.is_lent  # Read first: another thread may fork, then drop its arrays.
             if batch.is_retired or batch.was_forked:
                 self._batches.remove(batch)
             elif not is_lent and batch not in in_use:

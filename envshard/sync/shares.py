@@ -176,7 +176,7 @@ def _join_infos(infos: list[dict[str, Any]], spans: Sequence[Sequence[int]]) -> 
         if isinstance(some := next(info[key] for info in infos if key in info), dict):
             joined[key] = _join_infos([info.get(key, {}) for info in infos], spans)
             continue
-        if not (isinstance(some, np.ndarray) and some.ndim):  # It is about a share, not its rows.
+        if not (isinstance(some, np.ndarray) and some.ndim):  # A value of the share, not of rows.
             joined[key] = tuple(info.get(key) for info in infos)
             continue
         parts, blank = [], None if some.dtype == object else 0

@@ -52,7 +52,7 @@ class RemoteVectorEnv(VectorEnv[Any, Any, Any]):
         self._results.merges_infos = settings.merge_infos
         self._results.on_repr = owned.session.driver.report_repr
         self._loaded, self._warnings = owned.owner.actions, owned.session.core.slots.warnings
-        self._receipts: list[Receipt] = []  # Of results that are on their way to the caller.
+        self._receipts: list[Receipt] = []  # For results that are on their way to the caller.
 
     def reset(
         self,
@@ -71,7 +71,8 @@ class RemoteVectorEnv(VectorEnv[Any, Any, Any]):
         try:
             with self._session:
                 self._start_resets(resets)
-                # The first failure ends the wait, since each other one may cost two workers too.
+                # The first failure ends the wait, since each further one may crash two more
+                # workers.
                 self._session.wait(lambda: results.are_all_ready() or bool(results.errors))
                 observations, *_, info = self._take(sorted(results.ready), True, receipts)
             self._session.driver.show_warnings()
@@ -148,7 +149,8 @@ class RemoteVectorEnv(VectorEnv[Any, Any, Any]):
     def save(self) -> bytes:
         """A checkpoint, from which `Pool.restore` goes on exactly, in any process.
 
-        Steps that are in flight are waited for. `recv` gives their results, here and there.
+        Steps in flight are waited for. `recv` then gives their results, both on this vector and on
+        a restored one.
         """
         return self._owned.save(
             lambda: replace(self._settings, rows=saved_rows.save(self._owner, self._receipts))
@@ -217,7 +219,7 @@ class RemoteVectorEnv(VectorEnv[Any, Any, Any]):
         return self._splitter.split(actions)
 
     def _batch(self, slots: list[int], whole: bool) -> Batch:
-        """The slots are in order. If `whole`, their rows lie among those of all envs."""
+        """`slots` must be sorted. If `whole`, the batch has a row for every env."""
         results, rows = self._results, None if whole else slots
         observations = results.observations.whole() if whole else None
         if observations is None:
@@ -231,8 +233,9 @@ class RemoteVectorEnv(VectorEnv[Any, Any, Any]):
             raise UsageError(f"envs {busy} have a result that was not taken; call recv or reset")
 
     def _load(self, slots: list[int], actions: Any) -> None:
-        """Gives the owner these slots' actions. Call it in the session, so that no signal handler
-        replaces them, and Gymnasium takes no handler's error for a bad action."""
+        """Gives the owner these slots' actions. Call this inside the session, so that no signal
+        handler replaces the actions, and Gymnasium does not mistake a handler's error for a bad
+        action."""
         owner, loaded = self._owner, self._loaded
         if self._results.owed or owner.is_unsettled or not owner.slots:
             self._check_idle(slots)
@@ -250,7 +253,7 @@ class RemoteVectorEnv(VectorEnv[Any, Any, Any]):
         self._results.expect([*resets])
 
     def _take(self, slots: list[int], whole: bool, receipts: list[Receipt]) -> Batch:
-        """If one of them failed, its error is raised instead and the others are kept for `recv`."""
+        """If a slot has failed, raises its error, and keeps the other results for `recv`."""
         results = self._results
         if len(results.ready) < len(slots) or not slots:
             self._owned.check_open()

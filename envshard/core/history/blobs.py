@@ -12,10 +12,10 @@ _ON_DISK_FROM = 2**12
 
 
 class Shelf(Protocol):
-    """Where large blobs are put, out of memory."""
+    """Storage for large blobs, outside memory."""
 
     def put(self, data: bytes) -> int:
-        """Returns where it is."""
+        """Returns the data's offset."""
 
     def get(self, at: int, size: int) -> bytes: ...
 
@@ -23,7 +23,7 @@ class Shelf(Protocol):
 
 
 class Blob:
-    """It keeps its children alive."""
+    """A blob holds its children strongly, so a root keeps its whole tree in the `Store`."""
 
     __slots__ = ("__weakref__", "_shelf", "_where", "children", "digest", "size")
 
@@ -31,7 +31,7 @@ class Blob:
         self.digest, self.size, self.children, self._shelf = digest, len(data), children, shelf
         self._where: bytes | int = data
         if len(data) >= _ON_DISK_FROM:
-            with suppress(OSError):  # Then it stays in memory.
+            with suppress(OSError):  # Then the blob stays in memory.
                 self._where = shelf.put(data)
 
     def read(self) -> bytes:
@@ -69,7 +69,7 @@ class Store:
 
 
 def walk(roots: Iterable[Blob]) -> Iterator[Blob]:
-    """All that they lead to, each once and after its children."""
+    """Every blob that the roots lead to, each once and after its children."""
     seen: set[bytes] = set()
     unseen = [(root, False) for root in roots]
     while unseen:
@@ -82,7 +82,7 @@ def walk(roots: Iterable[Blob]) -> Iterator[Blob]:
 
 
 def in_pieces(roots: Roots, piece_bytes: int) -> list[list[Blob]]:
-    """There is always one, if only an empty one."""
+    """Returns at least one piece, which may be empty."""
     pieces: list[list[Blob]] = [[]]
     size = 0
     for blob in walk(roots):

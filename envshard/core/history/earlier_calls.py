@@ -1,6 +1,6 @@
-"""The calls that a slot has had in episodes that are no longer kept, which a fresh env gets again.
+"""The calls from a slot's discarded episodes, which must be made again on a fresh env.
 
-Journals and recordings both keep them by these rules.
+Journals and recordings both keep those calls by these rules.
 """
 
 from collections.abc import Sequence
@@ -21,7 +21,7 @@ def extend(earlier: Earlier, reset: Reset | None, calls: Sequence[Call]) -> None
         if reset and Reset not in map(type, earlier):
             earlier.append(reset)
         reset = None
-        # Of settings with no other call between them, the last of each attribute is enough.
+        # Among consecutive `set_wrapper_attr` calls, each attribute needs only its last.
         at = len(earlier) - 1
         while _is_setting(call) and at >= 0 and _is_setting(earlier[at]):
             if _kind_of(earlier[at]) == _kind_of(call):
@@ -39,7 +39,7 @@ def are_too_many(earlier: Earlier) -> bool:
 
 
 def last_of_each(earlier: Earlier) -> Earlier:
-    """The reset, and the last call of each method and setting of each attribute, while they fit."""
+    """Keeps the reset, each method's last call and each attribute's last value, while they fit."""
     latest: dict[object, Reset | Call] = {}
     for entry in earlier:
         latest.pop(key := _kind_of(entry), None)
@@ -62,7 +62,7 @@ def _is_setting(entry: Reset | Call) -> bool:
 
 
 def _kind_of(entry: Reset | Call) -> object:
-    """It is the same for calls of one method, and for settings of one attribute."""
+    """A key that is equal for calls of one method, and for assignments to one attribute."""
     if not (isinstance(entry, Call) and _is_setting(entry)):
         return getattr(entry, "name", None)
     args, kwargs = values.decode(entry.arguments)

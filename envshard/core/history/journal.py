@@ -1,8 +1,11 @@
 """A slot's history: enough to rebuild its env from a fresh one, and to check the result.
 
-A journal holds the slot's last episodes, back to a reset with a note of the env's lasting state,
-and its last snapshots with all that came after them. Steps are not added one by one. They collect
-in the `Log` of the slot's owner, which moves them here as columns before anything reads a journal.
+*Lasting state* is what an env keeps across resets, and a *note* is a shard's record of that state
+at a reset. A journal holds the slot's last episodes, back to a reset with a note, and its last
+snapshots with all that came after them.
+
+Steps are not added one by one. They collect in the `Log` of the slot's owner, which moves them here
+as columns before anything reads a journal.
 """
 
 import copy
@@ -22,7 +25,7 @@ from envshard.protocol import messages as m
 
 MAX_ENTRIES = 100_000
 MAX_BYTES = 64 * 2**20
-MAX_RUNS = 4  # The most that are replayed only as a check.
+MAX_RUNS = 4  # The most episodes that are replayed only as a check.
 
 
 class Taken(msgspec.Struct):
@@ -51,9 +54,9 @@ class Keep(Enum):
 class Run(msgspec.Struct, gc=False):
     """One episode: its reset, then its actions and calls, and the checksum of all its results."""
 
-    entries: list[Any] = []  # Each an `Entry`. Those of a replay may begin with a `SnapshotPiece`.
+    entries: list[Any] = []  # Each is an `Entry`. A replay's may begin with `SnapshotPiece`s.
     checksum: int | None = None
-    count: int = 0  # Of resets, steps and calls, with those that are `omitted`.
+    count: int = 0  # The number of resets, steps and calls, including the `omitted` ones.
     size: int = 0
     since: int = 0  # Its steps are at the log's positions from `since` to before `until`.
     until: int = sys.maxsize
@@ -61,7 +64,7 @@ class Run(msgspec.Struct, gc=False):
     has_calls: bool = False
     is_prologue: bool = False
     omitted: int = 0  # How many entries after the reset are left out, as a snapshot covers them.
-    # If it stands for several short episodes: how many of its steps came before each later reset.
+    # For a run that joins several short episodes: the number of steps before each later reset.
     restarts: list[int] | None = None
 
     @property
@@ -69,7 +72,7 @@ class Run(msgspec.Struct, gc=False):
         return self.entries[0].note is not None
 
     def spelt_out(self) -> "Run":
-        """With each of its `restarts` as an entry."""
+        """This run, with a reset entry for each of its `restarts`."""
         if not self.restarts:
             return self
         first, steps = self.entries
@@ -87,7 +90,7 @@ class Run(msgspec.Struct, gc=False):
         self.size += size_of(entry)
 
     def after(self, count: int) -> list[Entry]:
-        """Its entries, without the first `count` resets, steps and calls."""
+        """The entries that follow the first `count` resets, steps and calls."""
         found: list[Entry] = []
         left = self.count - count
         for entry in reversed(self.entries):
@@ -136,12 +139,13 @@ class Journal:
         self.runs: list[Run] = []
         self.marks: tuple[Mark, ...] = ()  # The newest snapshot is last. One older may be kept.
         self.dropped = False
-        self.unsaved: str | None = None  # Why its last snapshot failed.
-        self.needs_snapshot = False  # It has had one, and so has not kept all that a replay needs.
-        self.mode: SnapshotMode = "never"  # That of the shard which last tried a snapshot.
-        self.is_doubtful = False  # Its snapshots may lack state, so a replay comes first.
-        self.lasting: list[Run] = []  # What gives a fresh env the lasting state, after a loss.
-        self.lacks_episodes = self.lacks_calls = False  # Earlier ones, which it no longer holds.
+        self.unsaved: str | None = None  # Why the last snapshot failed.
+        # After a snapshot, the journal may no longer hold all that a replay needs.
+        self.needs_snapshot = False
+        self.mode: SnapshotMode = "never"  # The mode of the shard that last tried a snapshot.
+        self.is_doubtful = False  # The snapshots may lack state, so a replay is tried first.
+        self.lasting: list[Run] = []  # Runs that give a fresh env the lasting state after a loss.
+        self.lacks_episodes = self.lacks_calls = False  # Whether earlier ones were discarded.
 
     @property
     def gap(self) -> str | None:
@@ -156,14 +160,14 @@ class Journal:
 
     @property
     def why_no_snapshot(self) -> str:
-        """To follow what went wrong without one."""
+        """A clause to append to an error that a snapshot would have prevented."""
         if self.mode == "never":
             return ' (it is served with snapshots="never")'
         return f", and it has no snapshot: {self.unsaved}" if self.unsaved else ""
 
     @property
     def can_replay(self) -> bool:
-        """Whether it reaches back to a reset, with the calls before that."""
+        """Whether the journal has every entry since a reset, and the calls before that reset."""
         needed = self.runs[self._first_for_replay() :]
         return self.prologue is not None and not any(run.omitted for run in needed)
 
@@ -183,7 +187,8 @@ class Journal:
             return
         if reset.note:
             self.mode = "auto" if self.mode == "never" else self.mode
-            self.marks = () if self.unsaved else self.marks  # They are older than the note.
+            # If the last snapshot failed, the remaining ones are older than the note.
+            self.marks = () if self.unsaved else self.marks
         runs, self.dropped = self.runs, False
         if runs:
             runs[-1].until = until
@@ -207,7 +212,7 @@ class Journal:
         """Keeps the previous snapshot too, unless this one `stands_alone`. A snapshot is checked
         by replaying the steps after it, and the newest may have none yet."""
         self.mode = snapshot.mode
-        if snapshot.problem:  # With "auto", a replay may go on from an earlier one.
+        if snapshot.problem:  # With "auto", an earlier snapshot can still be used.
             self.marks, self.unsaved = self.marks if self.mode == "auto" else (), snapshot.problem
             return
         if self.dropped:  # The snapshot replaces the dropped steps, so recovery works again.
@@ -257,7 +262,7 @@ class Journal:
         self.unsaved, self.needs_snapshot, self.lacks_episodes = None, False, False
 
     def forget_snapshots(self) -> None:
-        """Call once the env has been rebuilt without them."""
+        """Call once the env has been rebuilt without the snapshots."""
         self.marks, self.needs_snapshot = (), False
 
     def retire_all(self) -> None:
@@ -299,7 +304,8 @@ class Journal:
         }
 
     def _drop_if_due(self) -> None:
-        """Of many episodes, none becomes needless until there is a later note or snapshot."""
+        """In a long journal that begins with a note, no episode can go until a later note or
+        snapshot comes, so the search is skipped."""
         latest = self.runs[-MAX_RUNS - 2 :]
         is_held = len(self.runs) > len(latest) and self.runs[0].is_noted
         if not is_held or any(run.is_noted for run in latest):
@@ -312,15 +318,15 @@ class Journal:
         self._retire_first(min(first, self.position_of(self.marks[0])) if self.marks else first)
 
     def _first_for_replay(self) -> int:
-        """The last episode with a note, of those that leave enough to check."""
+        """The position of the last episode that has a note and leaves enough episodes to check."""
         first = self._first_to_check()
         if self.mode == "never" or not self.runs:
             return first
         return next((at for at in range(first, -1, -1) if self.runs[at].is_noted), first)
 
     def _first_to_check(self) -> int:
-        """State that outlives a reset seldom shows in a short episode, so the last finished one is
-        checked too, or else the last that had steps."""
+        """State that outlives a reset seldom shows in a short episode. So the check also covers the
+        last finished episode, or else the last one that had steps."""
         runs, last = self.runs, max(0, len(self.runs) - 1)
         if self._keep is Keep.NONE:
             return last
@@ -363,7 +369,7 @@ class Journal:
         self.prologue = Run(earlier, None, len(earlier), sum(map(size_of, earlier)))
 
     def _add_to_lasting(self, calls: list[Call]) -> None:
-        """The note would undo them, so they are made again after it."""
+        """Applying the note would undo these calls, so they are made again after it."""
         if self.lasting:
             *earlier, last = self.lasting
             reset, *made = last.entries
@@ -379,7 +385,7 @@ class Journal:
 
 
 def _without_episode(runs: list[Run]) -> list[Run]:
-    """Unchecked, and with only the reset and the lasting calls of the last."""
+    """The runs without checksums, and the last one cut down to its reset and its lasting calls."""
     *earlier, last = runs
     if any(run.omitted for run in runs):
         return []

@@ -1,6 +1,7 @@
-"""Cuts an owner's latest rows into its slots' journals: when one is read, or the log is full.
+"""Moves an owner's latest rows into its slots' journals, which is called a *cut*.
 
-A row's *position* orders it among all of the owner's.
+A cut happens when a journal is read or the log is full. A row's *position* is the number of the
+owner's rows that came before it.
 """
 
 from collections import defaultdict
@@ -32,15 +33,16 @@ _moment = itemgetter(0, 1)
 class Log(Rounds):
     def __init__(self, on_overflow: Callable[[int, Journal], None]) -> None:
         super().__init__()
-        self.journals: dict[int, Journal] = {}  # By the slot's index. They lack what is not cut.
+        # By slot index. They lack the rows that are not cut yet.
+        self.journals: dict[int, Journal] = {}
         self._snapshots: dict[int, list[Note]] = {}
         self.lasting: dict[int, bytes] = {}  # The notes that came with resets, by position.
         self._on_overflow = on_overflow
 
     def add_snapshot(self, index: int, position: int, snapshot: journal.Taken, alone: bool) -> None:
-        """A journal keeps two snapshots at most, and one if it stands `alone`."""
+        """A journal keeps at most two snapshots, and only this one if it stands `alone`."""
         earlier: list[Note] = []
-        if snapshot.problem or not alone:  # If it has failed, those before it may still serve.
+        if snapshot.problem or not alone:  # After a failure, earlier snapshots may still serve.
             earlier = [each for each in self._snapshots.get(index, ()) if not each[2][0].problem]
             earlier = earlier if snapshot.problem else earlier[-1:]
         self._snapshots[index] = [*earlier, (position, _SAVED, (snapshot, alone))]
@@ -54,7 +56,7 @@ class Log(Rounds):
         self._snapshots.pop(index, None)
 
     def make_room(self) -> None:
-        """The room grows with the number of slots, so it is worked out again first."""
+        """The limit grows with the number of slots, so it is computed again first."""
         self.most_bytes = min(_MAX_BYTES, _BYTES + _BYTES_FOR_A_SLOT * len(self.journals))
         self.most_rounds = journal.MAX_ENTRIES // 32
         if self.size > self.most_bytes or self.rounds > self.most_rounds:
@@ -81,7 +83,7 @@ class Log(Rounds):
 
     def _notes(self, indices: Any, first: int) -> dict[int, list[Note]]:
         def keys(positions: Any) -> Any:
-            """They order rows by slot, and within a slot by position."""
+            """Keys that sort rows by slot, and within a slot by position."""
             return indices[positions - first] * len(indices) + (positions - first)
 
         notes = defaultdict(list, self._snapshots)
@@ -96,7 +98,7 @@ class Log(Rounds):
             for index, own in notes.items()
             for note in own
         ]
-        ended = start_keys.searchsorted(keys(ends))  # The episode after the one that each ends.
+        ended = start_keys.searchsorted(keys(ends))  # For each ending, the episode that follows it.
         is_special = np.zeros(len(indices), bool)
         is_special[[position - first for position in (*self.resets, *self.lasting)]] = True
         is_joined = _find_joined(
@@ -134,7 +136,7 @@ class Log(Rounds):
                 own.begin(reset, details[0], details[1], until, position + 1)
 
     def _add_steps(self, indices: Any, is_reset: Any, first: int) -> list[int]:
-        """Returns the indices of the slots that got some."""
+        """Returns the indices of the slots that got steps."""
         has_action = np.ones(len(indices), bool)
         for start, stop in self.gaps:
             has_action[start - first : stop - first] = False
@@ -158,7 +160,8 @@ class Log(Rounds):
                 if low < high:
                     run.add(columns.take(actions, ordinals[start + low : start + high]))
                     run.checksum = checksums.item(rows[start + high - 1])
-                if run.restarts is not None:  # Until now, they were positions.
+                # Converts the restarts from positions to counts of steps.
+                if run.restarts is not None:
                     steps = positions[start + low : start + high]
                     run.restarts = steps.searchsorted(run.restarts, "right").tolist()
                     run.count += len(run.restarts)
@@ -167,12 +170,13 @@ class Log(Rounds):
 
 
 def _find_joined(slots: Any, is_special: Any, after_ends: Any, after_snapshots: Any) -> Any:
-    """Which episodes go into the run before them, with a last False. A run for each short episode
-    would cost more than its steps do.
+    """A mask of the episodes that join the run before them, with an extra False at the end. A run
+    for each short episode would cost more than its steps do.
 
-    The episodes are in order of their `slots`. An ending or a snapshot is given as the number of
-    the episode after its own. Only whole episodes with plain resets are joined. A replay may need
-    a slot's last two alone, and its last whole one. A snapshot counts the steps of its own.
+    The episodes are sorted by `slots`. An ending or a snapshot is given as the number of the
+    episode that follows it. Only finished episodes with plain resets are joined. A slot's last two
+    episodes and its last finished one stay apart, since a replay may need them alone. So does an
+    episode with a snapshot, since the snapshot's count is of that episode's steps.
     """
     is_joined = np.zeros(len(slots) + 1, bool)
     is_joined[after_ends[after_ends > 0] - 1] = True

@@ -1,7 +1,7 @@
 """The ways in which a copy of an env can be made from its journal, the best first.
 
-Every copy is made by these: that of a recovery, a move, a fork or a checkpoint. If one way fails
-its check, the next is tried on a new instance.
+Recoveries, moves, forks and restores all use these plans. If a plan fails its check, the next is
+tried on a new instance.
 """
 
 from collections.abc import Iterator
@@ -36,25 +36,26 @@ class Plan(NamedTuple):
     way: Way
     runs: list[Run]
     restarts: bool = False  # Whether any state that outlives a reset would start again.
-    is_strict: bool = False  # Whether all that the noted reset has made must be as it was.
+    is_strict: bool = False  # Whether everything that the noted reset makes must match the note.
 
 
 def plans_for(journal: Journal) -> Iterator[Plan]:
-    """Each is worked out when it is needed. The journal does not change meanwhile."""
+    """Each plan is computed when it is needed. The journal must not change meanwhile."""
     if not journal.runs:
         yield from _fresh(journal)
         return
     marks, is_auto = journal.marks, journal.mode == "auto"
-    # A replay would not show that it has given a sandbox other files.
+    # A replay could leave a sandbox with other files, and no checksum would show it.
     has_files = bool(marks and marks[-1].roots) and is_auto
     may_replay = not marks or (journal.mode != "step" and journal.can_replay and not has_files)
     if marks and may_replay and journal.is_doubtful:
-        # No result need show that a replay has drawn another secret, which the snapshot has right.
+        # A replay may draw other hidden state than the snapshot holds, and no result need show it.
+        # So only a strict replay may come before the snapshot.
         noted = (plan for plan in _replays(journal) if plan.way is Way.NOTE)
         yield from (plan._replace(is_strict=True) for plan in islice(noted, 1))
     replays = _replays(journal) if may_replay else iter(())
     if marks:
-        # Only the steps after a snapshot check it. If there are none, the one before it stands in.
+        # Only later steps can check a snapshot. If the newest has none, the older one is checked.
         is_unchecked = len(marks) > 1 and journal.is_at_snapshot
         newest = _from(journal, marks[-1])
         older = _from(journal, marks[0]) if is_unchecked else []
@@ -102,7 +103,8 @@ def _prologue(journal: Journal) -> list[Run]:
 
 
 def _before_a_note(journal: Journal) -> list[Run]:
-    """An env may need a seed at its first reset. The note then replaces what that has drawn."""
+    """The prologue, with a seed for each reset, since an env may need one at its first reset. The
+    note then replaces whatever that reset has drawn."""
 
     def seeded(entry: Any) -> Any:
         is_unseeded = isinstance(entry, Reset) and entry.seed == values.NONE

@@ -33,15 +33,15 @@ class Reason(Enum):
 
 class Rebuild:
     def __init__(self, reason: Reason, journal: Journal, may_restart: bool = True) -> None:
-        """Unless it `may_restart`, no way is tried in which lasting state would start again."""
+        """Without `may_restart`, a move skips plans in which lasting state would start again."""
         self.reason, self._may_restart = reason, may_restart
-        self.has_held_back = False  # It has not tried such a way, which there is.
+        self.has_held_back = False  # Whether a plan was skipped for that reason.
         self.problems: list[str] = []  # Why each earlier way has failed.
         self._plans, self._loads, self._lacks_state = plans_for(journal), True, False
         self._begin(next(self._plans))
 
     def try_another_way(self, problem: str) -> bool:
-        """Returns False if there is none."""
+        """Returns False if no plan is left."""
         self.problems.append(problem)
         self._loads &= not self.is_loading
         for plan in self._plans:
@@ -70,7 +70,7 @@ class Rebuild:
 
     @property
     def is_loading(self) -> bool:
-        """Whether its latest request was to load a snapshot."""
+        """Whether the latest request was to load a snapshot."""
         return m.LoadSnapshot in map(type, self._next[:1])
 
     def next_request(self) -> m.Replay | None:
@@ -88,7 +88,7 @@ class Rebuild:
         # An entry may be nearly as large as a message, and then it must travel alone.
         too_large = size > _CHUNK_BYTES and len(self._next) > 1
         entries = self._next[: -1 if too_large else None]
-        # A call that may fail travels alone, so that it is known which one did.
+        # A call that may fail is sent alone, so that a failure names that call.
         doubtful = next((at for at, each in enumerate(entries) if self._may_fail(each)), None)
         entries = entries if doubtful is None else entries[: doubtful or 1]
         return m.Replay(0, 0, False, entries, self.plan.is_strict)

@@ -1,4 +1,4 @@
-"""A slot's way into a new instance: the grant, the replay of its journal, and the check of that."""
+"""Brings a slot into a new instance: the shard's grant, the journal's replay, and its check."""
 
 import logging
 
@@ -44,7 +44,7 @@ def on_opened(slots: Slots, versions: Versions, link: Link, reply: m.Opened) -> 
 
 
 def become_copy(slots: Slots, slot: Slot) -> None:
-    """For a slot that has been asked nothing, and has just been given another's journal."""
+    """For a slot that has had no request, and has just been given another slot's journal."""
     if isinstance(instance := slot.state, RemoteInstance):
         replay(slots, slot, Replaying(instance, Rebuild(Reason.FORK, slot.journal), None))
     else:
@@ -116,7 +116,7 @@ def _settle(slot: Slot, instance: RemoteInstance) -> None:
 
 
 def replay_failed(slots: Slots, slot: Slot, state: Replaying, problem: str) -> None:
-    """The next way, if there is one, is tried on a new instance."""
+    """The next plan, if there is one, is tried on a new instance."""
     rebuild, former = state.rebuild, state.former
     if not rebuild.try_another_way(problem):
         rebuild_failed(slots, slot, state, "; then ".join(dict.fromkeys(rebuild.problems)))

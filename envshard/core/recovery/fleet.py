@@ -116,7 +116,7 @@ class Fleet:
                 self.links.pop(link.endpoint.key, None)
 
     def probe_rejected(self, link: Link, error: EnvShardError) -> None:
-        """This was no worker's own answer, so the next probe that passes ends the rejection."""
+        """The rejection did not come from a worker, so the next probe that passes ends it."""
         self.reject(link, error)
         link.expected = None
 
@@ -175,7 +175,7 @@ class Fleet:
         for instance in self._slots.instances.on(link):
             slot = instance.slot
             if slot.kept and slot.instance is instance and instance.number not in kept:
-                slot.kept.on_taken()  # A copy of it would give the episode two owners.
+                slot.kept.on_taken()  # Recovering the episode here would give it two owners.
         instances = self._slots.instances.on(link)
         if expired := [
             instance
@@ -230,7 +230,7 @@ class Fleet:
         has_crashed: bool = False,
         kind: Cause = "shard",
     ) -> None:
-        """Unless it `has_crashed`, the shard may live on and close the envs later."""
+        """Without `has_crashed`, the shard may still be alive, and may close the envs later."""
         were_closed = link.draining or not has_crashed
         if link.phase is not Phase.DOWN:
             self.hang_up(link, cause)

@@ -28,11 +28,11 @@ def on_instances_gone(
     were_closed: bool = False,
     kind: Cause = "shard",
 ) -> None:
-    """`culprit` is the instance whose call was running: 0 if none of these, None if unknown.
-    `kind` says whether that call ended the worker, and how.
+    """`culprit` is the number of the instance whose call was running: 0 if none of these, None if
+    unknown. `kind` says whether that call ended the worker, and how.
 
-    The envs `were_closed` if their shard may have closed them, or may yet. Then a snapshot of one
-    that is not replayable would name things that are gone.
+    `were_closed` says that the shard may have closed the envs, or still may. The snapshot of an env
+    that is not replayable would then name resources that are gone.
     """
     in_flight = {instance: block for instance in instances if (block := instance.flight)}
     histories = blame.after_death(
@@ -60,7 +60,8 @@ def on_instances_gone(
         if isinstance(state, Replaying) and state.instance is instance:
             _lose_new_instance(slots, slot, state, offence)
         elif isinstance(state, Replaying) and state.former is instance:
-            state.former, state.rebuild.reason = None, recovery_of(slot)  # It goes on.
+            # The move continues as a recovery.
+            state.former, state.rebuild.reason = None, recovery_of(slot)
         elif isinstance(state, Saving) and state.instance is instance:
             lose_instance(slots, slot, cause, None, is_untouched=not (were_closed or is_deadly))
         elif state is instance or (isinstance(state, Placing) and state.former is instance):
@@ -73,7 +74,7 @@ def on_env_gone(slots: Slots, slot: Slot, failed: m.Failed) -> None:
     offence: str | None = what
     if failed.ending in ("retry", "before"):
         before = slot.crashes or blame.CrashHistory()
-        if failed.ending == "retry":  # It ended during this very request.
+        if failed.ending == "retry":  # The env ended during this very request.
             slot.crashes = replace(before, strikes=before.strikes + 1)
         else:
             slot.crashes = replace(before, unexplained=before.unexplained + 1)
@@ -105,8 +106,9 @@ def lose_instance(
     is_untouched: bool = False,
     own: Cause | None = None,
 ) -> None:
-    """`offence` is what the slot's own request did, if that is why. The env `is_untouched` if
-    nothing can have reached it since its last answer. `own` is the offence's cause, if known."""
+    """`offence` describes what the slot's own request did, if that request ended the instance, and
+    `own` is the kind of that ending, if known. `is_untouched` says that no request can have reached
+    the env since its last answer."""
     slots.instances.evict(slot)
     what, journal = outcomes.what_is_asked(slot), slot.journal
     if offence and not own:
@@ -129,13 +131,13 @@ def lose_instance(
 
 
 def _doubt_snapshots(instance: RemoteInstance) -> None:
-    """A copy that crashes may hold an address of its original's process."""
+    """A copy that crashes may hold a pointer that was valid only in its original's process."""
     journal = instance.slot.journal
     journal.is_doubtful |= instance.is_loaded and journal.mode == "auto"
 
 
 def _note_offence(slot: Slot, cause: Cause, offence: str) -> None:
-    """If the slot is lost before its request has been tried again, this is why."""
+    """Keeps the reason to report if the slot is lost before its request has been tried again."""
     if slot.crashes and cause != "shard":
         slot.crashes = replace(slot.crashes, cause=cause, offence=offence)
 

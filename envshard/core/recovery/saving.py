@@ -73,7 +73,7 @@ def fill(
     mode: SnapshotMode,
     roots: dict[bytes, blobs.Blob],
 ) -> None:
-    """The journal takes no step from the log before `since`. `mode` is the pool's own."""
+    """The journal takes no step from the log before `since`. `mode` is the pool's snapshot mode."""
     journal.prologue = _load_run(replace(saved.prologue, omitted=0), since)
     journal.needs_snapshot, journal.lacks_calls = bool(saved.marks), saved.prologue.omitted > 0
     was_periodic = mode != "step" if saved.is_periodic is None else saved.is_periodic
@@ -94,7 +94,7 @@ def fill(
 
 
 def store_without_snapshots(slot: Slot) -> stored.SavedSlot:
-    """For a client that will have the env itself, and can ask it for a snapshot."""
+    """For a client that will adopt the running env, and can ask it for a snapshot."""
     return _store_journal(slot, slot.journal, [])
 
 

@@ -23,13 +23,13 @@ _MIN_FAILED_PROBES = 2  # One probe can fail because the client itself was suspe
 
 @dataclass(frozen=True)
 class Endpoint:
-    """A shard as discovery lists it. `key` tells apart two that have had the same address."""
+    """A shard as discovery lists it. `key` tells apart shards that have had the same address."""
 
     key: str
     name: str
     url: str
     draining: bool = False
-    cpu: int | None = None  # Where a local shard wakes, if it has a CPU of its own.
+    cpu: int | None = None  # The CPU on which a local shard wakes, if it has its own.
 
 
 class Phase(Enum):
@@ -54,15 +54,15 @@ class Link(LinkState):
         self.client = client
         self.listed = True
         self.phase = Phase.DOWN
-        self.numbers: dict[int, int] = {}  # Our slots there, each with its width.
+        self.numbers: dict[int, int] = {}  # The widths of our slots on the shard, by number.
         self.held = 0  # The sum of those widths.
         self.residents: set[int] = set()  # The slots in `numbers` that are not episodes.
         self.leaving: set[int] = set()  # The residents that are being moved to even the load.
         self.closing: set[int] = set()  # Closed slots whose envs may still be closing.
-        self.searches = 0  # How many `Find`s it has not answered.
+        self.searches = 0  # How many `Find`s the shard has not answered.
         self.incarnation: str | None = None  # The worker that holds `numbers`.
         self.expected: str | None = None  # The worker that is being dialled.
-        self.env: ServedEnv | None = None  # From the latest welcome, as the next fields are.
+        self.env: ServedEnv | None = None  # This and the next fields are from the latest welcome.
         self.capacity, self.lease = 0, 0.0
         self.share = 0  # The most of that capacity that one client may hold.
         self.overlaps = False  # Whether its worker runs several calls at once.
@@ -72,10 +72,10 @@ class Link(LinkState):
         self.has_load = False
         self.trouble: str | None = None
         self.rejection: EnvShardError | None = None
-        self.is_duplicate = False  # It was rejected only because another link has its shard.
+        self.is_duplicate = False  # Rejected only because another link leads to the same shard.
         self.probing = False
         self.probe_at = now
-        self.in_long_call = False  # As the last probe found its worker.
+        self.in_long_call = False  # Whether the last probe found the worker in a long call.
         self.down_at = now
         self._failing_since = now
         self._failures, self._patience = 0, 0.0

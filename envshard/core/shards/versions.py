@@ -1,4 +1,4 @@
-"""One run, one version of the env: which shards a pool may use while their code is changing."""
+"""Chooses shards while their code is changing, so that a run stays on one version of the env."""
 
 from collections.abc import Iterable
 
@@ -33,7 +33,7 @@ class Versions:
         return [link for link in own if link.usable]
 
     def adopt(self, link: Link) -> str | None:
-        """Call after opening a slot on `link`. Returns a warning if it is the first on new code."""
+        """Call after opening a slot on `link`. Returns a warning for the first slot on new code."""
         if link.code == self.code:
             return None
         before, self.code = self.code, link.code

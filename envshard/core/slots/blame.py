@@ -1,12 +1,12 @@
 """Finds the request that keeps crashing or hanging workers, so that only its episode is lost.
 
 A supervisor names the slot whose call ended its worker, if it knows. When it does not, or a whole
-shard dies, each request that was in flight becomes a suspect, and the next shard says when it
-begins to run it. Where one call runs at a time, that names the culprit of the next death.
+shard dies, each request that was in flight becomes a suspect, and the next shard announces each
+suspect before running it. Where one call runs at a time, that names the culprit of the next death.
 
-Where calls overlap, it only names a smaller group. So suspects are then retried in waves, each a
-sixteenth of those that were running, until one is left. That one is run with no other call beside
-it before it is blamed: 500 calls come down to one after four deaths, and the fifth proves it.
+Where calls overlap, the announcements only narrow the group. So suspects are then retried in waves,
+each a sixteenth of those that were running, until one is left. The last suspect is run alone before
+it is blamed: 500 calls come down to one after four deaths, and the fifth death is the proof.
 """
 
 from collections import Counter
@@ -28,8 +28,9 @@ class CrashHistory:
     strikes: int = 0
     unexplained: int = 0
     wave: int | None = None  # How many such suspects may be in flight on a shard at once.
-    alone: bool = False  # It must run with no other call beside it.
-    cause: Cause = "shard"  # Of the first end that was surely its own doing, and how that went.
+    alone: bool = False  # The request must run with no other call beside it.
+    # How the request surely ended an env, if it did. `offence` says so in words.
+    cause: Cause = "shard"
     offence: str = ""
 
     @property
@@ -45,7 +46,7 @@ def after_death(
 ) -> dict[int, CrashHistory]:
     """Returns the histories that this death changes, by slot number.
 
-    `running` are the slots that the shard had announced. `culprit` is None if it named no slot.
+    `running` are the slots that the shard had announced. `culprit` is None if the shard named none.
     """
     before = {number: each or CrashHistory() for number, each in in_flight.items()}
     if culprit is None:
@@ -67,7 +68,7 @@ def after_death(
 def next_wave(
     waiting: Iterable[tuple[T, CrashHistory]], in_flight: Iterable[CrashHistory]
 ) -> Iterator[T]:
-    """Yields the suspects that may be sent now, of those that wait for one shard."""
+    """Yields the suspects that may be sent now, among those that wait for one shard."""
     counts = Counter(each.unexplained for each in in_flight)
     for suspect, crashes in waiting:
         if counts[crashes.unexplained] < (crashes.wave or 1):

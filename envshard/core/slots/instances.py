@@ -1,4 +1,4 @@
-"""Sends single slots' requests to their instances, and closes those without losing a request."""
+"""Sends single slots' requests to their instances, and closes instances without losing requests."""
 
 from collections.abc import Iterator
 
@@ -53,9 +53,9 @@ class RemoteInstances:
                 self._send_now(request, instance)
 
     def close(self, instance: RemoteInstance, disowns: bool = False) -> None:
-        """If a caller's request was in flight to this instance, its slot gets it back.
+        """If a caller's request was in flight to this instance, the slot gets the request back.
 
-        With `disowns`, another instance of the slot owns whatever the env has outside itself.
+        With `disowns`, another instance of the slot now owns the env's external resources.
         """
         if block := instance.flight:
             unsent = self.flights.take(block, instance.row)

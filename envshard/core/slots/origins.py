@@ -1,6 +1,6 @@
-"""Seeds for new slots. They follow from the trainer's generators, as a local env's draws would.
+"""Seeds for new slots, derived from the trainer's generators as a local env's draws would be.
 
-Nothing is drawn from those, so the trainer's own numbers stay what they are with local envs.
+The generators are only read, so the trainer's own random numbers are the same as with local envs.
 """
 
 import random
@@ -18,7 +18,7 @@ _lanes: dict[int, "Origins"] = {}
 
 
 class Origins:
-    """One pool's. Pools that are open at once have other lanes, and so other seeds."""
+    """One pool's seeds. Pools that are open at once have different numbers, and so other seeds."""
 
     def __init__(self) -> None:
         self._lane = next(lane for lane in count() if _lanes.setdefault(lane, self) is self)

@@ -36,7 +36,7 @@ def deliver(rows: Rows, reply: Frame, restarts: bool) -> None:
 
 
 def answer(slot: Slot, outcome: m.SlotReply | Exception) -> None:
-    """End the slot's request, if it has one, with anything but the result of a step or a reset."""
+    """Ends the slot's request, if any. Results of steps and resets go through `deliver` instead."""
     request, slot.request, slot.crashes = slot.request, None, None
     if request is None:
         return
@@ -115,7 +115,7 @@ def what_is_asked(slot: Slot) -> str:
 
 
 def _end_episode(slot: Slot) -> bool:
-    """For an episode that ended with no reset. Returns whether its result waits for one."""
+    """For an episode that ended with no reset. Returns whether its result must wait for a reset."""
     owner = slot.owner
     if owner.resets_at_once:
         slot.request = Request(Advance(PLAIN_RESET), restarts=True)

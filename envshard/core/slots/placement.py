@@ -44,7 +44,7 @@ class Placement:
         queue.insert(0 if first else len(queue), claim)
 
     def cancel(self, claim: Claim) -> list[Slot]:
-        """Returns the slots that were in it."""
+        """Returns the slots that were in the claim."""
         self._give_back(claim)
         slots, claim.slots, self.is_due = claim.slots, [], True
         return slots
@@ -58,7 +58,7 @@ class Placement:
         capacity = sum(link.share for link in links)
         waiting = None
         for queue in self._queues.values():
-            oversized = []  # They wait for more shards, and must not hold up the others meanwhile.
+            oversized = []  # Claims that need more shards, and must not hold up the others.
             while queue and waiting is None and links:
                 if queue[0].width > capacity:
                     oversized.append(queue.popleft())
@@ -76,7 +76,8 @@ class Placement:
         for slot, link in zip(claim.slots, chosen, strict=True):
             self._last_number = number = self._last_number + 1
             is_episode = slot.owner.kind is Kind.EPISODE
-            begun = slot.owner.log.journals[slot.index].begun  # Its rebuild has cut the log.
+            # Up to date, since making a rebuild cuts the log.
+            begun = slot.owner.log.journals[slot.index].begun
             request = m.Open(
                 number,
                 slot.kwargs,
@@ -133,7 +134,7 @@ class Placement:
     def _tell_wait(
         self, claim: Claim | None, links: Sequence[Link], now: float, wall_time: float
     ) -> None:
-        """`claim` is the one that the shards should keep freed slots for."""
+        """`claim` is the one for which the shards should keep freed slots."""
         wait, is_due = m.Wait(0, 0.0), now >= self._renew_at
         if claim:
             if claim.ticket is None:

@@ -1,4 +1,4 @@
-"""Works out a request's blocks. Slots that have something else to do first are asked one by one."""
+"""Groups a request's slots into blocks. A slot that cannot step right now is asked on its own."""
 
 from envshard.core.shards.link import Link
 from envshard.core.slots.instances import new_block

@@ -1,12 +1,12 @@
 """Takes each slot from a request to its next step, whatever state the slot is in.
 
-`replies.py` takes what shards say of slots, `losses.py` what happens when an instance is gone, and
-`arrivals.py` a slot's way into a new instance. Each ends by calling `proceed` here.
+`replies.py` handles the shards' replies, `losses.py` an instance that is gone, and `arrivals.py` a
+slot's move into a new instance. Each ends by calling `proceed` here.
 
 Invariants:
 - A request is answered once. It is sent only to an instance that has replayed the whole journal.
 - The journal holds exactly the requests that were answered.
-- A live instance is given up only after its successor has checked, or between episodes.
+- A live instance is given up only after its successor has passed its check, or between episodes.
 """
 
 import logging
@@ -39,9 +39,9 @@ class Slots:
         self.stats, self.instances = Stats(), RemoteInstances(placement, flights)
         self.warnings: deque[str] = deque(maxlen=_MAX_WARNINGS)  # Not yet shown to the caller.
         self.replayable = True
-        self.untold_losses: Counter[Cause] = Counter()  # No shard's metrics have them yet.
+        self.untold_losses: Counter[Cause] = Counter()  # Not yet sent to a shard's metrics.
         self.usable: list[Link] = []
-        self.arrived: list[Slot] = []  # In their first instances, and not yet sent their requests.
+        self.arrived: list[Slot] = []  # Slots that have their first instance and an unsent request.
         self.placement = placement
         self._clock, self._timeout = clock, timeout
 
@@ -131,7 +131,7 @@ class Slots:
         slot.journal.forget_episodes()
         slot.pinned, slot.stays, slot.crashes = False, False, None
         if outcomes.what_is_asked(slot) == "call" and not self.replayable:
-            outcomes.answer(slot, slot.loss)  # It may have run.
+            outcomes.answer(slot, slot.loss)  # The call may have run already.
 
     def count_loss(self, cause: Cause) -> None:
         self.stats.lost += 1

@@ -43,14 +43,16 @@ class RemoteInstance:
     number: int
     slot: "Slot"
     opening: m.Open | None  # None once the shard has granted the slot.
-    block: Block | None = None  # The last that it was in, and its row there.
+    block: Block | None = None  # The last block that the instance was in, and its row there.
     row: int = 0
-    blobs: Roots = ()  # Of the last snapshot that it gave or loaded, which it will not send again.
-    is_loaded: bool = False  # From a snapshot.
+    # The roots of the last snapshot that the instance gave or loaded. The shard will not send those
+    # blobs again, so the client holds them.
+    blobs: Roots = ()
+    is_loaded: bool = False  # Whether the env was loaded from a snapshot.
 
     @property
     def flight(self) -> Block | None:
-        """The block of the request that it has been sent, and has not answered."""
+        """The block of this instance's unanswered request, if it has one."""
         return self.block if self.block and self.block.owes(self.row) else None
 
 
@@ -62,7 +64,7 @@ class Claim:
     since: float
     timeout: float
     urgent: bool = False  # For an episode under way, which goes ahead of new ones.
-    optional: bool = False  # For a move, which is given up instead of waiting.
+    optional: bool = False  # For a move, which is given up if it would have to wait.
     instances: list[RemoteInstance] = field(default_factory=list)
     unconfirmed: int = 0
     ticket: float | None = None
@@ -103,10 +105,10 @@ class Kept(Protocol):
     """An episode whose shard keeps what another client needs to go on with it."""
 
     def whole(self, number: int) -> m.Keep:
-        """All that the shard of this instance should have."""
+        """The message with everything that the shard of instance `number` should keep."""
 
     def on_taken(self) -> None:
-        """It must release the slot."""
+        """Called when another client has taken the episode. Must release the slot."""
 
 
 @dataclass(slots=True, eq=False)
@@ -118,11 +120,11 @@ class Slot:
     name: str = ""  # The id of its first episode. A share has none, since its rows have their own.
     origin: Origin | None = None
     state: State = Nowhere.UNPLACED
-    request: Request | None = None  # The caller's, while it is not in flight.
+    request: Request | None = None  # The caller's request, while it is not in flight.
     shard_name: str | None = None
-    conversion: str | None = None  # What became of a value of its kwargs on the way, if anything.
+    conversion: str | None = None  # How encoding changed a value of the kwargs, if it did.
     pinned: bool = False  # A rebuild failed its check, so the slot is not moved by choice again.
-    stays: bool = False  # It is not moved for balance, which would restart its lasting state.
+    stays: bool = False  # Never moved to even the load, which would restart its lasting state.
     loss: EpisodeLost | None = None  # Not yet reported.
     crashes: CrashHistory | None = None  # Set if its request may be what ends workers.
     kept: Kept | None = None
@@ -134,7 +136,7 @@ class Slot:
 
     @property
     def instance(self) -> RemoteInstance | None:
-        """The one that has its env. During a move, that is the former."""
+        """The instance that has the slot's env. During a move, that is the former instance."""
         state = self.state
         if isinstance(state, Placing | Replaying):
             return state.former

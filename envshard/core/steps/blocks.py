@@ -32,7 +32,7 @@ class Advance(msgspec.Struct):
 
     order: Column | Reset  # An action is a column of one.
     then_reset: bool = False  # If the step ends its episode.
-    alone: bool = False  # No other call may run beside it.
+    alone: bool = False  # No other call may run at the same time.
 
     @property
     def is_reset(self) -> bool:
@@ -43,29 +43,30 @@ class Advance(msgspec.Struct):
 
 
 class Request(msgspec.Struct, eq=False):
-    """What one slot is asked, as the control plane handles it."""
+    """A request for one slot, as the control plane handles it."""
 
     item: Advance | m.Asked
     answers: Answers | None = None  # For a call or a description.
-    restarts: bool = False  # It is the reset that completes a same-step result.
+    restarts: bool = False  # Whether this is the reset that completes a same-step result.
 
 
 class LinkState:
     """What the data plane knows of the link to one shard. `Link` adds the rest."""
 
     def __init__(self, now: float, cpu: int | None) -> None:
-        self.cpu = _NO_CPU if cpu is None else cpu  # Where a local shard wakes.
+        self.cpu = _NO_CPU if cpu is None else cpu  # The CPU on which a local shard wakes.
         self.outbox: list[Any] = []  # Frames and items.
-        self.owes_receipt = False  # A shard sends its next load once it hears from us.
+        self.owes_receipt = False  # A shard sends no further `Load` until it hears from us.
         self.heard_at = now
         self.is_down = True
-        # Whether the control plane wants to see each result, and each episode that begins.
+        # The control plane sees every result while the shard `is_emptying`, and every episode's
+        # start while it `is_crowded`.
         self.is_emptying = self.is_crowded = False
         self.reply = Frame()
 
 
 class Inbox:
-    """Takes the outcomes of steps and resets. It copies what it keeps of them."""
+    """Takes the outcomes of steps and resets. A reply's buffer is reused, so an inbox copies."""
 
     def put(self, rows: "Rows", reply: Frame) -> None:
         raise NotImplementedError
@@ -92,12 +93,12 @@ class Owner:
         self.resets_next = getattr(autoreset, "value", None) == "NextStep"
         self.slots: dict[int, Any] = {}
         self.capture: Capture | None = None  # Set if the pool records.
-        # If it `resets_next`, a byte for each slot, which is 1 if its next step is that reset.
+        # With `resets_next`, a byte for each slot: 1 if the slot's next step is its autoreset.
         self.ended = Buffer(inbox.count if self.resets_next else 0)
-        self.stopped: set[int] = set()  # They take no step until they are reset.
+        self.stopped: set[int] = set()  # Slots that take no step until they are reset.
         self.actions = Actions()
         self.is_unsettled = False  # An interrupted call may have left a request in flight.
-        # Of the last request, unless one of its slots has done something else since.
+        # The last request's blocks. None if one of its slots has done something else since.
         self.blocks: list[Block] | None = None
         self.indices: list[int] = []
 
@@ -117,7 +118,7 @@ class Rows:
 
 class Block(Rows):
     def __init__(self, slots: list[Any], link: Any, numbers: list[int], rows: list[int]) -> None:
-        """`numbers` are the slots' on that link, and `rows` theirs in the whole request."""
+        """`numbers` are the slots' numbers on the link, and `rows` their rows in the request."""
         super().__init__(slots)
         self.link, self.numbers = link, numbers
         self.packed_indices = Buffer()
@@ -130,8 +131,8 @@ class Block(Rows):
         self.frame = RequestFrame(numbers, rows)
         self.request: Request | None = None  # Set if the control plane sent it.
         self.owed: set[int] | None = None  # The rows still in flight, once that is not all.
-        self.batch: Any = None  # The shared memory that it names.
-        self.is_running = False  # The shard has said that it is running it.
+        self.batch: Any = None  # The shared memory that the request names.
+        self.is_running = False  # The shard has announced that it is running the request.
 
     def owes(self, row: int) -> bool:
         return self.seq > 0 and (self.owed is None or row in self.owed)

@@ -17,7 +17,7 @@ from envshard.protocol.request_frames import RequestFrame
 
 
 class ColumnBuffer:
-    """One value for each row. A new part begins whenever their layout changes."""
+    """One value for each row. A new part begins whenever the values' layout changes."""
 
     def __init__(self) -> None:
         self.parts: list[Part] = []
@@ -39,7 +39,7 @@ class ColumnBuffer:
         self._rows += count
 
     def add_large(self, layout: Layout, records: list[Any]) -> None:
-        """Each is compressed at once, which costs no more than a copy of it."""
+        """Each record is compressed at once, which costs no more than copying it."""
         if layout is not self._layout:
             self.close(layout)
         self._add_each([*map(lz4.block.compress, records)])
@@ -69,7 +69,7 @@ class ColumnBuffer:
 
 
 class CaptureBuffer:
-    """One batch. A row's *position* is how many came before it here."""
+    """One batch of results. A row's *position* is the number of rows before it in the batch."""
 
     def __init__(self) -> None:
         self.rounds, self.observations, self.infos = Rounds(), ColumnBuffer(), ColumnBuffer()
@@ -81,7 +81,7 @@ class CaptureBuffer:
 
 class Capture:
     def __init__(self, lock: Any, in_use: dict["Capture", None], is_native: bool) -> None:
-        """It adds itself to `in_use` with each note. The lock guards both that and `buffer`."""
+        """Each note adds this capture to `in_use`. The lock guards `in_use` and `buffer`."""
         self.buffer: CaptureBuffer | None = CaptureBuffer()  # None once the recording has stopped.
         self.is_native = is_native
         self._lock, self._in_use = lock, in_use
@@ -95,7 +95,7 @@ class Capture:
                 buffer.rounds.append(request, indices, places, rows, reply)
 
     def note(self, index: int, note: Any) -> None:
-        """For what else happens to a slot. `notes.py` has the kinds."""
+        """Records an event of a slot that is no result. `notes.py` has the kinds."""
         with self._lock:
             if (buffer := self.buffer) is not None:
                 buffer.notes.append((buffer.rounds.position, index, time_ns() / 1e9, note))

@@ -29,7 +29,7 @@ from envshard.protocol.request_frames import Actions, RequestFrame
 
 class Control(Protocol):
     def route(self, owner: Owner, indices: list[int], actions: Actions) -> list[Block]:
-        """Returns the blocks of these slots, and itself asks those that cannot be in one now."""
+        """Returns these slots' blocks. A slot that cannot join a block now is asked on its own."""
 
     def on_events(self, link: Any, rows: Rows, reply: Frame, restarts: bool) -> None:
         """For results that have been logged, and must be looked at before they are handed over."""
@@ -51,7 +51,7 @@ class Flights:
     def step(self, owner: Owner, indices: list[int], actions: Column | None = None) -> None:
         """None of the slots may have a request, and the caller must not change `indices` later.
 
-        Without `actions`, they are those that the owner has loaded.
+        Without `actions`, the actions already loaded into `owner.actions` are sent.
         """
         if owner.stopped and not owner.stopped.isdisjoint(indices):
             stopped = sorted(owner.stopped.intersection(indices))[:8]
@@ -117,7 +117,7 @@ class Flights:
             self._control.on_events(
                 link, rows, reply, bool(block.request and block.request.restarts)
             )
-        reply.batch = None  # The link would keep it after its vector has ended.
+        reply.batch = None  # Or the link would keep the batch alive after its vector has closed.
         if owner.log.is_full():
             owner.log.make_room()
 
@@ -130,8 +130,8 @@ class Flights:
         return is_free and fits and owner.indices is indices
 
     def take_plain(self, block: Block, data: Buffer, at: int, stop: int) -> bool:
-        """As `receive`, if this is the block's whole reply and needs only copying. If not, it
-        returns False, and has changed nothing."""
+        """Like `receive`, for a block's whole reply that needs only copying. For any other message,
+        returns False and changes nothing."""
         reply = block.link.reply
         if not reply.knows_layouts(data, at, stop):
             return False
@@ -154,7 +154,7 @@ class Flights:
 
     def take(self, block: Block, row: int) -> Request:
         """Stop waiting for this row. Returns its part of the request."""
-        if block.batch is not None:  # The shard may still write to it.
+        if block.batch is not None:  # The shard may still write to the batch.
             block.batch.is_retired = True
         self._cross_off(block, [row])
         return block.part(row)

@@ -1,4 +1,4 @@
-"""What a recording is told of a slot, beside its results."""
+"""The events of a slot, other than its results, that a recording is told of."""
 
 import msgspec
 
@@ -26,7 +26,7 @@ class Continued(msgspec.Struct):
 
     prologue: checkpoints.Run
     run: checkpoints.Run | None
-    observation: bytes  # The latest. Both are empty if they are not known.
+    observation: bytes  # The latest observation and info. Both are empty if they are not known.
     info: bytes
     parent: int | None
 
@@ -49,9 +49,10 @@ class Failure(msgspec.Struct):
 
 
 class Scored(msgspec.Struct):
-    """Its trainer scores the episode as far as it went."""
+    """The trainer scores the episode as far as it went."""
 
-    is_sure: bool  # Or else it has only closed it on purpose, which says nothing if it had no step.
+    # False if the trainer only closed the episode, which counts only if it had a step.
+    is_sure: bool
 
 
 class Closed(msgspec.Struct):

@@ -24,8 +24,8 @@ class Rounds:
         self.indices, self.ops, self.scores = Buffer(), Buffer(), Buffer()
         self.checksums = Buffer()
         self.starts = Buffer()  # As the replies have them.
-        self.begun = Buffer()  # For each of those, its position and where it lies in `starts`.
-        self.resets: dict[int, Reset] = {}  # By position, unless they are plain.
+        self.begun = Buffer()  # For each start, its row's position and its offset in `starts`.
+        self.resets: dict[int, Reset] = {}  # The resets that are not plain, by position.
         self.gaps: list[tuple[int, int]] = []  # The positions of the rows that had no action.
         self.actions: list[Column] = []  # The latest are still in `records`.
         self.layout: Layout = NO_LAYOUT
@@ -34,7 +34,7 @@ class Rounds:
     def append(
         self, request: RequestFrame, indices: Buffer, places: Places, rows: list[int], reply: Frame
     ) -> None:
-        """For a reply to these rows of the request. `indices` are those of all its slots."""
+        """Adds a reply to these rows of the request. `indices` covers all the request's slots."""
         data, count, layout = reply.data, reply.count, request.layout
         places.gather(self.indices, indices, 0, _NUMBER_BYTES)
         places.gather(self.ops, request.data, request.ops_at, 1)
