@@ -179,6 +179,79 @@ def test_closing_an_episode_in_a_call_ends_the_call_and_closes_the_env(tmp_path)
     asyncio.run(main())
 
 
+class Stalled:
+    def __init__(self, log=None):
+        self.log = log
+
+    def reset(self, seed=None):
+        return 0, {}
+
+    def step(self, action):
+        note(self.log, os.getpid())
+        signal.pause()
+
+
+class AsyncStalled(Stalled):
+    async def step(self, action):
+        note(self.log, os.getpid())
+        await asyncio.Event().wait()
+
+
+@pytest.mark.parametrize("env", ["Stalled", "AsyncStalled"])
+def test_closing_an_episode_in_a_call_is_not_logged_as_a_failure(shards, tmp_path, capfd, env):
+    shard, log = (
+        shards.start(f"{__name__}:{env}", *ISOLATED, "--client-kwargs", "log"),
+        tmp_path / "log",
+    )
+
+    async def main():
+        async with aio.connect(shard.url) as pool:
+            episode = await pool.episode(kwargs={"log": str(log)})
+            step = asyncio.create_task(episode.step(None))
+            await until(lambda: log.exists() and log.read_text())
+            instance = psutil.Process(int(log.read_text()))
+            step.cancel()
+            await episode.close()
+            await until(lambda: is_gone(instance))
+
+    asyncio.run(main())
+    assert not re.search("failed|Traceback", capfd.readouterr().err)
+
+
+SLOW_IMPORT = """
+import os, pathlib, signal, threading
+threading.Thread(target=threading.Event().wait, daemon=True).start()  # So nothing is forked.
+if (stall := pathlib.Path(__file__).with_name("stall")).exists():
+    stall.write_text(str(os.getpid()))
+    signal.pause()
+
+class Env:
+    def reset(self, seed=None):
+        return 0, {}
+    def step(self, action): ...
+"""
+
+
+def test_closing_an_episode_whose_process_is_starting_logs_nothing(shards, tmp_path, capfd):
+    (tmp_path / "slow_import.py").write_text(SLOW_IMPORT)
+    release, stall = (sys.executable, tmp_path), tmp_path / "stall"
+    shard = shards.start("slow_import:Env", *ISOLATED, release=release).ready()
+    stall.touch()
+
+    async def main():
+        async with aio.connect(shard.url) as pool:
+            opening = asyncio.ensure_future(pool.episode())
+            await until(stall.read_text)
+            instance = psutil.Process(int(stall.read_text()))
+            opening.cancel()
+            await until(lambda: is_gone(instance))
+            stall.unlink()
+            await pool.episode()  # By now the shard has dealt with the end of the first.
+
+    asyncio.run(main())
+    assert not re.search("failed|Traceback", capfd.readouterr().err)
+
+
 @pytest.mark.parametrize("snapshots", ["never", "periodic", "step"])
 def test_results_equal_a_local_vectors_through_a_kill_and_a_restore(snapshots):
     env, kinds = "tests.support.stateful:stateful", ("CartPole-v1", "ale_py:ALE/Pong-v5")

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import logging
 import os
 import signal
 import socket
@@ -23,6 +24,8 @@ from envpod.worker.hosts.process.channel import Begin, Channel, Heartbeat, Order
 from envpod.worker.patches import global_random, imports, output, owned_resources
 from envshard import processes
 
+log = logging.getLogger("envpod")
+
 _HEARTBEAT_SECONDS = 0.01
 _REAPING_SECONDS = 1.0
 
@@ -38,7 +41,7 @@ def run(channel: Channel, begin: Begin, maker: Maker, served: Served) -> None:
             child.serve_on_a_loop()
         else:
             child.serve()
-    except (EOFError, BrokenPipeError):  # The worker is gone.
+    except (EOFError, BrokenPipeError, KeyboardInterrupt):  # The worker or the slot is gone.
         pass
     except BaseException:
         traceback.print_exc()
@@ -86,7 +89,7 @@ class _Child:
         """The loop runs between calls too, for the env's own tasks."""
         loop = asyncio.new_event_loop()
         serving = loop.create_task(self._serve_on_a_loop())
-        loop.add_signal_handler(signal.SIGINT, lambda: self._is_in_call and serving.cancel())
+        loop.add_signal_handler(signal.SIGINT, lambda: self._abandon_call() and serving.cancel())
         while not serving.done():
             with suppress(SystemExit, KeyboardInterrupt):  # From a task of the env's own.
                 loop.run_until_complete(serving)
@@ -146,10 +149,16 @@ class _Child:
             _reap_orphans()
 
     def _interrupt(self, *_: Any) -> None:
-        """The slot has been closed. Ending its call lets the env's own `close` run."""
-        if self._is_in_call:
-            self._is_in_call = False
+        if self._abandon_call():
             raise KeyboardInterrupt
+
+    def _abandon_call(self) -> bool:
+        """The slot has been closed. Returns whether a call must end before the env can close."""
+        if not self._is_in_call:
+            return False
+        self._is_in_call = False
+        log.setLevel(max(log.level, logging.ERROR))  # The call will fail, through no fault.
+        return True
 
 
 def _reap_orphans() -> None:

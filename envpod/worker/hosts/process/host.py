@@ -147,6 +147,7 @@ class ProcessHost(OverlappingHost):
             self._end(instance, None)
             return
         for message in messages:
+            instance.process.on_message()
             if type(message) is Heartbeat:
                 instance.heartbeat[:2] = monotonic(), message.activity
             elif (call := self._calls.get(instance)) and not self._is_too_large(instance, call):

@@ -40,10 +40,20 @@ class Process:
         self.exit_code: int | None = None
         self.is_ending = False
         self.is_gone = False  # With its descendants and its folder.
+        self.is_interrupted = False  # Its slot was closed during a call.
+        self._has_started = False
 
     def interrupt(self) -> None:
-        if self.exit_code is None:
+        """A process that is starting has no handler yet, so its signal waits for `on_message`."""
+        self.is_interrupted = True
+        if self._has_started and self.exit_code is None:
             os.kill(self.pid, signal.SIGINT)
+
+    def on_message(self) -> None:
+        if not self._has_started:
+            self._has_started = True
+            if self.is_interrupted:
+                self.interrupt()
 
     def holds_more_than(self, limit: int) -> bool:
         """With its descendants, and without the pages that it still shares with the worker."""

@@ -81,6 +81,8 @@ class RemoteRunner(Runner):
             flat, state, done = await _ask((setup, flatten_order(order), then_reset))
         except Ended as error:
             instance.env = None
+            if instance.process and instance.process.is_interrupted:
+                return m.Failed(0, 0, "request", "the slot was closed")  # Nobody reads this reply.
             return self.dropped(str(error), error.cause, error.ending)
         self.reusable, self.is_handed_over, can_reuse = state
         instance.env = None if can_reuse is None else _REUSABLE if can_reuse else _NOT_REUSABLE
