@@ -38,7 +38,7 @@ class OverlapHost(OverlappingHost):
     """Its calls finish in any order, when the world says so."""
 
     def __init__(self, world, memory):
-        self._soon, self._calls = world.soon, []
+        self._soon, self._calls, self._coroutines = world.soon, [], world.coroutines
         super().__init__(world.settings, memory, world.settings.concurrency, world.clock)
 
     def tidy(self):
@@ -47,6 +47,7 @@ class OverlapHost(OverlappingHost):
 
     def _start(self, call):
         self._calls.append(call)
+        self._coroutines.append(call.work)
 
     def _wait(self, timeout):
         for call in [call for call in self._calls if call.handle is not Hang and self._soon()]:
@@ -196,8 +197,13 @@ class World:
         self.make_env, self.rng, self._fault = make_env, rng, fault
         self.settings = Settings("simulated", lease=5, **settings)
         self.now, self.numbers = 0.0, itertools.count()
-        self.nodes, self.drivers = {}, []
+        self.nodes, self.drivers, self.coroutines = {}, [], []
         self.turns = self.deaths = self._host_seconds = 0
+
+    def close(self):
+        """A killed worker leaves calls unawaited, which would warn in some later test."""
+        for coroutine in self.coroutines:
+            coroutine.close()
 
     def clock(self):
         return self.now

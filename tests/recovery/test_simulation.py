@@ -1,7 +1,6 @@
 """Vectors, single envs and episodes, as users drive them, under faults at random moments."""
 
 import asyncio
-import gc
 import itertools
 import random
 import threading
@@ -192,6 +191,7 @@ def simulate(seed, fault_rate, bombs=(), env=Walk, **settings):
         patches.enter_context(patch("envshard.sync.idle.IdleThread.run", lambda _: None))
         # A blocking player stops all others while it waits, so there must be room for them all.
         world = World(env, rng, fault, slots=18, **settings)
+        patches.callback(world.close)
         world.add_shard(), world.add_shard()
         return world, run(play_all(world, bombs))
 
@@ -221,15 +221,6 @@ def test_a_deadly_action_loses_its_own_episode_and_kills_a_bounded_number(seed, 
     assert world.deaths <= 2 * bombs.count(WORKER_BOMB) + 3 * bombs.count(SHARD_BOMB)
 
 
-@pytest.fixture
-def abandoned_calls():
-    """A killed worker leaves its calls unawaited. Collected later, they warn in another test."""
-    yield
-    gc.collect()
-
-
-@pytest.mark.filterwarnings("ignore:coroutine .* never awaited")
-@pytest.mark.usefixtures("abandoned_calls")
 @seeded(25)
 @given(st.integers(0, 2**32), st.sampled_from([0, 0.1]), st.sampled_from([1, 4, 18]))
 def test_where_calls_overlap_only_those_that_hang_time_out(seed, fault_rate, concurrency):
