@@ -1,4 +1,4 @@
-"""A place of its own for the commands that a model writes. docs/sandboxes.md is its manual."""
+"""Isolates the commands that a model writes. docs/sandboxes.md is its manual."""
 
 from envshard.errors import SandboxError
 from envshard.sandbox.box import Result, Sandbox

@@ -26,7 +26,7 @@ Files = Mapping[str, Any]
 
 
 def read_folder(folder: Path) -> dict[str, Any]:
-    """As `Files` that are also JSON. A link stays a link."""
+    """The folder's contents as `Files` that can be written as JSON. Links are not followed."""
     if not folder.is_dir():
         raise ValueError(f"{folder} is no folder")
     found: dict[str, Any] = {}
@@ -49,13 +49,12 @@ def describe(contents: bytes, mode: int) -> dict[str, Any]:
 
 
 def runnable(name: str, given: Any) -> Any:
-    """A script loses its byte-order mark and Windows' line endings, with which it cannot run."""
+    """Strips a script's byte-order mark and Windows line endings, with which it cannot run."""
     item, contents = _item(name, given, "/")
     contents = contents.removeprefix(codecs.BOM_UTF8)
     is_script = name.endswith((".sh", ".bash")) or contents.startswith(b"#!")
-    if (
-        not (stat.S_ISREG(item.mode) and is_script) or b"\0" in contents
-    ):  # It may end in an archive.
+    is_binary = b"\0" in contents  # A self-extracting script ends in an archive.
+    if is_binary or not (stat.S_ISREG(item.mode) and is_script):
         return given
     return describe(contents.replace(b"\r\n", b"\n"), stat.S_IMODE(item.mode))
 
@@ -64,7 +63,7 @@ def stream(files: Files, folder: str) -> list[tuple[Item, Contents]]:
     """Names that are not absolute start from `folder`."""
     if not isinstance(files, Mapping):
         raise TypeError(f"files must map names to contents, and cannot be {files!r:.80}")
-    # Arrow gives every row the names that any row has.
+    # Arrow gives each row every name that any row has, with None for the files that it lacks.
     items = (_item(name, given, folder) for name, given in files.items() if given is not None)
     return [(item, [contents]) for item, contents in items]
 

@@ -1,4 +1,4 @@
-"""`Sandbox`: checks what is asked of it, and has its machine do it."""
+"""`Sandbox`: the public class, which checks arguments and leaves the work to a `Machine`."""
 
 import math
 import os
@@ -17,7 +17,7 @@ from envshard.sandbox.inside.messages import FIXED_TIME, Exceeded, Finished, Ite
 from envshard.sandbox.machine import Machine
 from envshard.sandbox.runtimes import root, warden
 from envshard.sandbox.spec import Command, as_user, checked
-from envshard.sandbox.spec import Spec as Spec  # Pickles of 0.4.0 look for it here.
+from envshard.sandbox.spec import Spec as Spec  # Pickles of 0.4.0 name `box.Spec`.
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Result:
 
 @final
 class Sandbox:
-    """Files, processes and a network of its own. It pickles to the files that it has changed."""
+    """Isolated files, processes and network. A pickle of it holds the files that have changed."""
 
     def __init__(
         self,
@@ -72,7 +72,7 @@ class Sandbox:
         max_output: int = 2**15,
         user: str | int | None = None,
     ) -> Result:
-        """In bash, or else sh. Each command starts in `workdir`, with no input."""
+        """Runs in bash, or else sh. Each command starts in `workdir`, with no input."""
         return run(self, command, timeout, max_output, user)
 
     def read(self, path: str | os.PathLike[str]) -> bytes:
@@ -83,7 +83,7 @@ class Sandbox:
         return data
 
     def write(self, path: str | os.PathLike[str], contents: str | bytes) -> None:
-        """It makes the folders on the way."""
+        """Makes any parent folders that are missing."""
         data = contents.encode() if isinstance(contents, str) else bytes(memoryview(contents))
         with _failing_to(f"write {path}"), self._machine.writing() as files:
             files.write(self._whole(path), data, self._machine.spec.user)
@@ -98,11 +98,11 @@ class Sandbox:
             return archives.as_tar(self._machine.runtime.files.get(self._whole(folder)))
 
     def end_processes(self) -> None:
-        """Ends all that run in the background."""
+        """Ends all background processes."""
         self._machine.end_processes()
 
     def interrupt(self) -> None:
-        """From another thread: ends the running command, and all others."""
+        """Call from another thread. Ends the running command and all background processes."""
         self._machine.interrupt()
 
     def close(self) -> None:

@@ -1,6 +1,7 @@
-"""Git's index notes each file's inode and time of change, which no copy can have.
+"""Updates git's index in a restored sandbox.
 
-Until they are mended, commands such as `git apply --index` take every file for a changed one.
+The index notes each file's inode and ctime, which differ in a copy. With the old values, commands
+such as `git apply --index` treat every file as changed.
 """
 
 import hashlib
@@ -37,7 +38,7 @@ def _mend(
         _, _, seconds, nanoseconds, *_, size, digest, _ = _HEAD.unpack_from(index, at)
         if not now or (*divmod(now.mtime_ns, 10**9), now.size) != (seconds, nanoseconds, size):
             continue
-        if entry := entries.get(top + name):  # It may differ by its contents alone.
+        if entry := entries.get(top + name):  # Its contents may differ despite size and mtime.
             entry = entries[entry.first or entry.path]
             data = entry.target if stat.S_ISLNK(entry.mode) else tree.contents_of(entry, stored)
             if hashlib.sha1(b"blob %d\0%s" % (len(data), data)).digest() != digest:
@@ -53,7 +54,7 @@ def _read(index: bytearray) -> Iterator[tuple[int, bytes]]:
     for _ in range(count):
         start = at + _HEAD.size + (2 if _HEAD.unpack_from(index, at)[-1] & _EXTENDED else 0)
         shared = b""
-        if version == 4:  # It says how much of the name before it to drop.
+        if version == 4:  # An entry says how many bytes of the previous name to drop.
             dropped, start = index[start] & 127, start + 1
             while index[start - 1] & 128:
                 dropped, start = (dropped + 1) << 7 | index[start] & 127, start + 1

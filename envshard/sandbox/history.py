@@ -1,7 +1,7 @@
 """Keeps what a copy needs to start a sandbox's background processes again.
 
-Those are the commands that such a process took part in, each with the files that it found. Any
-other command need not be run again, and may print what it likes.
+A *turn* is a command during which a background process started or ran, with the files as they were
+before the command. A copy runs only the turns again, so other commands need not be repeatable.
 """
 
 import time
@@ -24,10 +24,10 @@ class History:
     def __init__(self, tree: Tree) -> None:
         self._tree = tree
         self._turns: list[Turn] = []
-        self._digests: set[bytes] = set()  # Of the turns' files.
+        self._digests: set[bytes] = set()  # The blobs of the turns' files.
         self._unsent: dict[bytes, bytes] = {}
         self._sent: set[bytes] = set()
-        # As the last save found them, until a command or an upload.
+        # The files as of the last save. None once a command or an upload may have changed them.
         self._files: Saved | None = None
         self._why_not: str | None = None
         self._sizes: dict[bytes, int] = {}
@@ -50,13 +50,13 @@ class History:
     ) -> None:
         if not done.has_background:
             self.clear()
-        elif not done.has_stirred or (command.is_probe and done.exit_code):
+        elif not done.background_ran or (command.is_probe and done.exit_code):
             return
         elif files is None or len(self._turns) >= _MOST_TURNS:
             self.spoil("too many files or commands have gone into it")
         elif not self._why_not:
-            rest = command, network, done.pid, outcome(command, done)
-            self._turns.append(Turn(files.root, gap, *rest))
+            turn = Turn(files.root, gap, command, network, done.pid, outcome(command, done))
+            self._turns.append(turn)
             self._digests |= files.digests
             self._unsent |= files.fresh
         self._ended_at, self._sizes = time.monotonic(), {}
@@ -68,12 +68,12 @@ class History:
         self._turns, self._digests, self._unsent, self._why_not = [], set(), {}, None
 
     def spoil(self, why: str) -> None:
-        """Until all its processes have ended."""
+        """Refuses saves, for this reason, until all background processes have ended."""
         self.clear()
         self._files, self._why_not = None, why
 
     def adopt(self, processes: Processes | None, digests: set[bytes]) -> None:
-        """Those of the sandbox that this one is a copy of."""
+        """Takes over the history of the sandbox that this one is a copy of."""
         turns, gap = (processes.turns, processes.gap) if processes else ([], Gap(0, [], {}))
         self._turns, self._digests, self._sent = [*turns], digests if turns else set(), digests
         self._ended_at, self._sizes = time.monotonic() - gap.seconds, gap.sizes
@@ -111,7 +111,7 @@ class History:
 
 
 def outcome(command: Command, done: Finished) -> bytes:
-    """What a replay must give again. Nobody has seen what an entrypoint or a probe printed."""
+    """A hash that a replay must match. Entrypoints' and probes' output is unseen, so left out."""
     is_seen = not (command.is_entrypoint or command.is_probe)
     said = (done.stdout, done.stderr) if is_seen else ()
     return xxh3_128_digest(msgspec.msgpack.encode([done.exit_code, done.exceeded, *said]))

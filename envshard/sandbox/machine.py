@@ -24,13 +24,13 @@ from envshard.sandbox.runtimes.gvisor import Gvisor
 from envshard.sandbox.runtimes.jail import Jail
 from envshard.sandbox.spec import Command, Gap, Network, Processes, Spec
 
-_ENTRYPOINT_SECONDS = 5  # The agent then begins, as it would have at once in Harbor.
+_ENTRYPOINT_SECONDS = 5  # After this the agent begins anyway. Harbor does not wait at all.
 _PROBE_SECONDS = 0.25
 _LONGEST_CATCH_UP = 10
 
 
 class Machine:
-    """Apart from its `Sandbox`, so that it can be closed once that is gone."""
+    """Separate from `Sandbox`, so that a finalizer can close it once the `Sandbox` is collected."""
 
     def __init__(self, spec: Spec) -> None:
         self.spec, self.lock, self._pid = spec, threading.RLock(), os.getpid()
@@ -48,7 +48,7 @@ class Machine:
         return self._runtime
 
     def start(self, top: bytes = b"", stored: Mapping[bytes, bytes] = {}) -> None:
-        """A copy is given its root blob, and all the blobs."""
+        """For a copy, `top` is the digest of the root blob, and `stored` has all the blobs."""
         spec, layers, is_gvisor = self.spec, [], site.current.runtime == "gvisor"
         live, spec.live = spec.live, None
         if spec.background if is_gvisor else live:
@@ -65,9 +65,10 @@ class Machine:
             layers, self.config = image.layers, image.config
         spec.workdir = posixpath.normpath(posixpath.join(self.config.workdir or "/", spec.workdir))
         layers.append(root.top_layer(bool(spec.image), bool(spec.network)))
-        paths = layers, *([[], []] if spec.image else [root.shown(), root.hidden()])
+        lower = [*map(str, layers)]
+        shown = [] if spec.image else [*map(str, root.shown())]
+        hidden = [] if spec.image else [*map(str, root.hidden())]
         sizes = count_bytes("memory", spec.memory), count_bytes("disk", spec.disk), spec.processes
-        lower, shown, hidden = ([*map(str, each)] for each in paths)
         layout = Layout(str(self._folder), lower, shown, hidden, *sizes)
         if is_gvisor:
             owners = image.lacking_owners() if spec.image else {}
@@ -92,7 +93,7 @@ class Machine:
             self.await_health(self.config.health)
 
     def await_health(self, health: Health) -> None:
-        """It has as long as Docker would give it, but is asked more often."""
+        """Waits as long as Docker would, but runs the check more often."""
         probe = Command(health.command, self.config.user, health.timeout, is_merged=True)
         probe.is_probe = True
         deadline = time.monotonic() + health.start_period + health.retries * health.interval
@@ -148,7 +149,7 @@ class Machine:
                 raise OSError(f"it passes the {exceeded} limit")
 
     def keep(self, data: bytes) -> None:
-        """It goes with every copy, and counts towards no limit."""
+        """Stores data that goes with every copy, and counts towards no limit."""
         with self.writing():
             self.runtime.keep(tree.KEPT, data)
 
@@ -190,7 +191,7 @@ class Machine:
     def _save_on_gvisor(
         self, runtime: Gvisor, known: Container[bytes], most_bytes: int
     ) -> tuple[Spec, tree.Saved]:
-        """Only its files if nothing runs, unless the client holds too many of them as pages."""
+        """Saves the files alone if nothing runs and they fit `most_bytes`, or else the memory."""
         with suppress(SandboxError):
             if not runtime.background().names:
                 saved = self._tree.save(known, most_bytes)
@@ -238,13 +239,17 @@ class Machine:
                 self._rest()
         self.set_network(network)
         self._catch_up(background.gap)
-        for pid in background.tops.keys() - runtime.background().tops.keys():
-            raise SandboxError(f"its sandbox's {background.tops[pid]!r} did not start as before")
+        if missing := background.tops.keys() - runtime.background().tops.keys():
+            name = background.tops[missing.pop()]
+            raise SandboxError(f"its sandbox's {name!r} did not start as before")
         runtime.end([*background.tops])
         self._has_background = True
 
     def _catch_up(self, gap: Gap) -> None:
-        """A log may have shorter lines this time, so the time that they once took is enough."""
+        """Waits for the background processes to get as far as they had in the original.
+
+        Their files may never reach the same sizes, so the wait also ends after the original's time.
+        """
         deadline, paths = time.monotonic() + gap.seconds, [*gap.sizes]
         while paths and time.monotonic() < deadline:
             sizes = (each.size if each else 0 for each in self.runtime.files.stat(paths))

@@ -1,4 +1,4 @@
-"""All that a sandbox needs of what runs it."""
+"""The interface between a sandbox and the runtime that runs it."""
 
 import socket
 from collections.abc import Iterator
@@ -18,17 +18,17 @@ class Status(NamedTuple):
 
 class Change(NamedTuple):
     path: bytes  # It begins with root, shm or kept.
-    item: Item | None = None  # None if it has gone.
-    inode: int = 0  # If it has several names.
+    item: Item | None = None  # None if the path was removed.
+    inode: int = 0  # Set only for a file with several hard links.
 
 
 class Background(NamedTuple):
-    tops: dict[int, str]  # The names of those that have no parent, by their number.
+    tops: dict[int, str]  # The names of the first process's children, by pid.
     names: list[str]
 
 
 class Files(Protocol):
-    """Reached as root, but with none of the sandbox's programs. Each may raise OSError."""
+    """A sandbox's files, reached as root without its programs. Each method may raise OSError."""
 
     def put(self, stream: Stream, user: str = "", is_exact: bool = False) -> None: ...
 
@@ -37,7 +37,7 @@ class Files(Protocol):
     def get(self, path: bytes) -> Iterator[tuple[Item, Contents]]: ...
 
     def open(self, *paths: bytes) -> tuple[bytes, IO[bytes]]:
-        """The first that exists."""
+        """Opens the first of the paths that exists, and returns that path too."""
 
     def stat(self, paths: list[bytes]) -> list[Status | None]: ...
 
@@ -67,19 +67,19 @@ class Runtime(Protocol):
     def before_writing(self) -> None: ...
 
     def after_writing(self, is_own: bool = False) -> tuple[Exceeded | None, bool]:
-        """The limit that it has passed, and whether the shard's disk was full."""
+        """The limit that the writes passed, if any, and whether the shard's disk was full."""
 
     def untouched(self) -> AbstractContextManager[Files]: ...
 
     def for_tests(self) -> AbstractContextManager[Tests]: ...
 
     def changes(self) -> list[Change]:
-        """Since the last call."""
+        """The paths that have changed since the last call."""
 
     def open_changed(self, path: bytes) -> IO[bytes]: ...
 
     def keep(self, path: bytes, data: bytes) -> None:
-        """The path begins with kept."""
+        """Writes a file that no command can see. `path` begins with `kept/`."""
 
     def background(self) -> Background: ...
 
@@ -94,6 +94,6 @@ class Runtime(Protocol):
     def address_of(self, host: str) -> str: ...
 
     def connect(self, address: str, port: int, seconds: float) -> socket.socket | None:
-        """In the sandbox's own network."""
+        """Connects within the sandbox's own network. None if that fails."""
 
     def close(self) -> None: ...

@@ -1,6 +1,6 @@
 """Runs a task's tests, and decides whose fault it is if they give no reward.
 
-None of its own steps runs a program that the agent could have replaced.
+Apart from the tests, no step here runs a program that the agent could have replaced.
 """
 
 import json
@@ -21,9 +21,17 @@ from envshard.env_settings import count_bytes
 from envshard.errors import Cause, LoseEpisode
 from envshard.sandbox import archives, box, task
 from envshard.sandbox.box import Sandbox
-from envshard.sandbox.inside.launch import SHELLS
-from envshard.sandbox.inside.messages import Contents, Finished, Item, Order, Stream
-from envshard.sandbox.inside.walls import REWARDS, SCRIPT, TESTS
+from envshard.sandbox.inside.messages import (
+    REWARDS,
+    SCRIPT,
+    SHELLS,
+    TESTS,
+    Contents,
+    Finished,
+    Item,
+    Order,
+    Stream,
+)
 from envshard.sandbox.machine import Machine, check_disk
 from envshard.sandbox.network.proxy import Notes
 from envshard.sandbox.runtime import Files, Tests
@@ -38,22 +46,24 @@ class Run:
     reward: float = 0.0
     output: str = ""
     logs: bytes = b""  # /logs/verifier as a tar file, if that was asked for.
-    problem: LoseEpisode | None = None  # Why it has no reward.
+    problem: LoseEpisode | None = None  # Why the tests gave no reward.
     was_killed: bool = False
     requests: Notes = field(default_factory=Notes)
 
 
 def score(sandbox: Sandbox, given: Task, with_logs: bool = False) -> Run:
-    """If the tests go wrong, those of the untouched task show whether the agent is the cause."""
+    """If the tests go wrong, a run on the untouched task shows whether the agent is the cause."""
     run = _run(sandbox, given, with_logs)
     if not (run.problem or run.was_killed or (run.requests.failed and run.reward != 1)):
         return run
     control = _run_untouched(sandbox, given)
     missed = control.requests.failed.keys()
-    # Only for a host that the tests need, or the agent could order a second run for itself.
+    # Run again only if a host that the untouched task's tests reach has failed. Otherwise the agent
+    # could earn a second run by making any request fail.
     if run.requests.failed.keys() & (control.requests.reached - missed):
         run = _run(sandbox, given, with_logs)
-    for address in sorted(run.requests.failed.keys() & missed):
+    if unreachable := run.requests.failed.keys() & missed:
+        address = min(unreachable)
         why = run.requests.failed[address]
         raise LoseEpisode(f"its tests could not reach {address}: {why}", "shard")
     if run.problem and control.problem:
@@ -117,7 +127,7 @@ def _run_in(sandbox: Sandbox, given: Task, with_logs: bool) -> Run:
 
 
 def _or_usual(user: str | int | None, sandbox: Sandbox, given: Task) -> str | int:
-    """As in Harbor, the agent's user has no say."""
+    """The default is the image's user or root, as in Harbor, and never the agent's user."""
     if user is not None:
         return user
     return box.machine_of(sandbox).config.user if given.entrypoint else ""
@@ -138,7 +148,7 @@ def _run_script(machine: Machine, tests: Tests, given: Task, order: Order) -> Fi
 
 
 def _find_shell(line: bytes, image: Files, order: Order) -> tuple[list[str], IO[bytes] | None]:
-    """The script gets the image's own shell, whatever is in its place now."""
+    """Finds the script's shell in the untouched image, since the agent may have replaced it."""
     if line.startswith(b"\x7fELF"):
         return [], None
     words = os.fsdecode(line[2:]).strip().split(None, 1) if line.startswith(b"#!") else []
@@ -147,14 +157,14 @@ def _find_shell(line: bytes, image: Files, order: Order) -> tuple[list[str], IO[
         words = words[1:]
         paths = [f"{folder}/{words[0]}" for folder in order.variables["PATH"].split(":")]
     if posixpath.basename(paths[0]) in _SHELL_NAMES:
-        with suppress(FileNotFoundError):  # The task may be to install it.
+        with suppress(FileNotFoundError):  # The task may be to install that shell.
             path, shell = image.open(*map(os.fsencode, paths))
             return [os.fsdecode(path), *words[1:]], shell
     return [], None
 
 
 def _check_limits(done: Finished, seconds: float) -> None:
-    """A reward that the tests had written by then is not their last word."""
+    """Tests that were ended at a limit give no reward, even if they had written one."""
     if done.exceeded == "timeout":
         raise LoseEpisode(f"its tests took over {seconds:g} s", "timeout")
     if done.exceeded:
@@ -171,7 +181,7 @@ def _read_reward(tests: Files, output: str, is_needed: bool) -> float:
             text = file.read(2**20).decode()
         found = json.loads(text) if path.endswith(b".json") else {"reward": float(text)}
         if not is_needed and "reward" not in found and len(found) > 1:
-            return 0.0  # Harbor takes them all.
+            return 0.0  # Harbor reads all the named rewards from the logs.
         (reward,) = [found["reward"]] if "reward" in found else found.values()
         if not math.isfinite(reward):
             raise ValueError(f"it is {reward}")
@@ -205,7 +215,7 @@ def _placed(path: str, stream: Stream, room: int) -> Iterator[tuple[Item, Conten
 
 
 def _harmless(stream: Stream, excluded: list[str]) -> Iterator[tuple[Item, Contents]]:
-    """As in Harbor: no owners, no set-id bits, and no link that leads out, as to the answers."""
+    """As Harbor does, drops owners, set-id bits, and links that lead out (say, to the answers)."""
     for item, contents in stream:
         parts = os.fsdecode(item.path).split("/")
         spans = ("/".join(parts[a:b]) for b in range(2, len(parts) + 1) for a in range(1, b))
@@ -223,7 +233,7 @@ def _harmless(stream: Stream, excluded: list[str]) -> Iterator[tuple[Item, Conte
 
 
 def _stays_inside(target: bytes, depth: int) -> bool:
-    """A `..` after a name could follow another link."""
+    """`..` is allowed only at the start, since a name before it could be another link."""
     parts = target.split(b"/")
     climbs = parts.count(b"..")
     return bool(parts[0]) and climbs <= depth and parts[:climbs] == [b".."] * climbs

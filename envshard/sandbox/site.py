@@ -1,4 +1,4 @@
-"""What the process that holds sandboxes allows them. A shard's worker installs its own."""
+"""What this process allows its sandboxes. A shard's worker replaces `current` with its own."""
 
 import os
 import weakref
@@ -29,20 +29,20 @@ class Site:
         return Path(made.path).resolve()
 
     def hidden(self) -> list[Path]:
-        """What commands must not see of the system's and Python's folders."""
+        """Paths within the system's and Python's folders that commands must not see."""
         return []
 
     def adopt(self, sandbox: Any) -> None:
-        """The running env has made it."""
+        """Called for each new sandbox, so that a worker can note which env owns it."""
 
     def extend_deadline(self) -> None:
-        """The running call waits for something that has a deadline of its own."""
+        """Restarts the step timeout, during a wait that has a deadline of its own."""
 
     def note_refusal(self, address: str) -> None:
         """A command has asked for a host that is not allowed. Any thread may call this."""
 
     def take_warning(self) -> str | None:
-        """What the shard's clients should be told, if anything is new."""
+        """A warning for the shard's clients, if there is a new one."""
         return None
 
 

@@ -30,13 +30,13 @@ class Gap(msgspec.Struct):
 
     seconds: float
     names: list[str]
-    sizes: dict[bytes, int]  # Of the files that they wrote meanwhile.
+    sizes: dict[bytes, int]  # The sizes of the files that they wrote meanwhile.
 
 
 class Turn(msgspec.Struct):
     """A command that started a background process, or during which one ran."""
 
-    files: bytes  # The root of those that it found.
+    files: bytes  # The root blob of the files as they were before the command.
     gap: Gap
     command: Command
     network: Network
@@ -63,7 +63,7 @@ class Spec(msgspec.Struct):
     processes: int
     is_closed: bool = False
     user: str = ""
-    has_owners: bool = False  # Those of 0.4.0 have only root.
+    has_owners: bool = False  # False in snapshots of 0.4.0, where root owns every file.
     background: Processes | None = None
     live: Live | None = None
 

@@ -10,6 +10,7 @@ from envshard.sandbox import archives, box, site, spec
 from envshard.sandbox.box import Sandbox
 from envshard.sandbox.images import cache
 from envshard.sandbox.images.config import Health
+from envshard.sandbox.inside.messages import TESTS
 
 _OF_THE_SANDBOX = "image", "workdir", "env", "network", "memory", "disk", "processes", "user"
 _LOGS = {
@@ -63,7 +64,7 @@ class Task(Place, kw_only=True):
 
 
 def read_options(given: Any) -> dict[str, Any]:
-    """Arrow fills what only other rows have with None."""
+    """Checks the options, and drops each None, which Arrow gives for keys of other rows."""
     if not isinstance(given, Mapping):
         raise TypeError(f"a terminal's options must be a dict, not {given!r:.80}")
     options = {name: value for name, value in given.items() if value is not None}
@@ -83,13 +84,11 @@ def read_options(given: Any) -> dict[str, Any]:
         if kept := {key: value for key, value in options.pop(name).items() if value is not None}:
             options[name] = kept
     if tests := options.get("tests"):
-        archives.stream(tests, "/tests")  # So that a mistake shows now, and not after the episode.
+        archives.stream(tests, TESTS)  # So that a mistake shows now, and not after the episode.
         if "test.sh" not in tests:
             raise ValueError(f"tests must have a test.sh, and has only {sorted(tests)}")
-        if (
-            isinstance(script := tests["test.sh"], Mapping)
-            and script.get("link", "test.sh") not in tests
-        ):
+        script = tests["test.sh"]
+        if isinstance(script, Mapping) and script.get("link", "test.sh") not in tests:
             raise ValueError("test.sh is a link to no other file of the tests")
         options["tests"] = {name: archives.runnable(name, given) for name, given in tests.items()}
     for name in ("command_timeout", "test_timeout", "agent_timeout"):
@@ -110,7 +109,7 @@ def as_task(options: Mapping[str, Any]) -> Task:
 
 
 def check_verifier(place: Place) -> None:
-    """So that what it lacks shows now, and not after the episode."""
+    """Checks the verifier's settings now, so that a mistake does not show after the episode."""
     limits = place.memory or site.current.memory, place.disk or site.current.disk, place.processes
     spec.checked(spec.Spec(place.image, None, "", place.env, place.network, *limits))
     archives.stream(place.files, "/")

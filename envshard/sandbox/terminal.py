@@ -16,11 +16,11 @@ _TIME_IS_UP = "[the time for this task is up]"
 
 
 class Terminal:
-    calls_overlap = True  # A shard gives each instance a thread, with no setting.
+    calls_overlap = True  # So a shard gives each instance a thread by default.
     _spent = 0.0  # The seconds that the agent's commands have taken.
 
     def __init__(self, **defaults: Any) -> None:
-        """It takes the same options as `reset`, for every episode."""
+        """Takes the same options as `reset`, as defaults for every episode."""
         self._defaults = task.read_options(defaults)
         self._options: dict[str, Any] = {}
         self._sandbox: Sandbox | None = None
@@ -39,7 +39,7 @@ class Terminal:
         given = row["options"] if row.get("options") is not None else row
         options = self._defaults | task.read_options(given)
         asked = task.as_task(options)
-        self._options = options | {"files": {}}  # Each snapshot would hold them again.
+        self._options = options | {"files": {}}  # Or each snapshot would hold the files twice.
         self._reward, self.test_output, self._spent = None, "", 0.0
         with _shard_faults():
             if asked.verifier:
@@ -128,7 +128,7 @@ class Terminal:
 
 @contextmanager
 def _shard_faults() -> Iterator[None]:
-    """The model must not be shown, or scored for, a shard that cannot run its command."""
+    """Turns a shard's fault into a lost episode, so the model neither sees nor is scored for it."""
     try:
         yield
     except SandboxError as error:

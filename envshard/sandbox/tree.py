@@ -34,7 +34,7 @@ class Entry(msgspec.Struct, array_like=True, gc=False):
     """Snapshots store it, so it only gains fields."""
 
     path: bytes
-    mode: int  # With its kind. A character device is a deletion.
+    mode: int  # Includes the file type. A character device marks a deletion.
     mtime_ns: int
     chunks: list[bytes] = []
     target: bytes = b""  # Of a symbolic link.
@@ -48,15 +48,16 @@ Entries = dict[bytes, Entry]
 
 class Saved(NamedTuple):
     root: bytes
-    digests: set[bytes]  # Of all its blobs.
-    fresh: dict[bytes, bytes]  # Those that were not known. Each comes after its children.
+    digests: set[bytes]  # Of every blob under the root, and of the root.
+    fresh: dict[bytes, bytes]  # The blobs that were not known, each after its children.
 
 
 class Tree:
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
         self._lists: dict[int, Entries] = defaultdict(dict)
-        self._heads: dict[int, tuple[bytes, set[bytes]]] = {}  # Of a list, and of its chunks.
+        # By list: the digest of its blob, and a set of that digest and those of its chunks.
+        self._heads: dict[int, tuple[bytes, set[bytes]]] = {}
         self.written: dict[bytes, int] = {}  # The sizes of the files that the last save found new.
         self._items: dict[bytes, Item] = {}
         self._inodes: dict[bytes, int] = {}  # Of the files that have several names.
@@ -86,11 +87,11 @@ class Tree:
         return {path: entry for each in self._lists.values() for path, entry in each.items()}
 
     def chunks(self) -> dict[bytes, int]:
-        """As the last look found them."""
+        """The chunks of all files as of the last save, each with its index in its file."""
         return chunks_of(entry for each in self._lists.values() for entry in each.values())
 
     def make_equal(self, wanted: Entries, stored: Mapping[bytes, bytes]) -> None:
-        """It writes as a command would, so processes may be running."""
+        """Makes the files match `wanted`. It writes through the overlay, so processes may run."""
         now = self.entries()
         self._runtime.before_writing()
         self._runtime.files.put(_steps(now, wanted, stored), is_exact=True)
@@ -134,7 +135,7 @@ class Tree:
             owner = item.owner if item.owner and not path.startswith(b"kept") else (0, 0)
             entry = Entry(path, item.mode, mtime, [], item.target, b"", kept, owner)
             if item.size > _LARGEST_FILE:
-                entry.chunks = [b""]  # No save can send that.
+                entry.chunks = [b""]  # No blob has this digest, so the save fails.
             elif item.size:
                 with suppress(FileNotFoundError), self._runtime.open_changed(path) as file:
                     entry.chunks = [*map(saving.add_chunk, _chunks(file, item.size))]
@@ -173,7 +174,7 @@ class _Saving:
             )
 
     def _keep(self, digest: bytes, blob: bytes) -> bytes:
-        """Past the limit it still gives digests, so that the next save need not read all again."""
+        """Returns the digest even past the limit, so the next save need not read all again."""
         if not self.has([digest]):
             self._size += len(blob)
             if self._size <= self._most_bytes:
@@ -187,7 +188,7 @@ def read_entries(root: bytes, stored: Mapping[bytes, bytes]) -> Entries:
 
 
 def chunks_of(entries: Iterable[Entry]) -> dict[bytes, int]:
-    """Each with its number in its file."""
+    """Each chunk's digest, with its index in its file."""
     return {chunk: at for entry in entries for at, chunk in enumerate(entry.chunks)}
 
 
@@ -196,7 +197,7 @@ def contents_of(entry: Entry, stored: Mapping[bytes, bytes]) -> bytes:
 
 
 def place_of(path: bytes) -> bytes:
-    """Where commands find it."""
+    """The absolute path at which commands see an entry."""
     top, slash, rest = path.partition(b"/")
     return _PLACES[top] + slash + rest
 
@@ -210,7 +211,7 @@ def item_of(entry: Entry) -> Item:
 
 
 def _as_text(attribute: str) -> str:
-    """A name is any bytes. No real one begins with a slash."""
+    """An attribute's name may be any bytes. Hex follows a slash, with which no real name begins."""
     return attribute if attribute.isascii() else "/" + os.fsencode(attribute).hex()
 
 
@@ -233,7 +234,7 @@ def _chunks(file: IO[bytes], size: int) -> Iterator[bytes | None]:
 def _next_data(file: IO[bytes], at: int) -> float:
     try:
         return file.seek(at, os.SEEK_DATA)
-    except OSError as error:  # No data follows, or else the kernel does not tell.
+    except OSError as error:  # ENXIO means that no data follows. Others mean no SEEK_DATA.
         return math.inf if error.errno == errno.ENXIO else at
 
 
@@ -252,7 +253,8 @@ def _steps(
     for path in sorted(filter(_is_seen, due)):
         item, entry, old = item_of(wanted[path]), wanted[path], now.get(path)
         if stat.S_ISDIR(entry.mode):
-            if OPAQUE in entry.attributes and old is None:  # It was made anew, so this one is too.
+            # The original removed it and made it again.
+            if OPAQUE in entry.attributes and old is None:
                 yield Item(item.path, 0), ()
             is_whole = OPAQUE in entry.attributes or _is_covered(path, wanted)
             yield item._replace(only=names[path] if is_whole else None), ()
@@ -280,6 +282,6 @@ def _folders_of(path: bytes) -> Iterator[bytes]:
 
 
 def _is_covered(path: bytes, entries: Entries) -> bool:
-    """Whether something above it hides what the image has there."""
+    """Whether an entry above `path` hides what the image has there."""
     above = (entries[each] for each in _folders_of(path) if each in entries)
     return any(OPAQUE in each.attributes or not stat.S_ISDIR(each.mode) for each in above)

@@ -46,6 +46,13 @@ def test_without_what_windows_lacks_the_blocking_client_works_and_the_rest_says_
     assert ran.stdout == f"1\na local shard {needs}\nthe asyncio client {needs}\n", ran.stderr
 
 
+def test_a_worker_does_not_load_the_system_calls_that_only_linux_has():
+    ran = python("import sys, envpod.worker.main; print(*sys.modules)")
+    loaded = ran.stdout.split()
+    assert "envshard.sandbox" in loaded, ran.stderr
+    assert "envshard.sandbox.inside.linux" not in loaded
+
+
 @pytest.mark.parametrize(
     ("change", "name"),
     [

@@ -1,1 +1,1 @@
-"""What runs inside gVisor, beside `inside`. It imports as little as that does."""
+"""Runs inside gVisor, together with `inside`, and imports as little as that package does."""

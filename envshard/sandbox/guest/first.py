@@ -12,30 +12,30 @@ from contextlib import suppress
 from envshard import procfs
 from envshard.procfs import Process
 from envshard.sandbox.guest.freezing import Freezer
-from envshard.sandbox.inside import family, first, linux, messages, walls
+from envshard.sandbox.inside import first, linux, messages, process_tree, walls
 from envshard.sandbox.inside.messages import Layout
 
-_SPARE_DISK = 2**26  # So that a look finds the limit passed.
+_SPARE_DISK = 2**26  # Room beyond the limit, so that a poll can find the limit passed.
 
 
 class First(first.First):
     def freeze(self) -> None:
-        """Answers with the files that are mapped. The threads go on at the holder's next word."""
+        """Stops all threads until the holder's next message. Answers with the mapped files."""
         (freezer := Freezer()).freeze()
         try:
             running = procfs.running(map(int, filter(str.isdecimal, procfs.names(""))))
-            messages.send(self._main, (family.mapped_files(running), None))
+            messages.send(self._main, (process_tree.mapped_files(running), None))
             messages.receive(self._main)
         finally:
             freezer.thaw()
 
     def thaw(self) -> None:
-        """`freeze` takes this request, unless it has failed."""
+        """Does nothing. `freeze` consumes this request, so it arrives only if `freeze` failed."""
 
     def count_all_as_changed(self) -> None:
         self._listing.count_all_as_changed()
 
-    def _build(self, layout: Layout) -> tuple[walls.Walls, family.Family, None]:
+    def _build(self, layout: Layout) -> tuple[walls.Walls, process_tree.ProcessTree, None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, signal.valid_signals() - {signal.SIGCHLD})
         linux.call("unshare", linux.NEW_MOUNTS)
         linux.mount("proc", "/proc", "proc")
@@ -56,11 +56,11 @@ class First(first.First):
             linux.mount("tmpfs", f"root/proc/1/{name}", "tmpfs", linux.READ_ONLY)
         root, mounts = f"{layout.folder}/root", _mounts_with_root("root")
         tops = walls.changed_files(layout) | {b"shm": f"{root}/dev/shm"}
-        return walls.Walls(mounts, mounts, mounts, tops, root), Family(layout.folder), None
+        return walls.Walls(mounts, mounts, mounts, tops, root), ProcessTree(layout.folder), None
 
 
-class Family(family.Family):
-    """It has a /proc of its own, and its commands are never run again."""
+class ProcessTree(process_tree.ProcessTree):
+    """In gVisor, /proc is the sandbox's own, and commands are never replayed."""
 
     def __init__(self, folder: str) -> None:
         super().__init__()
@@ -103,7 +103,7 @@ class Family(family.Family):
 
 
 def _mounts_with_root(folder: str) -> int:
-    """A copy of this process's mounts. It stays among its own."""
+    """A new mount namespace with `folder` as its root. This process stays in the old one."""
     namespaces = os.open("/proc/self/ns", os.O_RDONLY)
     own = os.open("mnt", os.O_RDONLY, dir_fd=namespaces)
     linux.call("unshare", linux.NEW_MOUNTS)

@@ -1,7 +1,8 @@
 """Stops a sandbox's threads around a checkpoint, so that none notices it.
 
 A checkpoint wakes each thread, and gVisor then fails some blocked calls, such as `accept`, with
-EINTR. Many servers end at that. So a tracer stops the threads first, and repeats such a call.
+EINTR. Many servers exit on that error. So a tracer stops the threads first, and repeats such a
+call.
 """
 
 import ctypes
@@ -19,8 +20,9 @@ _ANY_THREAD = 0x40000000
 _AGAIN = -514  # ERESTARTNOHAND: the call is made again, unless a signal's handler runs.
 _PATIENCE = 0.2  # The parent of a vfork cannot stop while its child is stopped.
 _IS_X86 = os.uname().machine == "x86_64"
-_RESULT = 10 if _IS_X86 else 0  # Its place among the registers.
-_RCX, _RIP = 11, 16  # They are equal after a call, unless gVisor has rewritten its instruction.
+_RESULT = 10 if _IS_X86 else 0  # The index of the register with a system call's result.
+# These two are equal after a system call, unless gVisor has rewritten the instruction.
+_RCX, _RIP = 11, 16
 
 
 class Freezer:
@@ -32,7 +34,7 @@ class Freezer:
 
     def freeze(self) -> None:
         tried = {1}
-        while found := _threads() - tried:  # One may have started another meanwhile.
+        while found := _threads() - tried:  # A thread may have started another meanwhile.
             tried |= found
             for thread in found:
                 self._stop(thread)
@@ -71,7 +73,7 @@ class Freezer:
             return
         if not os.WIFSTOPPED(status):
             raise ProcessLookupError
-        if (number := os.WSTOPSIG(status)) != signal.SIGSTOP:  # That signal is its own.
+        if (number := os.WSTOPSIG(status)) != signal.SIGSTOP:  # Not our stop, so pass it on.
             _trace(_CONTINUE, thread, 0, number)
             return
         self._stopping.remove(thread)

@@ -1,7 +1,7 @@
-"""gVisor's first process. It uses descriptors for the holder, who asks on its input.
+"""gVisor's first process. It does I/O for the holder, whose requests come on stdin.
 
-Commands, files and the proxy's connections all pass through those two pipes. So gVisor has no
-other tie to the outside, and a copy only needs new pipes.
+Commands, files and the proxy's connections all pass through the stdin and stdout pipes. So gVisor
+has no other tie to the outside, and a copy only needs new pipes.
 """
 
 import errno
@@ -26,7 +26,7 @@ _CLOSED = None, (errno.EBADF, "it was closed", None)
 
 
 class Relay:
-    """A request has a number, which its answer repeats. That with the number 0 gets none."""
+    """Each request has a number, which its answer repeats. A request numbered 0 gets no answer."""
 
     def __init__(self) -> None:
         self._waiting: dict[int, tuple[Any, ...]] = {}
@@ -56,7 +56,10 @@ class Relay:
         pass
 
     def keep_only(self, kept: list[int]) -> None:
-        """In a copy. The proxy's connections are reset, so that none seems to have ended well."""
+        """Closes all other descriptors, in a copy.
+
+        The proxy's connections are reset, so that no cut-off download looks complete.
+        """
         self._waiting.clear()
         for fd in {*map(int, os.listdir("/proc/self/fd"))}.difference([0, 1, 2, *kept]):
             with suppress(OSError), messages.as_socket(fd) as sock:
@@ -65,7 +68,7 @@ class Relay:
                 os.close(fd)
 
     def give_owners(self, owners: Owners) -> None:
-        """In a layer over the image, which was unpacked by a user who has no range of ids."""
+        """Sets owners in a layer over the image, which a user with no range of ids unpacked."""
         linux.mount("tmpfs", GUEST_FOLDER, "tmpfs", 0, "mode=755")
         layers = f"lowerdir={GUEST_IMAGE},upperdir={GUEST_FOLDER}"
         linux.mount("overlay", GUEST_IMAGE, "overlay", 0, layers)
@@ -74,7 +77,7 @@ class Relay:
                 if os.path.realpath(place := os.fsencode(GUEST_IMAGE) + path) == place:
                     mode = os.lstat(place).st_mode
                     os.chown(place, *owner)
-                    os.chmod(place, mode)  # A new owner takes set-id bits away.
+                    os.chmod(place, mode)  # chown clears the set-id bits.
 
     def start(self, job: tuple[Any, ...], fds: list[int]) -> None:
         if not os.fork():

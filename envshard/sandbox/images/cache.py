@@ -1,7 +1,8 @@
 """The cache of unpacked images, which all of a user's processes on a machine share.
 
-An image's record lists its layers. Whoever uses the image holds a shared lock on that record.
-Whoever pulls holds a shared lock on the cache, and whoever removes anything holds that alone.
+An image's record lists its layers. A process that uses the image holds a shared lock on that
+record. A process that pulls holds a shared lock on the cache, and one that removes anything holds
+it exclusively.
 """
 
 import fcntl
@@ -13,7 +14,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 import msgspec
 
@@ -21,8 +22,7 @@ from envshard import user_ids
 from envshard.errors import SandboxError
 from envshard.sandbox import site
 from envshard.sandbox.images import config, layers, names, skopeo
-from envshard.sandbox.inside.layers import CANNOT_STAND_ALONE
-from envshard.sandbox.inside.messages import Owners
+from envshard.sandbox.inside.messages import CANNOT_STAND_ALONE, Owners
 from envshard.sandbox.runtimes import warden
 
 MAX_IMAGE_BYTES = 10 * 2**30
@@ -44,7 +44,7 @@ class Image:
         self.config = record.config
 
     def lacking_owners(self) -> Owners:
-        """Those that its files could not be given, by a user who has no range of ids."""
+        """The owners that its files lack, if a user with no range of ids unpacked them."""
         found = Owners()
         for layer in self.layers:
             top = os.fsencode(layer)
@@ -61,7 +61,7 @@ def pin(image: str) -> str:
     note = site.current.folder / f"tag-{_hash(image)}"
     if not note.is_symlink():
         with _locked(note.with_suffix(".lock")):
-            if not note.is_symlink():  # A link has its name and its contents at once.
+            if not note.is_symlink():  # A symbolic link and its target appear atomically.
                 note.symlink_to(_pull(image, None))
     return os.readlink(note)
 
@@ -82,7 +82,7 @@ def use(image: str, digest: str) -> Image:
 
 
 def _record_of(image: str, digest: str) -> Path:
-    # With the repository, or a digest alone would open an image that is not allowed.
+    # The name includes the repository, or a digest alone would open an image that is not allowed.
     where = image if image.startswith(names.FOLDER) else names.parse(image).repository
     return _cache() / "records" / _hash(f"{where}@{digest}")
 
@@ -97,10 +97,9 @@ def _pull(image: str, digest: str | None) -> str:
             if not (path := _record_of(image, digest or found.digest)).exists():
                 settings, archives = config.read(image, found.config), found.archives
                 record = _Record(_unpack(image, archives), [a.name for a in archives], settings)
-                (new := path.with_suffix(f".{os.getpid()}.new")).write_bytes(
-                    msgspec.json.encode(record)
-                )
-                with suppress(FileExistsError):  # Its users have locks on the first.
+                new = path.with_suffix(f".{os.getpid()}.new")
+                new.write_bytes(msgspec.json.encode(record))
+                with suppress(FileExistsError):  # Keep the first record: it may be locked.
                     os.link(new, path)
                 new.unlink(missing_ok=True)
         return digest or found.digest
@@ -109,7 +108,7 @@ def _pull(image: str, digest: str | None) -> str:
         raise ValueError(f"the image {image!r} is too large: the limit is {limit:g} GiB") from None
     finally:
         with (top / "lock").open("w") as lock, suppress(BlockingIOError):
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # Or the last puller sees to it.
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # If busy, the last puller evicts.
             _evict(sparing=path)
 
 
@@ -134,7 +133,7 @@ def _unpack_groups(groups: list[list[Path]]) -> list[str]:
         found.append(_hash("".join([*found[-1:], *(each.name for each in group)])))
         (folder := _cache() / "layers" / found[-1]).mkdir(exist_ok=True)
         with _locked(folder / "lock"):
-            if not (folder / "size").is_symlink():  # It is made last.
+            if not (folder / "size").is_symlink():  # It is made last, so it marks a whole layer.
                 _remove(folder / "fs")
                 size, is_flat, owners = 0, len(groups) == 1, Owners()
                 for archive in group:
@@ -161,7 +160,7 @@ def _evict(sparing: Path | None) -> None:
                 size = _remove_unused(records)
 
 
-def _remove_unused(records: dict[Any, _Record]) -> int:
+def _remove_unused(records: dict[Path, _Record]) -> int:
     """Returns the size of what is left."""
     folders = {each for record in records.values() for each in record.folders}
     archives, size = {each for record in records.values() for each in record.archives}, 0

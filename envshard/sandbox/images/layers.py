@@ -26,7 +26,7 @@ _ATTRIBUTE = "SCHILY.xattr."
 
 
 def unpack(archive: Path, folder: Path, is_flat: bool, most_bytes: int, owners: Owners) -> int:
-    """Returns the bytes that it has written. The owners that it cannot give go into `owners`."""
+    """Returns the bytes written. With no range of ids, the files' owners go into `owners`."""
     size, has_owners = 0, not warden.current().why_no_range
 
     def items() -> Iterator[tuple[Item, Contents]]:

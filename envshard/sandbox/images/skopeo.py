@@ -25,7 +25,7 @@ _OTHER_PLATFORM = "no image found in"
 
 
 class Download(NamedTuple):
-    digest: str  # Of this machine's build.
+    digest: str  # Of the image's build for this machine's platform.
     config: dict[str, Any]
     archives: list[Path]
 
@@ -43,7 +43,8 @@ def download(image: str, digest: str | None, blobs: Path, most_bytes: int) -> Do
     address, logins = image, []
     if not image.startswith(names.FOLDER):
         name = names.parse(image)
-        command += ["--src-tls-verify=false"] if name.is_on_this_machine else []
+        if name.is_on_this_machine:
+            command.append("--src-tls-verify=false")
         address = f"docker://{name.repository}" + (f"@{digest}" if digest else f":{name.tag}")
         logins = _logins(name.repository)
     with tempfile.TemporaryDirectory(dir=blobs.parent) as layout:
@@ -74,7 +75,7 @@ def _copy(image: str, command: list[str], logins: list[Any], layout: Path, most:
 
 
 def _run(image: str, command: list[str], login: Any, layout: Path, most_bytes: int) -> str:
-    """Returns what went wrong."""
+    """Returns what went wrong, or "" on success."""
     deadline = time.monotonic() + _PULL_SECONDS
     with tempfile.NamedTemporaryFile("w") as file:
         json.dump({"auths": login}, file)
@@ -88,7 +89,7 @@ def _run(image: str, command: list[str], login: Any, layout: Path, most_bytes: i
                         said = process.communicate(timeout=0.1)[1].decode(errors="replace")
                         why = said.strip().rpartition("msg=")[2][-600:] or "skopeo was ended"
                         return why if process.returncode else ""
-                    with suppress(FileNotFoundError):  # It holds the layers that are under way.
+                    with suppress(FileNotFoundError):  # `layout` holds the downloads under way.
                         if sum(each.stat().st_size for each in layout.iterdir()) > most_bytes:
                             raise OverflowError
             finally:
@@ -97,7 +98,7 @@ def _run(image: str, command: list[str], login: Any, layout: Path, most_bytes: i
 
 
 def _logins(repository: str) -> list[Any]:
-    """Those of the pod's pull secrets that are for it. The kubelet tries each in turn too."""
+    """The pod's pull secrets that match the repository. Like the kubelet, we try each in turn."""
     folder, found = os.environ.get(SECRETS_VARIABLE), []
     for path in sorted(Path(folder).glob("*.json")) if folder else ():
         for place, login in json.loads(path.read_bytes())["auths"].items():

@@ -15,7 +15,7 @@ _PIECE_BYTES = 2**20
 
 
 def put(stream: Stream, owner: tuple[int, int], is_exact: bool = False) -> None:
-    """`owner` is for what names none. Unless it `is_exact`, a link to a folder counts as one."""
+    """Items with no owner get `owner`. Unless `is_exact`, a link to a folder counts as a folder."""
     folders = {}
     for item, contents in stream:
         name = go_to(item.path, owner)
@@ -39,7 +39,7 @@ def put(stream: Stream, owner: tuple[int, int], is_exact: bool = False) -> None:
 
 
 def get(path: bytes) -> Iterator[tuple[Item, Contents]]:
-    """What is at that path or under it. The paths are from there, and its own is empty."""
+    """The item at `path` and all under it, with relative paths. The first one's path is empty."""
     top = os.path.realpath(path)
     unread = [(b"", os.stat(top))]
     while unread:
@@ -67,7 +67,7 @@ def describe(where: bytes, path: bytes, status: os.stat_result) -> Item:
 
 
 def open_file(path: bytes | str, flags: int = os.O_RDONLY, folder: int | None = None) -> int:
-    """It never waits, as opening a pipe would."""
+    """Opens a regular file only. It never blocks, even if a named pipe is at the path."""
     fd = os.open(path, flags | os.O_NONBLOCK | os.O_NOCTTY, 0o644, dir_fd=folder)
     if not stat.S_ISREG(os.fstat(fd).st_mode):
         os.close(fd)
@@ -76,7 +76,7 @@ def open_file(path: bytes | str, flags: int = os.O_RDONLY, folder: int | None = 
 
 
 def read_lines(path: str) -> list[str]:
-    """Of a small file that a command may have put anything in the place of."""
+    """The lines of a small file, or none if a command has put something else in its place."""
     with suppress(OSError), open(open_file(path), "rb") as file:
         return file.read(_PIECE_BYTES).decode(errors="replace").splitlines()
     return []
@@ -91,7 +91,7 @@ def write(path: bytes, contents: Contents, owner: tuple[int, int]) -> None:
 
 
 def make_folder(path: bytes) -> None:
-    """In the place of whatever else is there."""
+    """Replaces whatever else is at the path."""
     if not stat.S_ISDIR(_mode_of(path)):
         remove(path)
         os.mkdir(path)
@@ -99,7 +99,7 @@ def make_folder(path: bytes) -> None:
 
 
 def go_to(path: bytes, owner: tuple[int, int]) -> bytes:
-    """Enters the folder of that path, which it makes if need be, and returns the last name."""
+    """Enters the path's parent folder, making it if need be, and returns the path's last name."""
     folder, _, name = path.rpartition(b"/")
     try:
         os.chdir(b"/" + folder)
@@ -117,7 +117,7 @@ def go_to(path: bytes, owner: tuple[int, int]) -> bytes:
 
 
 def remove(name: bytes) -> None:
-    """However deep it is. It leaves the working folder as it was."""
+    """Removes a tree of any depth, and leaves the working folder as it was."""
     unremoved = [[name]]
     while unremoved[-1] or len(unremoved) > 1:
         if not unremoved[-1]:
@@ -135,7 +135,7 @@ def remove(name: bytes) -> None:
 
 
 def settle(name: bytes, item: Item, owner: tuple[int, int]) -> None:
-    """In this order, since a new owner takes set-id bits and capabilities away."""
+    """Sets owner, attributes, mode and time. chown is first: it clears set-id and capabilities."""
     try:
         os.chown(name, *(item.owner or owner), follow_symlinks=False)
     except OSError as error:
@@ -161,7 +161,7 @@ def _mode_of(name: bytes) -> int:
 
 
 def _put_folder(name: bytes, item: Item, is_exact: bool) -> bool:
-    """Returns whether it is to be settled."""
+    """Returns whether the folder needs `settle`."""
     is_new = not (stat.S_ISDIR(_mode_of(name)) if is_exact else os.path.isdir(name))
     if is_new:
         remove(name)

@@ -9,21 +9,21 @@ from collections.abc import Callable
 from typing import Any
 
 from envshard import procfs
-from envshard.sandbox.inside import family, files, launch, messages, walls
+from envshard.sandbox.inside import files, launch, messages, process_tree, walls
 from envshard.sandbox.inside.limits import Disk, Limits
 from envshard.sandbox.inside.listing import Listing
 from envshard.sandbox.inside.messages import IDLE, Exceeded, Finished, Layout, Order, WithFds
 from envshard.sandbox.inside.outputs import Output
 
 _LOOK_SECONDS = 0.02
-_REST = 20  # Between two looks, this many times as long as the last took.
+_REST = 20  # The pause between two polls of the limits, as a multiple of the last poll's time.
 _PARTING_SECONDS = 0.05  # For a helper that ends just after its command, as `tee` in `>(tee)` does.
 _MAX_LINGERING, _GAP = 64, 100
 _IDLE_LINES = "\0".join([*IDLE, ""]).encode(), b"sleep\0infinity\0"
 
 
 class First:
-    """The holder asks through `main`, and through `aside` for what cannot wait for a command."""
+    """Requests come on `main`, or on `aside` if they must be answered while a command runs."""
 
     def __init__(self, main: socket.socket, aside: socket.socket) -> None:
         self._main, self._aside = main, aside
@@ -43,15 +43,15 @@ class First:
                 self._notice, self._exceeded = said.encode(), None
 
     def start(self, fields: tuple[Any, ...]) -> WithFds:
-        """Gives its mounts and the tests' namespace, in which the warden writes its files."""
+        """Returns the mount namespace and the tests' user namespace, which file jobs enter."""
         self._layout = layout = Layout(*fields)
-        self._walls, self._family, disk = self._build(layout)
+        self._walls, self._processes, disk = self._build(layout)
         self._listing = Listing(tops := self._walls.tops)
-        self._limits = Limits(layout, self._listing, self._family, tops[b"shm"], disk)
+        self._limits = Limits(layout, self._listing, self._processes, tops[b"shm"], disk)
         return WithFds(None, [os.dup(self._walls.mounts), os.dup(self._walls.tests)])
 
     def run(self, fields: tuple[Any, ...], *of_tests: int) -> tuple[Any, ...]:
-        order, limits, processes = Order(*fields), self._limits, self._family
+        order, limits, processes = Order(*fields), self._limits, self._processes
         if limits.is_spent:
             return tuple(Finished(-signal.SIGKILL.value, exceeded="disk"))
         earlier, activity = set(processes.tops()), processes.activity()
@@ -74,29 +74,31 @@ class First:
         exceeded = self._exceeded or limits.enforce() or ("timeout" if is_late else None)
         said = self._take(outputs)
         self._has_work = has_background = processes.reap()
-        has_stirred = has_background and (activity is None or activity != processes.activity())
-        is_victim = exceeded != "disk" and limits.met_a_full_disk() and self._wrote(code, said)
+        background_ran = has_background and (activity is None or activity != processes.activity())
+        disk_was_full = exceeded != "disk" and limits.met_a_full_disk() and self._wrote(code, said)
         said[-1], self._notice, self._exceeded = self._notice + said[-1], b"", None
         stdout, stderr = [*said, b""][:2]
         truncated = any(each.left_out for each in outputs)
-        rest = exceeded, pid, has_background, has_stirred, is_victim
+        rest = exceeded, pid, has_background, background_ran, disk_was_full
         return code, stdout, stderr, truncated, *rest
 
     def before_writing(self) -> None:
         self._limits.begin()
 
     def after_writing(self, is_own: bool) -> tuple[Exceeded | None, bool]:
-        """What `is_own` was there before a restore, and is allowed whatever its size."""
+        """`is_own` marks the writes of a restore, which are allowed whatever their size."""
         if is_own:
-            self._listing.refresh(is_still=not self._family.reap())
+            self._listing.refresh(is_still=not self._processes.reap())
             self._limits.allow_what_is_there()
         return self._limits.enforce(), self._limits.met_a_full_disk()
 
     def changes(self) -> list[tuple[Any, ...]]:
         if self._listing.is_stale:
             self._exceeded = self._limits.enforce()
-        # Those may change with no change of their times.
-        return self._listing.take_changes(family.mapped_files(self._family.running(), b" rw-s "))
+        # A file that is mapped shared and writable can change without a change to its times.
+        return self._listing.take_changes(
+            process_tree.mapped_files(self._processes.running(), b" rw-s ")
+        )
 
     def keep(self, path: bytes, data: bytes) -> None:
         top, _, name = path.partition(b"/")
@@ -104,16 +106,16 @@ class First:
             file.write(data)
 
     def background(self) -> tuple[dict[int, str], list[str]]:
-        """The names of our children by their number, and the names of all processes."""
-        names = {each.pid: each.name for each in self._family.running()}
-        tops = {inner: names[pid] for inner, pid in self._family.tops().items() if pid in names}
+        """The names of this process's children by pid, and the names of all processes."""
+        names = {each.pid: each.name for each in self._processes.running()}
+        tops = {inner: names[pid] for inner, pid in self._processes.tops().items() if pid in names}
         return tops, sorted(names.values())
 
     def catch_up(self, names: list[str], seconds: float) -> None:
         """In a replay: waits until the processes have got as far as they once had."""
 
         def is_there() -> bool:
-            return self.background()[1] == names and self._family.activity() is not None
+            return self.background()[1] == names and self._processes.activity() is not None
 
         self._until(is_there, seconds)
 
@@ -122,13 +124,13 @@ class First:
 
     def end(self, spared: list[int]) -> None:
         if spared:
-            self._family.kill_all_but(set(spared))
-            self._until(lambda: self._family.tops().keys() <= set(spared), 10)
+            self._processes.kill_all_but(set(spared))
+            self._until(lambda: self._processes.tops().keys() <= set(spared), 10)
         else:
-            self._family.kill_all()
+            self._processes.kill_all()
 
     def close(self) -> None:
-        self._family.kill_all()
+        self._processes.kill_all()
         raise EOFError
 
     def listen(self, port: int) -> WithFds:
@@ -138,7 +140,7 @@ class First:
         return WithFds(None, [listener.detach()])
 
     def address_of(self, host: str) -> str:
-        """As its /etc/hosts has it."""
+        """The host's address in the sandbox's /etc/hosts, or else the host itself."""
         lines = files.read_lines(f"{self._walls.root}/etc/hosts")
         rows = (line.partition("#")[0].lower().split() for line in lines)
         return next((row[0] for row in rows if host in row[1:]), host)
@@ -147,10 +149,10 @@ class First:
         kind = socket.AF_INET6 if ":" in address else socket.AF_INET
         return WithFds(None, [socket.socket(kind).detach()])
 
-    def _build(self, layout: Layout) -> tuple[walls.Walls, family.Family, Disk | None]:
+    def _build(self, layout: Layout) -> tuple[walls.Walls, process_tree.ProcessTree, Disk | None]:
         walls.prepare(layout)
         disk = Disk(layout.folder)
-        return walls.build(layout), family.Family(), disk
+        return walls.build(layout), process_tree.ProcessTree(), disk
 
     def _answer(self, sock: socket.socket) -> None:
         (name, *arguments), fds = messages.receive(sock)
@@ -159,13 +161,13 @@ class First:
             os.close(fd)
 
     def _wrote(self, code: int, said: list[bytes]) -> bool:
-        """Or may have tried to."""
+        """Whether the command wrote, or may have failed to."""
         return bool(code) or self._listing.has_changed() or b"No space left" in b"".join(said)
 
     def _follow(self, order: Order, pid: int) -> tuple[int, bool]:
-        """Returns its exit code, and whether its time ran out."""
+        """Waits for the command. Returns its exit code, and whether its time ran out."""
         deadline = time.monotonic() + (order.timeout or float("inf"))
-        while (code := self._family.codes[pid]) is None:
+        while (code := self._processes.codes[pid]) is None:
             if order.is_entrypoint and (self._has_gone_idle(pid) or time.monotonic() >= deadline):
                 return 0, False
             if time.monotonic() >= deadline:
@@ -174,14 +176,18 @@ class First:
         return code, False
 
     def _has_gone_idle(self, pid: int) -> bool:
-        """If the entrypoint has become that command, it is ended, so that files alone are saved."""
-        running = self._family.running()
+        """Whether the entrypoint has reached the `IDLE` command.
+
+        If the entrypoint's own process has become `IDLE`, it is killed, so a snapshot needs only
+        files.
+        """
+        running = self._processes.running()
         lines = {each.pid: procfs.read(f"{each.pid}/cmdline") for each in running}
         idle = {number for number, line in lines.items() if line in _IDLE_LINES}
         if _IDLE_LINES[-1] not in lines.values():
             return False
-        if self._family.tops().get(pid) in idle:
-            self._family.send(idle, signal.SIGKILL)
+        if self._processes.tops().get(pid) in idle:
+            self._processes.send(idle, signal.SIGKILL)
         return True
 
     def _until(self, is_done: Callable[[], bool], seconds: float) -> None:
@@ -190,7 +196,7 @@ class First:
             self._wait(min(deadline, now + 0.005))
 
     def _wait(self, until: float, is_idle: bool = False) -> bool:
-        """Does whatever comes up first. Returns whether the holder has asked for something."""
+        """Waits for events and handles them. Returns whether a request is ready on `main`."""
         events = select.poll()
         for fd in (self._woken, self._aside.fileno(), *self._outputs):
             events.register(fd, select.POLLIN)
@@ -201,7 +207,7 @@ class First:
             raise EOFError
         if self._woken in ready:
             os.read(self._woken, 4096)
-            self._family.reap()
+            self._processes.reap()
         if self._aside.fileno() in ready:
             self._answer(self._aside)
         for fd in ready.keys() & self._outputs.keys():
@@ -209,7 +215,7 @@ class First:
                 self._outputs.pop(fd).close()
         if self._has_work and (began := time.monotonic()) >= self._look_at:
             self._exceeded = self._exceeded or self._limits.enforce()
-            self._has_work, now = self._family.reap(), time.monotonic()
+            self._has_work, now = self._processes.reap(), time.monotonic()
             pause = min(1.0, max(_LOOK_SECONDS, _REST * (now - began)))
             self._look_at = now + pause * (3 if is_idle else 1)
         return self._main.fileno() in ready

@@ -7,13 +7,12 @@ import signal
 from typing import NoReturn
 
 from envshard.sandbox.inside import linux, users
-from envshard.sandbox.inside.messages import Order
-from envshard.sandbox.inside.walls import SCRIPT, Walls
+from envshard.sandbox.inside.messages import SCRIPT, SHELLS, Order
+from envshard.sandbox.inside.walls import Walls
 
 _NICENESS = 10  # Commands give way to their shard.
-_SPARE_PROCESSES = 16  # Beyond the limit, so that a look finds it passed.
+_SPARE_PROCESSES = 16  # Beyond the limit, so that a poll can find the limit passed.
 _LONGEST_ARGUMENT = 2**17 - 64
-SHELLS = "/bin/bash", "/usr/bin/bash", "/usr/local/bin/bash", "/bin/sh"
 _OWN = 3  # The descriptor of a long command, or of the program to run.
 
 
@@ -25,7 +24,7 @@ def become(
     of_tests: list[int],
     has_background: bool,
 ) -> NoReturn:
-    """`of_tests` has the tests' mounts, and perhaps the program that is to run them."""
+    """For tests, `of_tests` has descriptors: their mount namespace, and perhaps their shell."""
     code = 126
     try:
         os.setsid()
@@ -37,11 +36,12 @@ def become(
         if of_tests:
             linux.enter(of_tests[0])
         if of_tests and has_background and linux.IS_GUEST:
-            # There any process can open what the tests' shell has open.
+            # In gVisor, any process could write to the script through the shell's descriptor in
+            # /proc.
             linux.bind_read_only(SCRIPT, SCRIPT)
         if not (of_tests and linux.IS_GUEST):
             linux.enter(walls.tests if of_tests else walls.commands)
-        # Before any path is followed, since one could lead through /proc to what we have open.
+        # Close our descriptors before any path is followed, since a link could reach them in /proc.
         if of_tests[1:]:
             os.dup2(of_tests[1], _OWN, inheritable=False)
         os.closerange(_OWN + len(of_tests[1:]), 2**31 - 1)
@@ -60,8 +60,9 @@ def _run(order: Order, has_own_proc: bool, has_range: bool, has_program: bool) -
     os.setresgid(0, 0, 0)
     os.setresuid(0, 0, 0)
     user = users.find(order.user)
-    for fd in (1, 2) if linux.IS_GUEST else ():  # There a pipe has no mode but its owner's.
-        os.fchown(fd, user.uid, user.gid)
+    if linux.IS_GUEST:  # In gVisor, only its owner can open a pipe again, as /dev/stdout.
+        for fd in (1, 2):
+            os.fchown(fd, user.uid, user.gid)
     if has_range:
         os.setgroups(user.groups)
     os.setresgid(user.gid, user.gid, user.gid)
@@ -79,7 +80,7 @@ def _run(order: Order, has_own_proc: bool, has_range: bool, has_program: bool) -
     if len(encoded := os.fsencode(command)) > _LONGEST_ARGUMENT:
         os.write(fd := os.memfd_create("command", 0), encoded)
         command = f". /dev/fd/{fd}"
-    elif not has_own_proc:  # Then other sandboxes can read its arguments.
+    elif not has_own_proc:  # Other sandboxes could read its arguments in the shared /proc.
         variables["ENVSHARD_COMMAND"] = command
         command = '__=$ENVSHARD_COMMAND; unset ENVSHARD_COMMAND; eval "$__"'
     shell = next((each for each in SHELLS if os.access(each, os.X_OK)), SHELLS[-1])

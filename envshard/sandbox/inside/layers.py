@@ -1,30 +1,28 @@
 """Fills a folder with an image's layer, so that an overlay can stack it on the earlier ones."""
 
-import errno
 import os
 import stat
 from collections.abc import Iterator
 
 from envshard.sandbox.inside import files, walls
-from envshard.sandbox.inside.messages import OPAQUE, Contents, Item, Stream
-
-CANNOT_STAND_ALONE = errno.EXDEV
+from envshard.sandbox.inside.messages import CANNOT_STAND_ALONE, OPAQUE, Contents, Item, Stream
 
 _DELETED, _EMPTIED = b".wh.", b".wh..wh..opq"
 
 
 def unpack(folder: str, stream: Stream, is_flat: bool) -> None:
-    """If it `is_flat`, the folder has the earlier layers in it."""
+    """With `is_flat`, the folder already holds the earlier layers, and no overlay stacks them."""
     os.makedirs(folder, exist_ok=True)
     os.chown(folder, 0, 0)
-    users = walls.new_users()  # In the warden's, an owner in the layer could be the shard's user.
+    # In the warden's user namespace, an owner in the layer could be the shard's user.
+    users = walls.new_users()
     os.chroot(folder)
     walls.become_root(users)
     files.put(_without_deletions(stream, is_flat), (0, 0), is_exact=True)
 
 
 def _without_deletions(stream: Stream, is_flat: bool) -> Iterator[tuple[Item, Contents]]:
-    """A deletion applies only to the layers below, wherever it comes in its own."""
+    """Applies deletions last. They affect only lower layers, wherever they are in the stream."""
     own, deleted, emptied = {b""}, [], []
     for item, contents in stream:
         parent, _, name = item.path.rpartition(b"/")

@@ -1,13 +1,13 @@
-"""Holds a sandbox to its limits. A pod has no cgroups to give, so they are polled."""
+"""Holds a sandbox to its limits. A pod has no cgroups to give, so usage is polled."""
 
 import os
 import time
 from contextlib import suppress
 
-from envshard.sandbox.inside import family, linux
-from envshard.sandbox.inside.family import Family
+from envshard.sandbox.inside import linux, process_tree
 from envshard.sandbox.inside.listing import Listing
 from envshard.sandbox.inside.messages import Exceeded, Layout
+from envshard.sandbox.inside.process_tree import ProcessTree
 
 _ROOM = 2**20  # What is left after an overshoot, for the command that cleans up.
 _SLACK = 2**29
@@ -16,10 +16,15 @@ _FULL_BELOW = 2**18
 
 class Limits:
     def __init__(
-        self, layout: Layout, listing: Listing, processes: Family, shm: str, disk: "Disk | None"
+        self,
+        layout: Layout,
+        listing: Listing,
+        processes: ProcessTree,
+        shm: str,
+        disk: "Disk | None",
     ) -> None:
-        """It has no `disk` if its files are in memory."""
-        self._layout, self._listing, self._family = layout, listing, processes
+        """`disk` is None if the sandbox's files are in memory."""
+        self._layout, self._listing, self._processes = layout, listing, processes
         self._shm, self._disk = shm, disk
         self._allowed = layout.disk  # More after an overshoot that could not be taken back.
         self._began = 0
@@ -42,9 +47,9 @@ class Limits:
         return self._disk is not None and self._disk.full_at() >= self._began
 
     def enforce(self) -> Exceeded | None:
-        """If it has passed one, all its processes are ended."""
-        running, layout, listing = self._family.running(), self._layout, self._listing
-        in_memory, on_disk = family.nameless_bytes(running)
+        """Returns the limit that the sandbox has passed, if any, after ending all its processes."""
+        running, layout, listing = self._processes.running(), self._layout, self._listing
+        in_memory, on_disk = process_tree.nameless_bytes(running)
         shm = os.statvfs(self._shm)
         in_memory += shm.f_frsize * (shm.f_blocks - shm.f_bfree)
         if sum(each.threads for each in running) > layout.processes:
@@ -56,22 +61,26 @@ class Limits:
         if has_filled_it or used > self._allowed:
             self._end("disk")
             over = listing.used - layout.disk
-            listing.take_back(listing.used if has_filled_it else over + _ROOM if over > 0 else 0)
+            excess = over + _ROOM if over > 0 else 0
+            listing.take_back(listing.used if has_filled_it else excess)
             self.allow_what_is_there()
             return "disk"
         self._allowed = max(layout.disk, min(used + _ROOM, self._allowed))
-        if running and self._family.hold_more_than(running, in_memory, layout.memory):
+        if running and self._processes.hold_more_than(running, in_memory, layout.memory):
             return self._end("memory")
         return None
 
     def _end(self, exceeded: Exceeded) -> Exceeded:
-        self._family.kill_all()
+        self._processes.kill_all()
         self._listing.refresh(is_still=True)
         return exceeded
 
 
 class Disk:
-    """That of all a shard's sandboxes. Its notes are written in place, so they always fit."""
+    """The disk that a shard's sandboxes share.
+
+    The files `full` and `used` are rewritten in place, so they can be written on a full disk.
+    """
 
     def __init__(self, folder: str) -> None:
         self._all = os.open(os.path.dirname(folder), linux.FOLDER)

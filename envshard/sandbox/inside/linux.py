@@ -85,18 +85,18 @@ def enter(namespace: int) -> None:
 
 
 def clone(function: str, flags: int = 0) -> int:
-    """A child that only calls that function of libc. It shares our memory, so it costs little."""
+    """Starts a child that only calls this libc function. It shares our memory, so it is cheap."""
     top = ctypes.c_void_p(ctypes.addressof(_stack) + len(_stack))
     return call("clone", getattr(_libc, function), top, flags | _SHARED_MEMORY | signal.SIGCHLD, 0)
 
 
 def open_to_its_user() -> None:
-    """A change of user closes a process's files in /proc."""
+    """Lets the process's user read its files in /proc again, which a change of user forbids."""
     _prctl(_SET_DUMPABLE, 1)
 
 
 def set_name(name: bytes) -> None:
-    """As `ps` shows it. A search for the sandbox's own Python must not find ours."""
+    """Sets the name that `ps` shows, so that a command's `pgrep python` does not find us."""
     call("prctl", _SET_NAME, name)
     start = ctypes.c_void_p.in_dll(_libc, "program_invocation_name")
     size = len(procfs.read("self/cmdline"))
@@ -108,7 +108,7 @@ def end_with_parent() -> None:
 
 
 def confine(is_test: bool) -> None:
-    """The next program gets no more than a container's, in capabilities and in system calls."""
+    """Limits the next program to a container's capabilities and system calls."""
     _prctl(_SET_SECCOMP, 2, ctypes.addressof(_filter))
     # In gVisor, a process that lacks one of another's capabilities cannot trace it.
     spared = [_LEASE] if IS_GUEST and is_test else []
@@ -162,7 +162,7 @@ def _gvisors_rules(architecture: int) -> list[_Line]:
 
 
 def _by_argument(number: int, argument: int, test: int, value: int, verdict: int) -> list[_Line]:
-    """That call gets the verdict if its argument passes the test, and is otherwise allowed."""
+    """The call `number` gets the verdict if its argument passes the test, and is else allowed."""
     return [
         (_IF_EQUAL, 0, 4, number),
         (_LOAD, 0, 0, 16 + 8 * argument),

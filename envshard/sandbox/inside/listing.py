@@ -1,6 +1,7 @@
-"""Knows the files that a sandbox has changed: their size, and which are new since the last time.
+"""Tracks the files that a sandbox has changed: their size, and which changed since the last save.
 
-It reads beneath the overlay, where a command may be putting links meanwhile. So it follows none.
+It reads the overlay's upper folder, where a command may be making links meanwhile, so it follows no
+link. A file's *stamp* is the part of its status that shows a change.
 """
 
 import os
@@ -18,12 +19,12 @@ _TICK_NS = 20 * 10**6  # A file that changes twice within a tick of the clock ma
 _LONGEST_PATH = 2**13
 _GVISORS_OPAQUE = "trusted.overlay.opaque"
 _NEVER_LINKED = stat.S_IFDIR, stat.S_IFCHR
-# A user may have only 128 sets of watches, so small trees take none. In gVisor, only a watch tells
-# of a write to mapped memory: that leaves the file's times as they were.
+# A user may have only 128 inotify instances, so small trees take none. In gVisor, a write to mapped
+# memory leaves the file's times as they were, and only inotify shows it.
 _WATCHED_FROM = 0 if linux.IS_GUEST else 500
 _WRITTEN, _CREATED, _MOVED_OR_GONE = 0x2 | 0x4 | 0x8, 0x100, 0x40 | 0x80 | 0x200
 _OVERFLOW = 0x4000
-# Before that, a write through an overlay told no watch beneath it.
+# Before Linux 6.6, a write through an overlay raised no inotify event in the upper folder.
 _CAN_WATCH = [int(each) for each in os.uname().release.split(".")[:2] if each.isdecimal()] >= [6, 6]
 
 _Stamp = tuple[int, int, int, int, int, int]  # Inode, links, size, bytes used, and two times.
@@ -31,21 +32,22 @@ _Stamp = tuple[int, int, int, int, int, int]  # Inode, links, size, bytes used, 
 
 class Listing:
     def __init__(self, tops: dict[bytes, str]) -> None:
-        """A path begins with the name of one of these folders."""
+        """Every path in the listing begins with a key of `tops`."""
         self._tops = tops
         self._stamps: dict[bytes, _Stamp] = {}
         self._changed: set[bytes] = set()  # Since `take_changes`.
-        self._unsettled: set[bytes] = set()  # Their stamps prove nothing.
+        self._unsettled: set[bytes] = set()  # Paths that may change with no change of stamp.
         self._open: tuple[bytes, int] | None = None
         self._events: int | None = None
         self._watched: dict[int, bytes] = {}
         self._may_watch = _CAN_WATCH or linux.IS_GUEST
-        self.is_stale = True  # Processes ran at the last look, and may have written since.
-        self.before: dict[bytes, _Stamp | None] = {}  # Of what changed since it was cleared.
+        self.is_stale = True  # Processes ran at the last refresh, and may have written since.
+        # The earlier stamps of the paths that have changed since this dict was last cleared.
+        self.before: dict[bytes, _Stamp | None] = {}
         self.used = 0
 
     def refresh(self, is_still: bool) -> None:
-        """The tree `is_still` if no process runs in it."""
+        """`is_still` says that no process is running in the sandbox."""
         try:
             if not self._read_events() or self.is_stale or not is_still:
                 self._scan()
@@ -54,7 +56,7 @@ class Listing:
             self._close()
 
     def take_changes(self, mapped: set[bytes]) -> list[tuple[Any, ...]]:
-        """Each is a path and, unless it is gone, its item and any inode that it shares."""
+        """Each change is a path and, unless that is gone, its item and any inode that it shares."""
         live = {_path_of(each) for each in mapped} & self._stamps.keys()
         self._unsettled |= live
         found: list[tuple[Any, ...]] = []
@@ -85,7 +87,7 @@ class Listing:
         return sum(grown for grown, _, _ in self._grown())
 
     def take_back(self, excess: int) -> None:
-        """Cuts what has grown most, as if the disk had been full. No process may run."""
+        """Truncates the files that grew most, as if the disk had been full. No process may run."""
         for grown, path, size in sorted(self._grown(), reverse=True):
             if excess <= 0:
                 break
@@ -135,8 +137,10 @@ class Listing:
             if stamp[5] >= settled_before:
                 unsettled.add(path)
             if stat.S_ISDIR(status.st_mode):
-                is_too_deep |= len(path) > _LONGEST_PATH
-                unread += self._list(path) if len(path) <= _LONGEST_PATH else ()
+                if len(path) > _LONGEST_PATH:
+                    is_too_deep = True
+                else:
+                    unread += self._list(path)
         for path in old.keys() - stamps.keys():
             self._note(path, old[path])
         inodes = {s[0]: s[3] for path, s in stamps.items() if not path.startswith(b"kept")}
@@ -166,7 +170,10 @@ class Listing:
             self._events, self._may_watch = None, False
 
     def _read_events(self) -> bool:
-        """Returns whether they have told all. They tell of only one of a file's names."""
+        """Applies inotify's events. Returns False if a scan is still needed.
+
+        An event names only one path of a file, so a file with hard links needs a scan.
+        """
         if self._events is None:
             return False
         paths, is_all = set(), True
@@ -192,16 +199,17 @@ class Listing:
         except OSError:
             return False
         old, is_folder = self._stamps.get(path), stat.S_ISDIR(status.st_mode)
-        if old is None if is_folder else status.st_nlink > 1:
+        if (is_folder and old is None) or (not is_folder and status.st_nlink > 1):
             return False
         self._stamps[path] = stamp = _stamp_of(status)
         self._note(path, old)
         self._unsettled.add(path)
-        self.used += 0 if path.startswith(b"kept") else stamp[3] - (old[3] if old else 0)
+        if not path.startswith(b"kept"):
+            self.used += stamp[3] - (old[3] if old else 0)
         return True
 
     def _folder(self, path: bytes) -> int:
-        """It stays open until the next call, which is most often for a folder inside it."""
+        """Opens a folder, and keeps it open for the next call, which is often for a subfolder."""
         if not (self._open and (path + b"/").startswith(self._open[0] + b"/")):
             self._close()
             top = path.partition(b"/")[0]

@@ -1,5 +1,9 @@
-"""What a sandbox's holder and its helpers send each other. Both run the same Python."""
+"""What a sandbox's holder and its helpers send each other. Both run the same Python.
 
+It is the only module of `inside` that the holder imports, since the others load only on Linux.
+"""
+
+import errno
 import marshal
 import os
 import socket
@@ -10,10 +14,20 @@ from typing import IO, Any, Literal, NamedTuple
 Exceeded = Literal["timeout", "memory", "disk", "processes"]
 
 OPAQUE = "user.overlay.opaque"
-"""On a folder: it hides what the layers below have in it. A character device hides one name."""
+"""The attribute by which a folder hides its contents in the lower layers.
 
-FIXED_TIME = 1_577_836_800 * 10**9  # For what has no time of its own, so that a replay agrees.
+A character device hides a single name.
+"""
+
+FIXED_TIME = 1_577_836_800 * 10**9  # The default mtime, fixed so that a replay agrees.
 IDLE = "sh", "-c", "sleep infinity"  # What Harbor gives an image's entrypoint to run.
+DEVICES = "null", "zero", "full", "random", "urandom", "tty"
+SHELLS = "/bin/bash", "/usr/bin/bash", "/usr/local/bin/bash", "/bin/sh"
+TESTS, REWARDS = "/tests", "/logs/verifier"
+SCRIPT = f"{TESTS}/test.sh"
+
+CANNOT_STAND_ALONE = errno.EXDEV
+"""The error of a layer that must be unpacked into the same folder as the layers below it."""
 
 # In gVisor: the untouched sandbox, the folder for its changes, and the package `envshard`.
 GUEST_IMAGE, GUEST_FOLDER, GUEST_CODE = "/.guest/image", "/.guest/changes", "/.guest/envshard"
@@ -24,10 +38,10 @@ _MOST_FDS = 4
 class Layout(NamedTuple):
     """What a sandbox is made of."""
 
-    folder: str  # For its own files.
+    folder: str  # Holds the files that the sandbox changes.
     layers: list[str]  # The lowest first.
-    shown: list[str]  # Paths of this machine, which it may read.
-    hidden: list[str]  # Of those.
+    shown: list[str]  # Paths of this machine that the sandbox may read.
+    hidden: list[str]  # Paths within `shown` that it may not.
     memory: int
     disk: int
     processes: int
@@ -40,9 +54,9 @@ class Order(NamedTuple):
     user: str
     timeout: float | None
     most_bytes: int
-    is_merged: bool = False  # Both outputs go to the first.
+    is_merged: bool = False  # stderr goes to stdout.
     is_entrypoint: bool = False
-    pid: int = 0  # The one that it had, in a replay.
+    pid: int = 0  # In a replay, the pid that the command had at first.
 
 
 class Finished(NamedTuple):
@@ -53,7 +67,7 @@ class Finished(NamedTuple):
     exceeded: Exceeded | None = None
     pid: int = 0
     has_background: bool = False
-    has_stirred: bool = False  # Whether any of that has begun or has run meanwhile.
+    background_ran: bool = False  # Whether a background process started or ran during the command.
     met_a_full_disk: bool = False
 
 
@@ -61,7 +75,7 @@ class Item(NamedTuple):
     """A file, folder or link. A stream has a file's contents after it, as bytes and holes."""
 
     path: bytes
-    mode: int  # With its kind. 0 stands for a deletion.
+    mode: int  # Includes the file type. 0 marks a deletion.
     mtime_ns: int = FIXED_TIME
     owner: tuple[int, int] | None = None
     target: bytes = b""  # Of a symbolic link.
@@ -79,7 +93,7 @@ Outcome = tuple[Any, tuple[int | None, str, str | None] | None]  # A value, or a
 
 
 def is_kept(attribute: str) -> bool:
-    """The overlay's notes are about one mount, and a security module's labels about one machine."""
+    """Whether to save an attribute. Not the overlay's or security labels, which are local."""
     kinds = "user.", "system.posix_acl_", "security.capability"
     return attribute.startswith(kinds) and not attribute.startswith("user.overlay.")
 
@@ -102,7 +116,7 @@ def read_stream(file: IO[bytes]) -> Iterator[tuple[Item, Contents]]:
 
 @contextmanager
 def as_socket(fd: int) -> Iterator[socket.socket]:
-    """It stays open."""
+    """Wraps a descriptor, and leaves it open."""
     sock = socket.socket(fileno=fd)
     try:
         yield sock
@@ -152,7 +166,7 @@ def attempt(work: Callable[..., Any], *arguments: Any) -> tuple[Outcome, list[in
         name = error.filename
         name = os.fsdecode(name) if isinstance(name, bytes) else name
         return (None, (error.errno, error.strerror or str(error), name)), []
-    except (OverflowError, UnicodeError) as error:  # From what a command has left.
+    except (OverflowError, UnicodeError) as error:  # Caused by a bad value in the sandbox's files.
         return (None, (None, str(error), None)), []
     value, fds = result if isinstance(result, WithFds) else (result, [])
     return (value, None), fds

@@ -6,11 +6,11 @@ import time
 from envshard.sandbox.inside import linux
 
 _READ_BYTES = 2**16
-_SLOWED_FROM = 2**26  # Of bytes that are thrown away.
+_SLOWED_FROM = 2**26  # Reading slows down once this many bytes have been thrown away.
 
 
 class Output:
-    """A pipe of its own, so that a process which an earlier command left cannot write into it."""
+    """Each command gets a new pipe, so that earlier commands' processes cannot write into it."""
 
     def __init__(self, most_bytes: int) -> None:
         self.fileno, self.other_end = os.pipe()
@@ -36,11 +36,11 @@ class Output:
         return bool(more)
 
     def read_the_rest(self) -> bool:
-        """As much as a pipe can hold. Returns whether some process still has it open."""
+        """Reads as much as a pipe can hold. Returns whether some process still has it open."""
         return all(self.read() for _ in range(2**20 // _READ_BYTES + 1))
 
     def take(self) -> bytes:
-        """Its start and its end. What comes later is thrown away."""
+        """Returns the start and the end of the output. Later output is thrown away."""
         kept, half, self._kept, self._half = self._kept, self._half, bytearray(), 0
         if self.left_out:
             kept[half:half] = f"\n[{self.left_out} bytes left out]\n".encode()

@@ -24,7 +24,7 @@ def run(
     stdin: int,
     stdout: int,
 ) -> NoReturn:
-    """`layouts` are the guest's own root and the sandbox's. It answers before it becomes runsc."""
+    """Answers, and then execs runsc. `layouts` describe the guest's root and the sandbox's."""
     runsc, (own, image) = os.open(program, os.O_RDONLY), (Layout(*each) for each in layouts)
     log = os.open(f"{folder}/log", os.O_WRONLY | os.O_CREAT, 0o644)
     os.mkdir(f"{folder}/state")

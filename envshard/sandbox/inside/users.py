@@ -1,4 +1,7 @@
-"""Finds a user in the sandbox's own /etc/passwd, as Docker does. libc would load its libraries."""
+"""Finds a user in the sandbox's own /etc/passwd, as Docker does.
+
+It does not ask libc, which would load the sandbox's libraries.
+"""
 
 import errno
 from typing import NamedTuple

@@ -1,8 +1,11 @@
 """Makes a sandbox's namespaces and mounts.
 
-There are three user namespaces, each inside the one before. The warden's also has the shard's
-user. The tests' has only the range of ids. The commands' has the same ids, but from in there the
-tests' processes cannot be traced, nor their mounts reached through /proc.
+There are three user namespaces, each inside the one before:
+
+1. The warden's maps the range of ids and the shard's user.
+2. The tests' maps only the range of ids.
+3. The commands' maps the same ids. From it, the tests' processes cannot be traced, nor their mounts
+   reached through /proc.
 """
 
 import errno
@@ -16,11 +19,7 @@ from typing import NamedTuple
 
 from envshard import procfs, user_ids
 from envshard.sandbox.inside import files, linux, messages
-from envshard.sandbox.inside.messages import FIXED_TIME, Layout
-
-DEVICES = "null", "zero", "full", "random", "urandom", "tty"
-TESTS, REWARDS = "/tests", "/logs/verifier"
-SCRIPT = f"{TESTS}/test.sh"
+from envshard.sandbox.inside.messages import DEVICES, FIXED_TIME, REWARDS, TESTS, Layout
 
 _SET_FLAGS, _UP = 0x8914, 0x49
 _HARMLESS = linux.NO_SET_ID | linux.NO_DEVICES | linux.NO_PROGRAMS
@@ -28,17 +27,17 @@ _OTHERS = {"net": linux.NEW_NETWORK, "ipc": linux.NEW_IPC, "uts": linux.NEW_NAME
 
 
 class Walls(NamedTuple):
-    mounts: int  # The commands' namespace.
+    mounts: int  # The commands' mount namespace.
     tests: int  # The namespaces that a test and a command enter last.
     commands: int
     tops: dict[bytes, str]  # Where the first process finds the changed files, by their kind.
-    root: str = ""  # And where it finds the commands' root.
+    root: str = ""  # Where the first process finds the commands' root.
     has_own_proc: bool = True
     has_range: bool = True
 
 
 def build(layout: Layout) -> Walls:
-    """Call as the first process of a PID namespace. Its root is then the sandbox's."""
+    """Call as the first process of a PID namespace. That process's root is then the sandbox's."""
     tops = {
         name: f"/proc/self/fd/{os.open(path, linux.FOLDER)}"
         for name, path in changed_files(layout).items()
@@ -76,7 +75,7 @@ def changed_files(layout: Layout) -> dict[bytes, str]:
 
 
 def mount_devices(layout: Layout, has_range: bool) -> None:
-    """Under `root` in the working folder."""
+    """Mounts /dev and /sys under `root` in the working folder."""
     for name in DEVICES:
         linux.mount(f"/dev/{name}", f"root/dev/{name}", "", linux.BIND)
     terminals = "newinstance,ptmxmode=666,mode=620" + (",gid=5" if has_range else "")
@@ -94,7 +93,7 @@ def prepare(layout: Layout) -> None:
 
 
 def enter_untouched(layout: Layout) -> None:
-    """The sandbox as it was before any command, and read-only."""
+    """Enters a read-only view of the sandbox as it was before any command."""
     if linux.IS_GUEST:
         linux.call("unshare", linux.NEW_MOUNTS)
         linux.mount(image := layout.layers[0], image, "", linux.BIND)
@@ -105,14 +104,15 @@ def enter_untouched(layout: Layout) -> None:
 
 
 def mount_read_only(layout: Layout) -> None:
-    mount_layers(layout._replace(layers=["root", *layout.layers]), "ro")  # It takes two at least.
+    # An overlay with no upper folder needs two lower ones.
+    mount_layers(layout._replace(layers=["root", *layout.layers]), "ro")
 
 
 def enter_for_tests(size: int) -> None:
-    """Call among the commands' mounts. The tests get those, and two folders of their own.
+    """Call in the commands' mount namespace. The tests get a copy, with two folders of their own.
 
-    A command could remove or rename a folder that is no mount point where it is. The tests would
-    then find the command's own in its place.
+    The folders first become mount points for the commands too. Otherwise a command could remove or
+    rename one, and the tests would find the command's folder in its place.
     """
     for folder in (TESTS, os.path.dirname(REWARDS), REWARDS):
         files.make_folder(folder.encode())
@@ -153,7 +153,7 @@ def _new_namespaces(others: dict[str, int]) -> list[int]:
 
 
 def _new_namespaces_in(tests: int) -> messages.WithFds:
-    """As its root, who may then look into the commands' processes."""
+    """Makes them as root of the tests' namespace, who may then inspect the commands' processes."""
     become_root(tests)
     linux.open_to_its_user()
     return messages.WithFds(None, _new_namespaces(_OTHERS))
@@ -164,18 +164,18 @@ def new_users() -> int:
 
 
 def become_root(users: int) -> None:
-    """gVisor cannot enter a user namespace. There root only gives up what a container's lacks."""
+    """gVisor cannot enter a user namespace, so there root only drops to a container's powers."""
     if linux.IS_GUEST:
         return linux.keep_only_a_containers_capabilities()
     linux.enter(users)
-    with suppress(PermissionError):  # With no range.
+    with suppress(PermissionError):  # It is refused if there is no range of ids.
         os.setgroups([])
     os.setresgid(0, 0, 0)
     os.setresuid(0, 0, 0)
 
 
 def mount_layers(layout: Layout, options: str) -> None:
-    """At `root` in the sandbox's folder, which becomes the working one."""
+    """Mounts the overlay at `root` in the sandbox's folder, which becomes the working folder."""
     linux.call("unshare", linux.NEW_MOUNTS)
     linux.mount("", "/", "", linux.RECURSIVE | linux.PRIVATE)
     os.chdir(layout.folder)

@@ -1,7 +1,8 @@
-"""Forks for each job that needs power over the range of ids. A holder has one for each runtime.
+"""The warden: a process that forks for each job that needs power over the range of ids.
 
-The native one is the first process of a PID namespace that all its sandboxes lie in, so they end
-with it. runsc must be in the namespace of the /proc that it sees, so it only ends with its parent.
+A holder has one warden for each runtime. The native warden is the first process of a PID namespace
+that contains all its sandboxes, so they end with it. runsc must be in the PID namespace of the
+/proc that it sees, so gVisor's warden makes none, and runsc asks to be killed with its parent.
 """
 
 import gc
@@ -87,7 +88,7 @@ def _fork(job: tuple[Any, ...], fds: list[int], own_pids: int | None) -> int:
 
 
 def work(job: tuple[Any, ...], fds: list[int], first: type[First] = First) -> NoReturn:
-    """The first descriptor is the socket for its answer."""
+    """Does a job in a fork. The first descriptor is the socket for the answer."""
     try:
         for low, high in zip([2, *sorted(fds)], [*sorted(fds), 2**31 - 1], strict=True):
             os.closerange(low + 1, high)
@@ -96,9 +97,8 @@ def work(job: tuple[Any, ...], fds: list[int], first: type[First] = First) -> No
             linux.set_name(b"init")
             first(*(socket.socket(fileno=fd) for fd in fds)).serve()
         elif name == "runsc":
-            messages.answer(
-                sock := socket.socket(fileno=fds[0]), runsc.run, *arguments, sock, *fds[1:]
-            )
+            sock = socket.socket(fileno=fds[0])
+            messages.answer(sock, runsc.run, *arguments, sock, *fds[1:])
         elif fds:
             messages.answer(socket.socket(fileno=fds[0]), _JOBS[name], *arguments, *fds[1:])
         else:
@@ -112,7 +112,7 @@ def work(job: tuple[Any, ...], fds: list[int], first: type[First] = First) -> No
 
 
 def _go_in(mounts: int, tests: int) -> None:
-    """From outside its PID namespace, where no command can see or signal this process."""
+    """Enters a sandbox but not its PID namespace, so no command can see or signal this process."""
     linux.enter(mounts)
     walls.become_root(tests)
     os.close(mounts)
@@ -139,7 +139,7 @@ def _get(path: bytes, mounts: int, tests: int, pipe: int) -> None:
 
 
 def _open(paths: list[bytes], mounts: int, tests: int) -> WithFds:
-    """The first of them that exists."""
+    """Opens the first of the paths that exists."""
     _go_in(mounts, tests)
     path = next(filter(os.path.exists, paths), paths[-1])
     return WithFds(path, [files.open_file(path)])

@@ -15,7 +15,8 @@ CONNECT_SECONDS = 30
 
 class Link(NamedTuple):
     sock: socket.socket
-    onward: list[tuple[bytes, bytes]] | None = None  # If it leads to a proxy: the headers for that.
+    # Set if `sock` leads to the shard's own proxy: the headers to send to that proxy.
+    onward: list[tuple[bytes, bytes]] | None = None
 
 
 def addresses_of(host: str, port: int) -> list[str]:
@@ -23,7 +24,7 @@ def addresses_of(host: str, port: int) -> list[str]:
 
 
 def connect(host: str, port: int, allowed: Sequence[str], scheme: str = "http") -> Link:
-    """To the very addresses that it has checked, since a name may give others the next time."""
+    """Connects to the addresses that were checked, since a second lookup may give others."""
     refusal = f"{host}:{port} is not among the sandbox's hosts (sandbox_hosts), {[*allowed]}"
     is_named = hosts.is_named(host, port, allowed)
     if not (is_named or "*" in allowed):
@@ -33,8 +34,11 @@ def connect(host: str, port: int, allowed: Sequence[str], scheme: str = "http") 
     if onward and is_named:
         return _connect_to_a_proxy(onward)
     addresses = []
-    with suppress(*[socket.gaierror] if onward else []):  # Perhaps only that proxy knows names.
+    try:
         addresses = addresses_of(host, port)
+    except socket.gaierror:
+        if not onward:  # The shard's own proxy may resolve names that this machine cannot.
+            raise
     if not (is_named or all(map(hosts.is_public, addresses))):
         raise PermissionError(f"{refusal}, and * stands only for public addresses")
     if onward:

@@ -20,12 +20,12 @@ def is_named(host: str, port: int, allowed: Sequence[str]) -> bool:
 
 
 def is_entry(entry: str) -> bool:
-    """Of a task's own list."""
+    """Whether this is valid in a task's list of hosts."""
     return _range(entry) is not None or bool(re.fullmatch(r"(\*\.)?[-\w.]+(:\d+)?", entry))
 
 
 def in_ranges(addresses: Sequence[str], allowed: Sequence[str]) -> bool:
-    """Whether each is among the entries that are addresses or ranges of them."""
+    """Whether every address lies in an entry that is an address or a range."""
     ranges = [found for found in map(_range, allowed) if found is not None]
     inside = (any(ipaddress.ip_address(each) in r for r in ranges) for each in addresses)
     return bool(addresses) and all(inside)
@@ -42,7 +42,7 @@ def as_address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | Non
 
 
 def is_own(host: str) -> bool:
-    """Whether it stands for the machine that asks."""
+    """Whether the host means the local machine."""
     if address := as_address(host):
         return address.is_loopback or address.is_unspecified
     return f".{host}".endswith(".localhost")

@@ -39,17 +39,17 @@ class _NoServer(Exception):
 
 @dataclass
 class Notes:
-    """Of the requests to the outside, by their address."""
+    """What became of the requests to the outside, by HOST:PORT."""
 
     reached: set[str] = field(default_factory=set)
-    failed: dict[str, str] = field(default_factory=dict)  # Or refused by the shard, with why.
+    failed: dict[str, str] = field(default_factory=dict)  # Why each failed or was refused.
 
 
 class _Peer:
     def __init__(self, sock: socket.socket, role: Any) -> None:
         self.sock, self.http = sock, h11.Connection(role)
         sock.settimeout(_IDLE_SECONDS)
-        if sock.family != socket.AF_UNIX:  # Such a one stands for a socket in gVisor.
+        if sock.family != socket.AF_UNIX:  # A Unix socket stands for a socket in gVisor.
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
     def next(self) -> Any:
@@ -64,16 +64,16 @@ class _Peer:
 
 class Proxy:
     def __init__(self, runtime: Runtime, allowed: Sequence[str]) -> None:
-        self.wanted: bool | list[str] = True  # What the task allows, of what the shard does.
-        self.notes: Notes | None = None  # While tests run.
+        self.wanted: bool | list[str] = True  # What the task allows, within `allowed`.
+        self.notes: Notes | None = None  # Set while tests run.
         self._runtime, self._listener = runtime, runtime.listen(PORT)
         self._allowed, self._room = allowed, threading.Semaphore(_MAX_CONNECTIONS)
         self._sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
-        self._lock = threading.RLock()  # A collection may close it, in any thread.
+        self._lock = threading.RLock()  # The garbage collector may call `close` in any thread.
         threading.Thread(target=self._accept, daemon=True).start()
 
     def close(self) -> None:
-        """A silent server would otherwise keep its connection's thread."""
+        """Shuts down every socket, or a silent server would keep its connection's thread alive."""
         with self._lock:
             for each in (self._listener, *self._sockets):
                 with suppress(OSError):
@@ -96,7 +96,7 @@ class Proxy:
             try:
                 while isinstance(request := client.next(), h11.Request):
                     self._pass_on(client, request)
-                    client.http.start_next_cycle()  # It raises unless both may go on.
+                    client.http.start_next_cycle()  # It raises unless the connection can be reused.
             except PermissionError as error:
                 _refuse(client, 403, error)
             except (ValueError, h11.RemoteProtocolError) as error:
@@ -132,7 +132,8 @@ class Proxy:
         address = address if hosts.as_address(address) else "127.0.0.1"
         if sock := self._runtime.connect(address, port, dialing.CONNECT_SECONDS):
             return Link(sock)
-        if _is_a_server_of_this_machine(host, port):  # Then that was meant, and is not allowed.
+        # The command meant the shard's own server, which is refused as an outside host.
+        if _is_a_server_of_this_machine(host, port):
             return None
         raise _NoServer
 
@@ -171,7 +172,7 @@ class Proxy:
 
 
 class _ServerFailed(OSError):
-    """Unlike a client's going away."""
+    """The server failed, as opposed to the client going away."""
 
 
 def _is_a_server_of_this_machine(host: str, port: int) -> bool:

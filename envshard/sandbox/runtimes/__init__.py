@@ -1,1 +1,1 @@
-"""Runs a sandbox on the machine's kernel, or on gVisor's. `inside` and `guest` are its far side."""
+"""Runs a sandbox on the machine's kernel or on gVisor's, by talking to `inside` and `guest`."""

@@ -18,10 +18,10 @@ from envshard.sandbox.runtimes.pages import Pages
 from envshard.sandbox.runtimes.platform import Live
 from envshard.sandbox.tree import Saved
 
-# The guest's. Commands get only a container's.
+# The capabilities of the guest's own processes. Commands get only a container's.
 _CAPABILITIES = """CHOWN DAC_OVERRIDE FOWNER FSETID KILL SETGID SETUID SETPCAP NET_BIND_SERVICE
 SYS_CHROOT MKNOD AUDIT_WRITE SETFCAP LEASE SYS_ADMIN SYS_PTRACE"""
-_LISTENER = 4  # Its place among a jail's descriptors.
+_LISTENER = 4  # The index of the proxy's listener in `Jail.fds`.
 
 
 class Gvisor(Jail):
@@ -31,7 +31,7 @@ class Gvisor(Jail):
         owners: Owners,
         copied: tuple[Live, bytes, Mapping[bytes, bytes]] | None,
     ) -> None:
-        """The image's files lack the `owners`. A copy has what `save` returned, and the blobs."""
+        """`owners` are those that the image's files lack. `copied` is what `save` gave a copy."""
         self._runsc, self._folder = platform.find_runsc(), Path(layout.folder)
         self.pages, self._opened = Pages(), ExitStack()
         self._saved, self._is_frozen = self._folder / "saved", False
@@ -55,9 +55,9 @@ class Gvisor(Jail):
             raise
 
     def save(self, known: Container[bytes], most_bytes: int) -> tuple[Live, Saved]:
-        """Its memory, which has its files in it."""
+        """Saves the sandbox's memory, which includes its files."""
         try:
-            # With the lock, since a copy must not get the answer to a question of the proxy.
+            # Hold the lock, so that a copy cannot get the answer to a request of this proxy.
             with self._aside_lock, self._frozen() as mapped, self._line.held():
                 self._checkpoint()
             saved = self.pages.save(self._saved, known, most_bytes)
@@ -68,13 +68,13 @@ class Gvisor(Jail):
         return platform.describe(mapped, [*self.fds]), saved
 
     def listen(self, port: int) -> Listener:
-        """A copy goes on with the one that it has."""
+        """A copy reuses the listener that was saved with it."""
         if len(self.fds) == _LISTENER:
             self.fds += self._ask("listen", port).fds
         return self._line.listener(self.fds[_LISTENER])
 
     def interrupt(self) -> None:
-        """A checkpoint is quick, and its first process would not answer meanwhile."""
+        """Does nothing during a checkpoint, which is quick. The first process could not answer."""
         if not self._is_frozen:
             super().interrupt()
 
@@ -150,7 +150,7 @@ class Gvisor(Jail):
         answers = self._warden.start(("checkpoint", self._runsc), self._namespaces)
         try:
             self._warden.result(answers)
-        except KeyboardInterrupt:  # Another must not begin before this one has ended.
+        except KeyboardInterrupt:  # The next checkpoint must not overlap this one.
             with suppress(OSError, SandboxError):
                 self._warden.result(answers)
             raise

@@ -1,4 +1,4 @@
-"""Asks a sandbox's first process, and its jobs, for what a `Runtime` does."""
+"""A `Runtime` that works by requests to the sandbox's first process, and by jobs."""
 
 import socket
 import threading
@@ -51,7 +51,7 @@ class View:
 
 class Jail:
     def __init__(self, jobs: Jobs, layout: Layout, fds: Sequence[int] = ()) -> None:
-        """If it has `fds`, its first process runs already."""
+        """`fds` is given if the first process is already running."""
         self.jobs, self._layout, self._aside_lock = jobs, layout, threading.Lock()
         self.fds = [*(fds or self._start())]
         self._main, self._aside, mounts, self.users = self.fds[:4]
@@ -121,12 +121,12 @@ class Jail:
         return self.jobs.connect(fd, address, port, seconds)
 
     def close(self) -> None:
-        """Its commands are gone when this returns. The warden then removes its files."""
+        """All commands have ended when this returns. The warden then removes the files."""
         for fd in (self.files.mounts, self.users):
             self.jobs.close(fd)
         with suppress(OSError, SandboxError):
             self._ask_aside("close")
-        with self._aside_lock:  # The proxy may still ask, and the number may be used again.
+        with self._aside_lock:  # The proxy may still ask, and must not get a reused descriptor.
             self.jobs.close(self._main)
             self.jobs.close(self._aside)
             self._aside = -1

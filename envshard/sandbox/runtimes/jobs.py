@@ -1,4 +1,4 @@
-"""Gives jobs to what forks for them: a warden, or the relay in gVisor."""
+"""Sends jobs to a process that forks for each: a warden, or the relay in gVisor."""
 
 import socket
 from abc import ABC, abstractmethod
@@ -21,7 +21,7 @@ class Jobs(ABC):
     """With a warden, each descriptor is this process's. With gVisor, each is the relay's."""
 
     def start(self, job: Job, fds: Sequence[int] = ()) -> int:
-        """Returns the socket on which it answers."""
+        """Returns the socket on which the job answers."""
         ours, theirs = self.pair()
         try:
             self.submit(job, [theirs, *fds])
@@ -52,7 +52,7 @@ class Jobs(ABC):
 
     @abstractmethod
     def pipe(self, is_read: bool) -> Sequence[int]:
-        """Our end, and the other."""
+        """Returns our end and the job's end. `is_read` says that we read."""
 
     @abstractmethod
     def close(self, fd: int) -> None: ...
@@ -65,7 +65,7 @@ class Jobs(ABC):
 
     @abstractmethod
     def result(self, fd: int, is_timed: bool = True) -> WithFds:
-        """If it `is_timed`, the wait does not count towards the step timeout."""
+        """`is_timed` says that the job has a time limit, so the step timeout is held off."""
 
     @abstractmethod
     def listener(self, fd: int) -> Listener: ...

@@ -20,7 +20,7 @@ _PIECE_BYTES = 2**18
 
 
 class Line(Jobs):
-    """Any thread may use it. Once gVisor has ended, whatever needs an answer raises."""
+    """Any thread may use it. Once gVisor has ended, each call that needs an answer raises."""
 
     def __init__(self, requests: int, answers: int) -> None:
         for fd in (requests, answers):
@@ -29,7 +29,8 @@ class Line(Jobs):
         self._requests, self._sending = open(requests, "wb"), threading.RLock()  # noqa: SIM115
         self._numbers = itertools.count(1)
         self._unanswered: dict[int, Future[Outcome]] = {}
-        self._receiving: dict[int, Future[Outcome]] = {}  # A wait for one may be interrupted.
+        # By descriptor. A pending receive is kept, since the wait for it may be interrupted.
+        self._receiving: dict[int, Future[Outcome]] = {}
         self._reader = threading.Thread(target=self._read, args=(answers,), daemon=True)
         self._reader.start()
 
@@ -42,7 +43,7 @@ class Line(Jobs):
 
     @contextmanager
     def held(self) -> Iterator[None]:
-        """Both pipes are empty meanwhile."""
+        """Keeps both pipes empty during the block, so that a checkpoint cuts no message."""
         with self._sending:
             try:
                 self.call("hold")
@@ -51,7 +52,8 @@ class Line(Jobs):
                 self.tell("go_on")
 
     def await_end(self) -> None:
-        if threading.current_thread() is not self._reader:  # A collection may run in any thread.
+        # The garbage collector may close the sandbox from any thread, even the reader.
+        if threading.current_thread() is not self._reader:
             self._reader.join()
 
     def submit(self, job: Job, fds: Sequence[int]) -> None:
@@ -90,9 +92,8 @@ class Line(Jobs):
 
     def connect(self, fd: int, address: str, port: int, seconds: float) -> socket.socket | None:
         with suppress(TimeoutError):
-            if self.call("connect", fd, address, port) and self.call(
-                "connected", fd, seconds=seconds
-            ):
+            has_begun = self.call("connect", fd, address, port)
+            if has_begun and self.call("connected", fd, seconds=seconds):
                 return _joined_to(self, fd)
         self.close(fd)
         return None
@@ -116,7 +117,7 @@ class Line(Jobs):
             while True:
                 number, outcome = messages.read_framed(answers.read)
                 self._unanswered.pop(number).set_result(outcome)
-        self._fail_all()  # First, since one that holds the line may be waiting.
+        self._fail_all()  # Before taking the lock, since a thread in `held` may await an answer.
         with self._sending, suppress(BrokenPipeError):
             self._requests.close()
         self._fail_all()
@@ -143,7 +144,7 @@ class _File(io.RawIOBase):
         return True
 
     def tell(self) -> int:
-        raise io.UnsupportedOperation  # A buffer asks at once, and does without.
+        raise io.UnsupportedOperation  # A buffered file asks when made, and accepts this.
 
     def seek(self, at: int, whence: int = 0) -> int:
         return int(self._line.call("seek", self._fd, at, whence))
@@ -163,7 +164,7 @@ class _File(io.RawIOBase):
 
 
 class _Listener:
-    """It ends with its sandbox."""
+    """A listening socket in the guest. It ends with its sandbox, so there is nothing to close."""
 
     def __init__(self, line: Line, fd: int) -> None:
         self._line, self._fd = line, fd
@@ -179,7 +180,7 @@ class _Listener:
 
 
 def _joined_to(line: Line, fd: int) -> socket.socket:
-    """A socket of this machine that stands for that one of the guest."""
+    """A local socket, which two threads relay to and from the guest's socket `fd`."""
     ours, theirs = socket.socketpair()
 
     def outwards() -> None:

@@ -22,14 +22,14 @@ from envshard.sandbox import site
 from envshard.sandbox.tree import Saved
 
 _PAGE = 4096
-_PACK = 250  # Of pages. It fits a blob, even if it does not compress.
-_SLOTS = 256  # A chunk has more pages than a pack.
-_SMALLEST_CHUNK = 2**16  # A root names each, and is sent at every step.
+_PACK = 250  # Pages in a pack. That many fit a blob, even if they do not compress.
+_SLOTS = 256  # Page numbers for each pack: enough for a chunk, which has more pages than a pack.
+_SMALLEST_CHUNK = 2**16  # Smaller chunks are not reused: a root lists each, at every step.
 
 
 class _Pack:
     def __init__(self, digest: bytes = b"", skip: int | None = None) -> None:
-        """A chunk is not compressed, and its first whole page begins after `skip` bytes."""
+        """Only a file's chunk, which is uncompressed, has `skip`: the bytes before a page."""
         self.digest, self.skip, self.size = digest, skip, 0
 
     def read(self, blob: bytes) -> memoryview:
@@ -133,7 +133,7 @@ class _Packer:
 
 
 def _pages_of(path: Path) -> Iterator[memoryview]:
-    """The last is filled with zeros."""
+    """The last page is padded with zeros."""
     with open(path, "rb", buffering=0) as file:
         for data in iter(partial(file.read, 256 * _PAGE), b""):
             site.current.extend_deadline()

@@ -29,7 +29,7 @@ class Live(msgspec.Struct):
     cpu: list[str]
     code: bytes
     files: dict[bytes, bytes]  # The digests of the machine's files that its processes have mapped.
-    fds: list[int]  # The relay's, which the holder goes on using.
+    fds: list[int]  # Descriptors in the relay, which a copy's holder goes on using.
 
 
 def find_runsc() -> str:
@@ -56,9 +56,7 @@ def check(saved: Live) -> None:
         why = f"on a CPU with {', '.join(lacking[:5])}, which this one lacks"
     elif saved.code != here.code:
         why = "by another release of EnvShard"
-    elif changed := [
-        path for path, digest in saved.files.items() if here.files.get(path) != digest
-    ]:
+    elif changed := [path for path in saved.files if here.files.get(path) != saved.files[path]]:
         why = f"with another {os.fsdecode(changed[0])} than this machine has"
     else:
         return
@@ -82,7 +80,7 @@ def _cpu_features() -> list[str]:
 
 @cache
 def _own_code() -> bytes:
-    """The guest runs it, and the holder must speak as it does."""
+    """A hash of the guest's code. A holder can talk only to a guest of its own release."""
     top = Path(__file__).parents[1]
     paths = sorted(path for name in ("guest", "inside") for path in (top / name).glob("*.py"))
     return xxh3_64_digest(b"".join(map(Path.read_bytes, paths)))
@@ -92,7 +90,7 @@ def _digest_of(path: bytes) -> bytes:
     try:
         status = os.stat(path)
         return _digest_of_version(path, status.st_ino, status.st_ctime_ns)
-    except OSError:  # It is the image's, or a command's.
+    except OSError:  # The file is the image's or a command's, not this machine's.
         return b""
 
 

@@ -10,8 +10,7 @@ from functools import cache
 from pathlib import Path
 
 from envshard.sandbox import site
-from envshard.sandbox.inside.messages import Contents, Item
-from envshard.sandbox.inside.walls import DEVICES
+from envshard.sandbox.inside.messages import DEVICES, Contents, Item
 from envshard.sandbox.runtimes import warden
 
 WORKSPACE = "/workspace"
@@ -54,13 +53,13 @@ def search_path(has_image: bool) -> str:
 
 @cache
 def shown() -> list[Path]:
-    """Single files are copied instead, since each mount slows every start."""
+    """The machine's folders to mount. Single files are copied, since each mount slows a start."""
     return [path for path in _wanted() if path.is_dir()]
 
 
 @cache
 def _wanted() -> list[Path]:
-    """The system's and Python's own folders. A prefix may also be a project's folder."""
+    """The system's and Python's own paths. Not a whole prefix, which may be a project's folder."""
     paths = [Path(each) for each in _SYSTEM if not os.path.islink(each)]
     paths += (path for pattern in _OF_ETC.split() for path in Path("/etc").glob(pattern))
     prefixes = {sys.prefix, sys.base_prefix, os.path.realpath(sys.base_prefix)}
@@ -69,12 +68,12 @@ def _wanted() -> list[Path]:
 
 
 def hidden() -> list[Path]:
-    """Each under every name that it has inside."""
+    """The paths that commands must not see, each under every name that it has in the sandbox."""
     return _hidden(Path("/usr/src"), *site.current.hidden())
 
 
 def top_layer(has_image: bool, has_network: bool) -> Path:
-    """It has every mount point, so that no image can put a link in the place of one."""
+    """The layer above the image. It has every mount point, so no image can make one a link."""
     name = "system" if not has_image else "networked" if has_network else "image"
     if not (folder := site.current.folder / name).exists():
         parts = _ALWAYS | (_WITH_A_NETWORK if name == "networked" else {})

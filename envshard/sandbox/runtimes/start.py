@@ -10,7 +10,7 @@ if __name__ == "__main__":
         sys.modules[name] = package = ModuleType(name)
         package.__path__ = [folder := os.path.dirname(folder)]
 
-    # A warden imports both, and so leaves the bytecode that the guest could not write.
+    # A warden imports `relay` too, and so writes the bytecode that the read-only guest cannot.
     from envshard.sandbox.guest import relay
     from envshard.sandbox.inside import warden
 

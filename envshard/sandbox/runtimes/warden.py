@@ -17,7 +17,7 @@ from envshard.errors import SandboxError
 from envshard.sandbox import site
 from envshard.sandbox.inside import messages
 from envshard.sandbox.inside.messages import WithFds
-from envshard.sandbox.runtimes.jobs import ENDED, Jobs
+from envshard.sandbox.runtimes.jobs import ENDED, Job, Jobs
 
 _HINTS = {
     "overlay": "it needs Linux 5.11, and a TMPDIR that is not itself on an overlay or on NFS",
@@ -27,7 +27,7 @@ _HINTS = {
 
 
 class WardenProcess(subprocess.Popen[bytes]):
-    """No snapshot needs to hold it, unlike another child of an env."""
+    """Has its own class so that a worker can tell it from an env's child, which bars a snapshot."""
 
 
 class Warden(Jobs):
@@ -56,7 +56,7 @@ class Warden(Jobs):
     def is_alive(self) -> bool:
         return self._process.poll() is None
 
-    def submit(self, job: tuple[Any, ...], fds: Sequence[int]) -> None:
+    def submit(self, job: Job, fds: Sequence[int]) -> None:
         with self._sending, suppress(ConnectionError):
             messages.send(self._control, job, fds)
 
@@ -100,7 +100,7 @@ class Warden(Jobs):
 
 
 def current(runtime: str = "native") -> Warden:
-    """A fork of the holder gets ones of its own."""
+    """This process's warden for the runtime. A fork of the holder starts its own."""
     lock, wardens = _of(os.getpid())
     with lock:
         if not (runtime in wardens and wardens[runtime].is_alive):
@@ -123,7 +123,10 @@ def explain(error: OSError) -> SandboxError:
 
 
 def make_own(folder: Path) -> Path:
-    """Closed to others, since set-id programs lie in it. And of our group, which is mapped."""
+    """Makes a folder that only we can enter, since it holds set-id programs.
+
+    It gets our group, which the warden's user namespace maps.
+    """
     folder.mkdir(parents=True, exist_ok=True)
     os.chown(folder, -1, os.getegid())
     folder.chmod(0o700)
