@@ -1,4 +1,4 @@
-"""What code an env is. Stored snapshots hold these hashes, so they must stay as they are.
+"""Hashes an env's code. Stored snapshots hold these hashes, so the method must not change.
 
 `sources` hashes files, `objects` what only the trainer's process has, and `own_code` joins the two.
 """

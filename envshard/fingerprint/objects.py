@@ -19,7 +19,6 @@ import numpy as np
 from xxhash import xxh3_64
 
 from envshard.fingerprint import sources
-from envshard.fingerprint.sources import SCRIPT
 from envshard.formats import values
 
 _PLAIN = str, bytes, int, float, complex, bool, type(None)
@@ -37,7 +36,7 @@ REGISTRIES = {
 
 
 def of_given(env: Any, kwargs: dict[str, Any]) -> str | None:
-    """Of what a shard cannot hash itself. None for an env that `envpod serve` could be given."""
+    """Hashes the objects that only the trainer has. None if `envpod serve` could serve the env."""
     parts = [] if isinstance(env, str) else [env]
     parts += [(name, value) for name, value in sorted(kwargs.items()) if not _travels(value)]
     for module, name in REGISTRIES.items():
@@ -66,7 +65,7 @@ def of(value: Any) -> str:
 class _Digest:
     def __init__(self, seen: dict[int, Any]) -> None:
         self.hash = xxh3_64()
-        self._seen = seen  # It holds each object, so that no other gets its id.
+        self._seen = seen  # Keeps each object alive, so that no other gets its id.
 
     def add(self, value: Any) -> None:
         waiting = [value]  # Not recursion, since an argument may be a long chain of objects.
@@ -77,7 +76,8 @@ class _Digest:
             elif id(value) in self._seen:
                 self.hash.update(b"#%d," % self._seen[id(value)][0])
             else:
-                if kind not in (tuple, frozenset, CodeType):  # The compiler merges equal ones.
+                # The compiler merges equal constants, so their identity must not count.
+                if kind not in (tuple, frozenset, CodeType):
                     self._seen[id(value)] = len(self._seen), value
                 parts = self._parts(value)
                 self.hash.update(f"{kind.__qualname__}:{len(parts)},".encode())
@@ -88,7 +88,8 @@ class _Digest:
         if kind in (list, tuple):
             return value
         if kind in (dict, MappingProxyType):
-            is_named = all(type(key) is str for key in value)  # Its order may be that of a set.
+            # The keys' order may come from a set.
+            is_named = all(type(key) is str for key in value)
             return sorted(value.items(), key=itemgetter(0)) if is_named else [*value.items()]
         if kind in (set, frozenset):
             return sorted(map(self._apart, value))
@@ -116,7 +117,7 @@ class _Digest:
 
 
 def _parts_of_code(value: Any) -> Any:
-    found: Any = sys.modules.get(value.__module__) if value.__module__ not in SCRIPT else None
+    found: Any = None if value.__module__ in sources.SCRIPT else sys.modules.get(value.__module__)
     for name in value.__qualname__.split("."):
         found = getattr(found, name, None)
     if found is value or value.__module__ == "builtins":  # A shard imports it.
@@ -135,13 +136,13 @@ def _is_behaviour(name: str, member: Any) -> bool:
 
 
 def _names_in(code: CodeType) -> set[str]:
-    """The global names that it uses, and that its inner functions do."""
+    """The global names that the code and its inner functions use."""
     own = {each.argval for each in dis.get_instructions(code) if each.opname in _LOADS}
     return own.union(*(_names_in(each) for each in code.co_consts if isinstance(each, CodeType)))
 
 
 def _reduced(value: Any) -> Any:
-    """What a pickle of it would hold."""
+    """What a pickle of the value would hold."""
     if type(value) is CellType:
         with suppress(ValueError):  # It is empty.
             return [value.cell_contents]

@@ -13,17 +13,17 @@ from envshard.formats.descriptions import Code
 
 class OwnCode:
     def __init__(self, given: str | None, is_from_a_script: bool, is_a_fork: bool) -> None:
-        """Make it before the env is imported. `given` is its package's hash, if that is known."""
+        """Call before the env is imported. `given` is the hash of the env's package, if known."""
         self._given, self._is_from_a_script = given, is_from_a_script
         # In a fork of the trainer, nothing tells the env's modules from the trainer's.
         self._loaded_before = set(() if is_a_fork else sys.modules)
         self._packages: set[str] = set()
-        self._files: dict[str, str] = {}  # By module, for those that are not installed.
+        self._files: dict[str, str] = {}  # By module, for modules that are not installed.
         self._factory: str | None = None
         self._package: str | None = None
 
     def note_factory(self, module: str, digest: str | None) -> None:
-        """`digest` is of what only the trainer's process has, if anything."""
+        """`digest` is the hash of the objects that only the trainer's process has, if any."""
         self._package = self._given or sources.of_package(module)
         self._factory = digest
         self.add_package(module)

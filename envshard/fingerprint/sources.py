@@ -14,7 +14,7 @@ from typing import Any
 from xxhash import xxh3_64
 
 SCRIPT = "__main__", "__mp_main__"
-"""The names of the trainer's script. It has the second in a process that was started by spawn."""
+"""The module names of the trainer's script. The second is used in a spawned process."""
 
 OURS = "envshard", "envpod", *SCRIPT
 _frozen: dict[Path, bytes] = {}
@@ -29,8 +29,8 @@ def module_of(factory: Any) -> str:
 def of_package(module_name: str, without: str | None = None) -> str | None:
     """A hash of the Python files of the module's top-level package, which must be imported.
 
-    Where they lie does not count, so the same code in another image has the same fingerprint. Nor
-    does the file `without`.
+    The files' location does not count, so the same code in another image has the same fingerprint.
+    Nor does the file `without`.
     """
     package = sys.modules.get(name := module_name.partition(".")[0])
     if not (files := files_of(name)) and not [*getattr(package, "__path__", ())]:
@@ -48,7 +48,7 @@ def of_package(module_name: str, without: str | None = None) -> str | None:
 
 
 def files_of(package_name: str) -> list[tuple[Path, str]]:
-    """Each with the folder to which its name is relative."""
+    """The package's Python files, each with the folder to which its name is relative."""
     package = sys.modules.get(package_name)
     if folders := [*getattr(package, "__path__", ())]:
         return [(path, folder) for folder in folders for path in _sources(folder)]
@@ -61,7 +61,7 @@ def read(path: Path) -> bytes:
 
 
 def freeze(contents: dict[Path, bytes]) -> None:
-    """From now on, `read` gives these."""
+    """From now on, `read` returns these contents, whatever is on the disk."""
     _frozen.update(contents)
 
 
@@ -92,7 +92,7 @@ def read_all(paths: Iterable[Path]) -> dict[Path, bytes]:
 
 
 def files_to_import(package: str) -> list[Path]:
-    """Of a package that this process has not imported, unless it is installed."""
+    """The files of a package that this process has not imported. Empty if it is installed."""
     spec = importlib.util.find_spec(package) if package.isidentifier() else None
     places = [*(spec.submodule_search_locations or [spec.origin or ""])] if spec else []
     if not places or not os.path.exists(places[0]) or places[0].startswith(_installed_folders()):
@@ -116,7 +116,7 @@ def freeze_files() -> None:
 
 
 def not_installed(modules: Iterable[str]) -> dict[str, str]:
-    """The files of those that are neither installed nor ours."""
+    """The files of the modules that are neither installed nor ours, by module."""
     installed, found = _installed_folders(), {}
     for name in modules:
         file: Any = getattr(sys.modules[name], "__dict__", {}).get("__file__")

@@ -7,10 +7,10 @@ import msgspec
 from envshard.errors import ProtocolError
 
 RELEASE = "0.5.0"
-OPENENV_SESSION = {"envshard_openenv_session": True}  # The options of a reset that begins one.
+OPENENV_SESSION = {"envshard_openenv_session": True}  # Options of a session's first reset.
 CONTAINS = "envshard.contains"  # The name of a call that asks the action space about a value.
-OBSERVATION = "envshard.observation"  # That of a call for the latest observation.
-PICTURE = "envshard.picture"  # That of a call that renders an env, whatever its `render_mode`.
+OBSERVATION = "envshard.observation"  # The name of a call for the latest observation.
+PICTURE = "envshard.picture"  # The name of a call that renders, whatever the `render_mode`.
 BY_ROW = "envshard.by_row"  # The key of a list with a value for each row of a native vector env.
 
 # Keys of an info: why a tool failed, what a TextArena player has not seen yet, each agent's reward.
@@ -30,10 +30,10 @@ def check_size(size: int, what: str, error: type[Exception] = ProtocolError) -> 
 
 
 def is_served(attribute: str) -> bool:
-    """Private names are not, but for the one that Gymnasium's own wrappers ask for."""
+    """Whether clients may reach an attribute: a public one, or the one that wrappers ask for."""
     return not attribute.startswith("_") or attribute == "_max_episode_steps"
 
 
 def episode_id(slot_name: str, begun: int) -> str:
-    """Of a slot's latest episode, once that many have begun. Clients and shards both count."""
+    """The id of a slot's latest episode, after `begun` episodes. Clients and shards both count."""
     return slot_name if begun <= 1 else f"{slot_name}-{begun}"

@@ -1,4 +1,4 @@
-"""Between columns and a vector's batches, with exactly Gymnasium's results."""
+"""Converts between columns and a vector's batches, with exactly Gymnasium's results."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -54,15 +54,15 @@ class Joiner:
     """Batches a column of members of one space."""
 
     def __init__(self, space: spaces.Space[Any], reused: Any = None) -> None:
-        """Each whole batch is written into the arrays of `reused`, from `new_reusable`, if any."""
+        """Each whole batch is written into `reused`, if given, which is from `new_reusable`."""
         self._space, self._reused = space, reused
 
     def plan(self, layout: layouts.Layout, view: Any, is_whole: bool = True) -> Plan | None:
-        """How to batch the view as it is at any time, if its layout has the space's shape."""
+        """How to batch the view's current contents. None if the layout does not fit the space."""
         return _plan(self._space, layout, view, self._reused if is_whole else None)
 
     def join(self, column: Column, is_whole: bool = True) -> Any:
-        """By a plan if the column has one, and otherwise value by value."""
+        """Batches by a plan if the column has one, and otherwise value by value."""
         if type(column) is Packed:
             layout = layouts.named(column.layout)
             view = layout.view(column.data, column.count, layout.width)
@@ -80,7 +80,7 @@ def stack(space: spaces.Space[Any], members: Sequence[Any]) -> Any:
 
 
 def _without_tables(space: Any, member: Any) -> Any:
-    """A DataFrame has travelled as a dict of its columns."""
+    """Turns a DataFrame, which arrives as a dict of its columns, into the space's array."""
     if type(member) is dict and isinstance(space, ARRAY_SPACES):
         return np.stack([*member.values()], axis=1)
     if type(member) is dict and isinstance(space, spaces.Dict):
@@ -110,7 +110,7 @@ def cut(space: Any, batch: Any, first: int, stop: int) -> Any:
 
 
 def paste(space: Any, parts: Sequence[Any]) -> Any:
-    """Batches of members of the space, as one."""
+    """Concatenates batches of members of the space."""
     if isinstance(parts[0], np.ndarray):
         return np.concatenate(parts)
     if isinstance(space, spaces.Dict):
@@ -165,7 +165,7 @@ def _plan(space: Any, layout: layouts.Layout, view: Any, out: Any) -> Plan | Non
 
 
 def reuse(reused: Any, batch: Any) -> Any:
-    """The batch, with the arrays of `reused` in place of its own. Without one, it is as it was."""
+    """Copies the batch into the arrays of `reused`. A part that has none stays as it is."""
     if isinstance(reused, np.ndarray):
         np.copyto(reused, batch)
         return reused

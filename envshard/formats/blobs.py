@@ -1,4 +1,4 @@
-"""The pieces that a sandbox's files travel in. Each is known by its SHA-256, and names others."""
+"""The pieces that a sandbox's files travel in. Each is known by its SHA-256, and may list more."""
 
 import hashlib
 
@@ -7,7 +7,7 @@ import msgspec
 from envshard.errors import ProtocolError
 
 CHUNK_BYTES = 2**20 - 64  # So that a blob with its framing stays within a mebibyte.
-MAX_FRESH_BYTES = 192 * 2**20  # Of one snapshot. It must fit a message.
+MAX_FRESH_BYTES = 192 * 2**20  # The new blobs of one snapshot must fit a message.
 
 
 class Blob(msgspec.Struct, array_like=True, gc=False):
@@ -20,7 +20,7 @@ def digest_of(blob: bytes) -> bytes:
 
 
 def encode(children: list[bytes], payload: bytes) -> tuple[bytes, bytes]:
-    """Returns its digest, and the blob."""
+    """Returns the blob's digest, and the blob."""
     blob = msgspec.msgpack.encode(Blob(children, payload))
     return digest_of(blob), blob
 

@@ -44,7 +44,7 @@ class SavedSlot(msgspec.Struct):
     runs: list[Run]
     marks: Annotated[list[Mark], msgspec.Meta(max_length=2)]
     is_periodic: bool | None = None  # Release 0.4.0 says this in place of `mode`.
-    lacks_episodes: bool = True  # Whether any came before `runs`.
+    lacks_episodes: bool = True  # Whether episodes before `runs` were dropped.
     origin: Origin | None = None
     mode: SnapshotMode | None = None
     is_doubtful: bool = False
@@ -94,7 +94,7 @@ class Checkpoint(msgspec.Struct):
     owner: Vector | Env | Episode = msgspec.field(name="holder")
     release: str = RELEASE
     fingerprint: str | None = None
-    blobs: list[bytes] = []  # All that the marks' roots lead to, each after its children.
+    blobs: list[bytes] = []  # Every blob under the marks' roots, each after its children.
 
 
 def encode(checkpoint: Checkpoint) -> bytes:
@@ -166,8 +166,11 @@ def _count(run: Run) -> int:
 
 
 def as_stored(value: Any) -> Any:
-    """Releases up to 0.4.0 gave a set's kwargs to Kubernetes as an object, which changes numbers.
-    Their checkpoints name the kwargs as they were stored, and are signed with those."""
+    """The value as Kubernetes would store it in an object, which changes some numbers.
+
+    Releases up to 0.4.0 passed a set's kwargs that way. Their checkpoints hold the changed kwargs,
+    and are signed with them.
+    """
     if isinstance(value, dict):
         return {key: as_stored(part) for key, part in value.items()}
     if isinstance(value, list):

@@ -43,7 +43,7 @@ def pack(layout: Layout, count: int, data: Any) -> Packed:
 
 
 def check(column: Column, count: int) -> None:
-    """For a column from a peer, before any other use."""
+    """Call on a column from a peer, before any other use."""
     if isinstance(column, list):
         fits = len(column) == count
     else:
@@ -106,7 +106,7 @@ def encoded(column: Column) -> list[bytes]:
 
 
 def pack_integers(numbers: Sequence[int]) -> bytes:
-    """Slots' numbers and checksums travel so, since the client seldom needs them one by one."""
+    """Packs slot numbers or checksums, which the client seldom needs one by one."""
     return struct.pack(f"<{len(numbers)}Q", *numbers)
 
 

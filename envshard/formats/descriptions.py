@@ -13,7 +13,7 @@ class Code(NamedTuple):
     """A version of an env."""
 
     package: str | None = None  # The hash of the env's own package, which is what users are shown.
-    whole: str | None = None  # That of all that makes the env, unless `package` covers it.
+    whole: str | None = None  # The hash of all the env's code, unless `package` covers it.
 
     @classmethod
     def parse(cls, text: str) -> "Code":
@@ -24,13 +24,13 @@ class Code(NamedTuple):
         return (self.package or "") + (f"+{self.whole}" if self.whole else "")
 
     def matches(self, other: "Code") -> bool:
-        """For code that was stored. A checkpoint of release 0.3.0 has only the `package`."""
+        """Compares with a stored version. A checkpoint of release 0.3.0 has only the `package`."""
         if self.whole and other.whole:
             return self.whole == other.whole
         return None in (self.package, other.package) or self.package == other.package
 
     def names_beside(self, other: "Code") -> tuple[str | None, str | None]:
-        """Names for the two that differ if they do."""
+        """Names for two versions: their package hashes, or in full if those are equal."""
         if self.package != other.package:
             return self.package, other.package
         return str(self), str(other)
@@ -44,7 +44,7 @@ class ServedEnv(msgspec.Struct):
     spaces: bytes
     client_kwargs: list[str]
     replayable: bool
-    native_mode: Literal["NextStep", "SameStep"] | None = None  # If it is a native vector env.
+    native_mode: Literal["NextStep", "SameStep"] | None = None  # Set for a native vector env.
     concurrency: Count = 1
     snapshots: SnapshotMode = "never"
     code: str = ""  # The text of a `Code`.

@@ -14,7 +14,7 @@ FAILED_MOVE = "envshard.failed_move"
 
 
 Origin = tuple[Count, Count, Count]
-"""A slot's first seeds, for `random`, NumPy and torch. With them, its instances are made alike."""
+"""A slot's first seeds, for `random`, NumPy and torch, so that its instances are all made alike."""
 
 
 class Entry(msgspec.Struct, array_like=True, gc=False, tag=str.lower):
@@ -34,7 +34,8 @@ class Reset(_Padded, kw_only=True):
     options: bytes = values.NONE
     drawn: bool = False  # The seed is not the caller's own.
     start: bytes | None = None  # The env's starting state, which a replay restores first.
-    note: bytes | None = None  # Of what else the env had then and a new one lacks. Shards read it.
+    # The env's other state at the time, which a new instance lacks. Only shards read it.
+    note: bytes | None = None
 
 
 class Call(_Padded, kw_only=True):
@@ -42,12 +43,13 @@ class Call(_Padded, kw_only=True):
     arguments: bytes
     read_only: bool = False
     raised: bool = False  # It may raise again in a replay.
-    is_of_episode: bool = False  # A tool's or `get_reward`. It is never run after its episode.
-    result: int | None = None  # The hash of what it returned, as it must in a replay.
+    # Set for a tool or `get_reward`. Such a call is never replayed after its episode.
+    is_of_episode: bool = False
+    result: int | None = None  # The hash of what it returned, which a replay must match.
 
 
 class Actions(Entry):
-    """Those of consecutive steps."""
+    """The actions of consecutive steps."""
 
     column: Column
 

@@ -57,7 +57,7 @@ class Layout:
         return None
 
     def split(self, value: Any, pieces: list[Any]) -> bool:
-        """Adds the record of each leaf, if the value has this layout. A large array is its own."""
+        """Appends each leaf's record, if the value has this layout. A large array is not copied."""
         pieces.append(record := self.pack(value))
         return record is not None
 
@@ -65,7 +65,7 @@ class Layout:
         return [self]
 
     def nest(self, leaves: Iterator[Any]) -> Any:
-        """Puts one thing for each leaf into the layout's dicts and tuples."""
+        """Builds the layout's dicts and tuples, with the next item of `leaves` at each leaf."""
         return next(leaves)
 
     def encode(self, value: Any, pieces: list[Any]) -> None:
@@ -86,7 +86,7 @@ class Layout:
         return self.members(self.view(data.view(at, count * self.width), count, self.width), count)
 
     def unpack_one(self, data: Buffer, at: int) -> Any:
-        """Making views would cost more than this."""
+        """Unpacks a single record without a view, which would cost more."""
         return self.unpack(data, at, 1)[0]
 
 
@@ -138,7 +138,7 @@ class Scalar(Leaf):
     def __init__(self, dtype: np.dtype[Any]) -> None:
         super().__init__(dtype)
         self.kind = dtype.type
-        if self.kind is not np.float64:  # That one has an encoding of its own.
+        if self.kind is not np.float64:  # A float64 has an encoding of its own.
             self.header = values.array_header(dtype, None)
 
     def pack(self, value: Any) -> bytes | None:
@@ -180,7 +180,7 @@ class Number(Leaf):
 
 
 class Text(Layout):
-    """A short one inside a dict or a tuple, such as a mission. Zeros fill the rest."""
+    """A short text inside a dict or a tuple, such as a mission. It is padded with zeros."""
 
     def __init__(self) -> None:
         super().__init__(_TEXT_BYTES)
@@ -262,7 +262,7 @@ class Dict(Tuple):
         self.keys = [*map(sys.intern, keys)]
         self._encoded_keys = [*map(_pack, keys)] if "".join(keys).isascii() else None
         empty = _pack(dict.fromkeys(range(-len(keys), 0)))
-        self._head = empty[: 1 if len(keys) < 16 else 3]  # Of a map with that many keys.
+        self._head = empty[: 1 if len(keys) < 16 else 3]  # The header of a map with that many keys.
         are_numbers = all(each.kind is not None and each.width <= 8 for each in parts)
         self._numbers = (
             NumberPacker(self.keys, [each.kind for each in parts]) if are_numbers else None
@@ -324,7 +324,7 @@ def pack(value: Any) -> tuple[Layout, bytes | None]:
 
 
 def of_rows(batch: Any) -> Layout:
-    """Of the rows of a batch of actions. It is `NO_LAYOUT` for anything but an array of numbers."""
+    """The layout of a batch's rows. It is `NO_LAYOUT` for anything but an array of numbers."""
     description = describe_row(batch.dtype, batch.shape) if type(batch) is np.ndarray else None
     if description is None or batch.nbytes // len(batch) > MAX_MESSAGE_BYTES // 2:
         return NO_LAYOUT
@@ -332,7 +332,7 @@ def of_rows(batch: Any) -> Layout:
 
 
 def describe_row(dtype: np.dtype[Any], shape: tuple[int, ...]) -> Description | None:
-    """Of one row of an array with this dtype and shape."""
+    """Describes one row of an array with this dtype and shape."""
     if not (shape and all(shape) and dtype.kind in "biuf" and dtype.isnative):
         return None
     return ("array", dtype.str, shape[1:]) if shape[1:] else ("scalar", dtype.str)

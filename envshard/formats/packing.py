@@ -26,7 +26,7 @@ class Buffer:
     __slots__ = ("_memory", "capacity", "size")
 
     def __init__(self, size: int = 0) -> None:
-        """It begins with this many zeros."""
+        """The buffer begins as `size` zeros."""
         self._memory = memoryview(bytearray(size)) if size else _NOTHING
         self.size = self.capacity = size
 
@@ -39,13 +39,13 @@ class Buffer:
             self._memory = larger
 
     def resize(self, size: int) -> None:
-        """Bytes that this adds hold whatever was there."""
+        """Added bytes are not cleared."""
         if size > self.capacity:
             self.reserve(size)
         self.size = size
 
     def view(self, at: int, size: int) -> memoryview:
-        """It may reach into the spare capacity."""
+        """The view may reach into the spare capacity."""
         return self._memory[at : at + size]
 
     def take(self, at: int, size: int) -> bytes:
@@ -154,7 +154,7 @@ class PackedResult:
         self.score, self.checksum = bytes(SCORE.itemsize), 0
         self.start: bytes | None = None  # Set if an episode began, with its reset's checksum.
         self.start_checksum = 0
-        self.event: Any = None  # What only few results have.
+        self.event: Any = None  # The rare parts of a result.
 
     def set_score(self, reward: float, terminated: Any, truncated: Any) -> bool:
         """Returns whether the episode has ended."""
@@ -169,7 +169,7 @@ class PackedResult:
             self.record, self.cell = self.cell.record(), None
 
     def extend_checksum(self, before: int, pieces: list[Any]) -> int:
-        """Takes in the score and the encoded observation, whose pieces are bytes or arrays."""
+        """Hashes `before`, the score and the encoded observation, given as bytes or arrays."""
         state = xxh3_64(seed=xxh3_64_intdigest(self.score, before))
         for piece in pieces:
             state.update(piece)
@@ -189,7 +189,7 @@ def read_head(source: Buffer, at: int) -> tuple[int, int, int, int, int, int, in
 
 
 def append_websocket_header(target: Buffer, opcode: int, length: int, masked: bool) -> None:
-    """Masks stop scripts in a browser from forging traffic. Ours is zero, which saves a pass."""
+    """The mask is zero, which saves a pass. Masks only stop a browser's scripts forging traffic."""
     target.append(_websocket_header(opcode, length, masked))
 
 

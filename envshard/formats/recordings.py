@@ -31,7 +31,7 @@ _LZ4_FRAME = b"\x04\x22\x4d\x18"  # No MessagePack array begins so.
 
 
 class Records(Packed):
-    """Large ones are each an LZ4 block in `rows`, and then it has no `data`."""
+    """Packed records. Large records are each an LZ4 block in `rows`, and `data` is then empty."""
 
     rows: list[bytes] = msgspec.field(default_factory=list)
 
@@ -66,7 +66,7 @@ class Header(msgspec.Struct):
 
 
 class Details(msgspec.Struct, omit_defaults=True, gc=False):
-    """What few episodes have. It is JSON, and `options` and `kwargs` are keys of `shared`."""
+    """Fields that few episodes have, as JSON. `options` and `kwargs` are keys of table `shared`."""
 
     seed: int | None = None
     options: int | None = None
@@ -83,7 +83,8 @@ class Start(Entry):
     """The first entry. Both lists are as in a checkpoint, but the options are in `Details`."""
 
     prologue: list[Reset | Call] | None  # None if the slot has had too many calls.
-    lead: list[Reset | Call | Actions]  # Empty if some of it is not known.
+    # The entries before the first step. Empty if any is unknown.
+    lead: list[Reset | Call | Actions]
     checksum: int | None
     observation: bytes  # Empty if it is not known, as is the info.
     info: bytes
@@ -93,7 +94,8 @@ class Steps(Entry):
     actions: Column
     scores: bytes
     checksums: bytes
-    observations: list[Records | list[bytes] | int]  # In format 1, a count was left out.
+    # In format 1, an int counts values that were left out.
+    observations: list[Records | list[bytes] | int]
     infos: list[Records | list[bytes] | int]
     odd_scores: dict[int, bytes]
 
@@ -120,7 +122,7 @@ _decode = msgspec.msgpack.Decoder(list[EpisodeEntry]).decode
 
 def decode_header(data: bytes, version: int) -> Header:
     fields = msgspec.msgpack.decode(data)
-    if version == 1:  # It has the env as an array, among things that mean nothing here.
+    if version == 1:  # Format 1 has the env in an array, among unused fields.
         env = dict(zip(_ENV_IN_FORMAT_1.split(), fields["welcome"], strict=False))
         env["code"] = str(Code(env["code"], env["fingerprint"]))
         if exact := values.decode(env["about"]).get("spaces"):
@@ -134,7 +136,7 @@ def key_of(slot_number: int, begun: int) -> int:
 
 
 def digest_of(shared: bytes) -> int:
-    """It is short enough for any reader of JSON."""
+    """A key of 53 bits, which any reader of JSON holds exactly."""
     return xxh3_64_intdigest(shared) >> 11
 
 
@@ -172,7 +174,7 @@ def has_score(ending: int, details: Details) -> bool:
 
 
 def task_of(options: Any) -> str | None:
-    """A dataset's row may have the env's own options in a column."""
+    """A name for the task of a reset's options, which a dataset's row may nest under `options`."""
     if not (options and isinstance(options, dict)):
         return None
     for each in (options, options.get("options")):

@@ -7,7 +7,7 @@ import numpy as np
 
 
 class AgentFlags(dict[Any, Any]):
-    """`terminated` or `truncated` for each agent. It is true once that has ended the episode."""
+    """`terminated` or `truncated` for each agent. The dict is true if it ends the episode."""
 
     def __init__(self, flags: Any = (), ends_episode: bool = False) -> None:
         super().__init__(flags)
@@ -18,8 +18,11 @@ class AgentFlags(dict[Any, Any]):
 
 
 def by_agent(terminated: Any, truncated: Any) -> tuple[AgentFlags, AgentFlags]:
-    """For flags of which one or both are dicts. RLlib's `__all__` says that the episode has ended.
-    Without it, the episode ends when every agent's has."""
+    """Makes both flags `AgentFlags`, given that one or both are dicts.
+
+    RLlib's `__all__` says that the episode has ended. Without that key, the episode ends when every
+    agent is done.
+    """
     if isinstance(terminated, AgentFlags):
         return terminated, truncated
     agents = terminated if isinstance(terminated, dict) else truncated
@@ -37,8 +40,11 @@ def by_agent(terminated: Any, truncated: Any) -> tuple[AgentFlags, AgentFlags]:
 
 
 def as_number(reward: Any) -> float:
-    """What a reward adds to a return. Of numbered players only the first counts, since their
-    rewards often cancel out. Named agents' are added up."""
+    """What a reward adds to a return.
+
+    Of numbered players only the first counts, since their rewards often cancel out. The rewards of
+    named agents are added up.
+    """
     if isinstance(reward, dict):
         return as_number(reward[0]) if 0 in reward else sum(map(as_number, reward.values()))
     if isinstance(reward, list | tuple | np.ndarray):

@@ -1,7 +1,7 @@
 """Python and NumPy values as MessagePack, with their types kept and nothing unpickled.
 
-None, bools, floats, text, bytes, 64-bit integers and dicts with text keys are themselves. Every
-other value is an array that starts with a tag, so a tuple does not come back as a list.
+None, bools, floats, text, bytes, 64-bit integers and dicts with text keys are encoded as they are.
+Every other value is an array that starts with a tag, so a tuple does not come back as a list.
 """
 
 import re

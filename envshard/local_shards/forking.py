@@ -18,11 +18,11 @@ class Template:
         given = env, kwargs, objects.of_given(env, kwargs)
         self.requests, theirs = socket.socketpair()
         close_in_forks(self.requests)
-        sys.stdout.flush()  # Or each worker would write it again.
+        sys.stdout.flush()  # Or each worker would write the buffered output again.
         sys.stderr.flush()
         self._pid = os.fork()
         if not self._pid:
-            try:  # By name, as a shard is started: the client itself needs no server.
+            try:  # Imported by name, since the client must not depend on the server.
                 importlib.import_module("envpod.supervisor.template").serve(theirs, given)
             except BaseException:
                 traceback.print_exc()

@@ -1,4 +1,4 @@
-"""The key of shards outside Kubernetes. It is kept, since checkpoints outlive them."""
+"""The snapshot key of shards outside Kubernetes. It is kept in a file, for later runs."""
 
 import logging
 import os
@@ -11,7 +11,8 @@ VARIABLE = "ENVSHARD_SNAPSHOT_KEY"
 
 log = logging.getLogger("envshard")
 
-_FOR_THIS_PROCESS = secrets.token_urlsafe(32)  # Other shards then rebuild its envs by replay.
+# Used if no key can be kept. Other processes' shards must then rebuild our envs by replay.
+_FOR_THIS_PROCESS = secrets.token_urlsafe(32)
 
 
 def local_key() -> str:
@@ -25,7 +26,7 @@ def local_key() -> str:
 
 
 def kept_secret(name: str) -> str:
-    """In a file that only this user can read. It is made when it is first needed."""
+    """A secret in a file that only this user can read. It is made when first needed."""
     folder = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config", "envshard")
     if not (path := folder / name).exists():
         folder.mkdir(parents=True, exist_ok=True)

@@ -111,7 +111,8 @@ class LocalSource(Source):
         name = env if isinstance(env, str) else getattr(env, "__name__", type(env).__name__)
         variables = settings.variables() | {"ENVSHARD_ENV": name, "ENVSHARD_LOG_LEVEL": "error"}
         variables["ENVSHARD_CLIENT_KWARGS"] = "*"
-        if callable(env) and sources.module_of(env) in sources.SCRIPT:  # No shard has it.
+        # No shard can import the trainer's script, so its hash is passed on.
+        if callable(env) and sources.module_of(env) in sources.SCRIPT:
             variables["ENVSHARD_CODE"] = sources.of_package("__main__") or "interactive"
         script = Script(env, kwargs or {}, context)
         return cls(name, variables, secrets.token_urlsafe(32), [0] * shards, script=script)
@@ -119,7 +120,8 @@ class LocalSource(Source):
     def start(self, publish: Publish, fail: Fail) -> None:
         listeners: list[socket.socket] = []
         try:
-            listeners.extend(listen(self._host, port) for port in self.ports)
+            for port in self.ports:
+                listeners.append(listen(self._host, port))
         except OSError:
             for listener in listeners:
                 listener.close()
@@ -140,7 +142,7 @@ class LocalSource(Source):
         return self.read_health(endpoint)  # No proxy or balancer is in between.
 
     def dial(self, endpoint: Endpoint) -> socket.socket:
-        """A pair of sockets is quicker than TCP. The shard's end goes to it over the lifeline."""
+        """Uses a socket pair, which is quicker than TCP. The shard's end goes over the lifeline."""
         with self._lock:
             lifelines = [each[2] for each in self._running.values() if each[0] == endpoint]
         if not lifelines:
@@ -190,7 +192,7 @@ class LocalSource(Source):
 
     def _run(self, index: int, listener: socket.socket, publish: Publish) -> EnvError | None:
         """Run one shard until it ends. Returns why it could not start, if that is what ended it."""
-        # The shard ends when this socket does, which is however this process ends.
+        # The lifeline: the shard exits when this socket closes, however this process ends.
         lifeline, theirs = map(close_in_forks, socket.socketpair())
         for each in (lifeline, theirs):
             each.setblocking(True)  # Whatever default timeout the trainer has set.

@@ -31,9 +31,9 @@ Given = tuple[Any, dict[str, Any], str | None]
 
 
 class Sent:
-    """What a spawned worker gets. Keep it while they run: it keeps their shared objects alive.
+    """What spawned workers get. Keep it while they run, since it keeps their shared objects alive.
 
-    To `multiprocessing`, it is the process that is being spawned.
+    While pickling, it stands in for the `Popen` that `multiprocessing` asks to pass descriptors.
     """
 
     def __init__(self, env: Any, kwargs: dict[str, Any]) -> None:
@@ -78,7 +78,7 @@ class _SharingReducers(dict[type, Any]):
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    # Those of `multiprocessing` send a pipe or shared memory as itself, and not as a copy.
+    # The reducers of `multiprocessing` send a pipe or shared memory itself, and not a copy.
     dispatch_table: ClassVar[Any] = ChainMap(cloudpickle.Pickler.dispatch_table, _SharingReducers())
 
     def __init__(self, *arguments: Any) -> None:
@@ -109,7 +109,7 @@ def path_variables() -> dict[str, str]:
 
 
 def restore_variables() -> None:
-    """In a worker. Another Python that the env runs must not get this one's packages."""
+    """In a worker, restores PYTHONPATH, so a Python that the env starts keeps its own packages."""
     if own := os.environ.pop(_OWN_PATH, None):
         os.environ["PYTHONPATH"] = own
     elif own is not None:
@@ -117,7 +117,7 @@ def restore_variables() -> None:
 
 
 def adopt(data: bytes) -> tuple[Given, list[Any], dict[str, variables.Variables]]:
-    """In a worker. It also returns the shared objects in the kwargs, and the modules' variables."""
+    """Call in a worker. Returns the env, the kwargs' shared objects and the modules' variables."""
     (sys.argv, folder, key, levels, files), registries, own, sent, hashed = pickle.loads(data)
     sources.freeze(files)
     multiprocessing.current_process().authkey = key
@@ -141,7 +141,7 @@ def adopt(data: bytes) -> tuple[Given, list[Any], dict[str, variables.Variables]
 
 
 def _own_sources(env: Any) -> dict[Path, bytes]:
-    """As they are now, since a worker that restarts must not run a later edit."""
+    """The sources as they are now, since a worker that restarts must not run a later edit."""
     found = sources.read_own([*sys.modules])
     package = env.partition(":")[0].partition(".")[0] if isinstance(env, str) and ":" in env else ""
     is_unloaded = package and package not in sys.modules
@@ -160,7 +160,7 @@ def _dump_registries() -> dict[str, dict[str, bytes]]:
 
 @contextmanager
 def _script_by_value() -> Iterator[None]:
-    """cloudpickle does so by itself only for a script that is named `__main__`."""
+    """Pickles the script by value, as cloudpickle does only for one that is named `__main__`."""
     script = sys.modules["__main__"]
     if script.__name__ == "__main__":
         yield

@@ -1,6 +1,7 @@
 """The variables of the trainer's own modules and classes, as they are when it calls `local`.
 
-A worker imports those modules anew. It then sets the variables that came out otherwise.
+A worker imports those modules anew. It then sets the variables whose values differ from the
+trainer's.
 """
 
 import argparse
@@ -27,8 +28,10 @@ _PLAIN = (
 )
 
 Variables = dict[tuple[str, str], bytes]
-"""One module's, pickled, by the name of their class (or "") and their own.
-One that cannot be sent is empty."""
+"""One module's pickled variables, by their class's name (or "") and their own name.
+
+A variable that cannot be sent has empty bytes.
+"""
 
 
 def read() -> dict[str, Variables]:
