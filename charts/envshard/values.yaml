@@ -4,11 +4,12 @@ image:
   tag: ""  # Default: the chart's appVersion.
   pullPolicy: IfNotPresent
 
-# The image of a set that names none. Default: the operator's. A running set takes it at its next edit.
+# The image of a set that names none. Default: the operator's. A running set takes a new image at
+# its next edit.
 shardImage: ""
 
 # Pull secrets, as [{name: NAME}]: the operator's, and those that every shard and gateway gets.
-# The latter must exist in each set's namespace.
+# The shards' Secrets must exist in each set's namespace.
 imagePullSecrets: []
 shardImagePullSecrets: []
 
@@ -18,8 +19,8 @@ watchNamespaces: []
 # False for a second release in one cluster, or where someone else installs the CRD.
 installCRD: true
 
-# The names of the sets whose token the ClusterRole RELEASE-remote-trainer may read. It also grants
-# the pod proxy, and exists only if this list is not empty.
+# The names of the sets whose token the ClusterRole RELEASE-remote-trainer may read. The role also
+# grants the pod proxy, and exists only if this list is not empty.
 remoteTrainerSets: []
 
 # Refuses a new or changed podTemplate that names a service account, mounts its token or uses the
@@ -42,7 +43,7 @@ sandbox:
   seccompProfile: {}
   appArmorProfile: {}
   runtimeClassName: ""
-  ownUsers: false # True gives them hostUsers: false, which needs containerd 2.0 or CRI-O.
+  ownUsers: false  # True gives the pods hostUsers: false, which needs containerd 2.0 or CRI-O.
 
 # A NetworkPolicy for each set's shards, and one for its gateway.
 networkPolicy:

@@ -1,1 +1,4 @@
-"""The Kubernetes operator. `manifests` and `status` decide; the other modules do the I/O."""
+"""The Kubernetes operator.
+
+`objects`, `diagnosis`, `status` and `scaling.sizing` decide, and the other modules do the I/O.
+"""

@@ -33,7 +33,9 @@ class ApiError(OSError):
 class Api:
     def __init__(self, client: ApiClient) -> None:
         self._client = client
-        self._turns = defaultdict[str, asyncio.Semaphore](lambda: asyncio.Semaphore(_CALLS_AT_ONCE))
+        self._limits: dict[str, asyncio.Semaphore] = defaultdict(
+            lambda: asyncio.Semaphore(_CALLS_AT_ONCE)
+        )
 
     async def has_crd(self) -> bool:
         return await self._get(_ROOTS[names.KIND]) is not None
@@ -51,7 +53,7 @@ class Api:
         return await self._call("POST", path, obj, fieldManager=names.MANAGER)
 
     async def replace(self, obj: Object) -> Object:
-        """It fails if the object has changed since it was read."""
+        """Fails if the object has changed since it was read."""
         return await self._call("PUT", _path(obj), obj)
 
     async def apply(self, obj: Object) -> Object:
@@ -68,7 +70,7 @@ class Api:
         await self._call("DELETE", _path(obj), {"preconditions": {"uid": obj["metadata"]["uid"]}})
 
     async def write_status(self, obj: Object, status: Object) -> None:
-        # The UID keeps it off a set that was made anew under the same name.
+        # The UID keeps this status off a new set of the same name.
         body = {"metadata": {"uid": obj["metadata"]["uid"]}, "status": status}
         await self._call("PATCH", f"{_path(obj)}/status", body, "application/merge-patch+json")
 
@@ -96,7 +98,8 @@ class Api:
             body=body,
             auth_settings=["BearerToken"],
         )
-        async with self._turns["".join(_NAMESPACE.findall(path)[:1])]:
+        namespace = found[1] if (found := _NAMESPACE.search(path)) else ""
+        async with self._limits[namespace]:
             response: Any = await self._client.call_api(*request, _request_timeout=_TIMEOUT_SECONDS)
             data = await response.read()
         if response.status >= 400:
@@ -110,7 +113,8 @@ def _collection(kind: str, namespace: str) -> str:
 
 
 def _accepted(path: str) -> str:
-    """A ConfigMap may hold a megabyte of code. The operator needs only one's certificates."""
+    """The Accept header. A ConfigMap may hold a megabyte of code, so only its metadata is asked
+    for, unless it is the one with a set's certificates."""
     resource, *name = path.removeprefix("/api/v1/namespaces/").split("/")[1:]
     if resource != "configmaps" or path.endswith(names.tls_name("")):
         return "application/json"

@@ -11,10 +11,10 @@ from envshard_operator.api import Api, ApiError
 from envshard_operator.diagnosis import Problem
 from envshard_operator.names import Object
 from envshard_operator.objects import certificates, manifests, upgrades
-from envshard_operator.objects.pods import Defaults
+from envshard_operator.objects.pods import Defaults, offers_tls
 
 Applied = dict[tuple[str, str], tuple[Object, str]]
-"""By a child's kind and name: what was last applied, and the resourceVersion that came of it."""
+"""By a child's kind and name: the object last applied, and its resourceVersion after that."""
 
 
 class Blocked(Exception):
@@ -30,7 +30,7 @@ class Children:
         self._name, self._namespace = (shard_set["metadata"][k] for k in ("name", "namespace"))
 
     async def read(self, kind: str, name: str) -> Object | None:
-        # Server-side apply would take over a stranger's object, even without force.
+        # Server-side apply would take over someone else's object, even without force.
         live = await self._api.get(kind, self._namespace, name)
         if live and not names.owns(self._set, live):
             fix = "delete it, or give the set another name"
@@ -62,9 +62,9 @@ class Children:
 
     async def tls(self) -> tuple[Object | None, str | None]:
         """The Secret with the pods' key, and the CA that clients are to trust."""
-        if not (wanted := self._set["spec"].get("tls", {})).get("enabled", True):
+        if not offers_tls(self._set["spec"]):
             return None, None
-        if name := wanted.get("secretName"):
+        if name := self._set["spec"].get("tls", {}).get("secretName"):
             return await self._given_certificate(name)
         fresh = manifests.tls_secret(self._set, certificates.new_keys())
         secret = await self._own_secret(fresh, "CertificateMissing")
@@ -94,7 +94,8 @@ class Children:
         return secret, files.get("ca.crt", b"").decode(errors="replace") or None
 
     async def check_code(self) -> None:
-        """`envshard deploy` writes the set first, since the set owns its code."""
+        """The code may still be on its way: `envshard deploy` writes the set before the ConfigMaps,
+        since they name the set as their owner."""
         for name in self._set["spec"].get("code", {}).get("configMaps", []):
             if not await self._api.get("ConfigMap", self._namespace, name):
                 message = f"the ConfigMap {name} is missing; if no upload is running, deploy again"
@@ -129,35 +130,39 @@ class Children:
     async def _root_key(self) -> bytes:
         if (secret := await self._api.get("Secret", self._namespace, names.ROOT_KEY)) is None:
             fresh = manifests.root_key_secret(self._namespace, secrets.token_urlsafe(32))
-            with _refusals(fresh):  # If another set was quicker, this one is tried again.
+            # If another set creates the Secret first, this reconcile is retried.
+            with _refusals(fresh):
                 secret = await self._api.create(fresh)
         if not (root := _decoded(secret).get("root")):
-            fix = "add one, or delete the Secret to have it made anew"
-            raise Blocked("SnapshotKeyMissing", f'Secret {names.ROOT_KEY} has no "root"; {fix}')
+            raise _missing_field("SnapshotKeyMissing", names.ROOT_KEY, "root")
         return root
 
     async def _own_secret(self, fresh: Object, reason: str) -> Object:
-        """The Secret as it is, which is `fresh` if there was none."""
+        """Returns the existing Secret, or creates `fresh` if there is none."""
         name = fresh["metadata"]["name"]
         if (secret := await self.read("Secret", name)) is None:
             with _refusals(fresh):
                 secret = await self._api.create(fresh)
         for field in fresh["stringData"]:
             if not secret.get("data", {}).get(field):
-                fix = "add one, or delete the Secret to have it made anew"
-                raise Blocked(reason, f'Secret {name} has no "{field}"; {fix}')
+                raise _missing_field(reason, name, field)
         return secret
 
     async def _apply(self, child: Object, live: Object | None) -> Object:
         which = child["kind"], child["metadata"]["name"]
         if live and self._applied.get(which) == (child, live["metadata"]["resourceVersion"]):
             return live
-        # With the UID, it fails if the object was replaced since its owner was checked.
+        # With the UID, the apply fails if the object was replaced since its owner was checked.
         checked = {"uid": live["metadata"]["uid"]} if live else {}
         with _refusals(child):
             result = await self._api.apply(child | {"metadata": child["metadata"] | checked})
         self._applied[which] = child, result["metadata"]["resourceVersion"]
         return result
+
+
+def _missing_field(reason: str, secret_name: str, field: str) -> Blocked:
+    fix = "add one, or delete the Secret to have it made anew"
+    return Blocked(reason, f'Secret {secret_name} has no "{field}"; {fix}')
 
 
 def _decoded(secret: Object) -> dict[str, bytes]:
@@ -177,6 +182,6 @@ def _refusals(child: Object) -> Iterator[None]:
     except ApiError as error:
         if error.code in (409, 429):  # A lost race or a busy server says nothing about the set.
             raise
-        # 500 too: it is the answer to an unknown field in a podTemplate.
+        # Even a 500 is a refusal: it is the answer to an unknown field in a podTemplate.
         title = f"{child['kind']} {child['metadata']['name']}"
         raise Blocked("ApplyRefused", f"{title} was refused: {error}") from error

@@ -1,4 +1,4 @@
-"""From a Deployment and its pods to how far it has come, and what stands in its way."""
+"""Tells from a Deployment and its pods how far a rollout has come, and what blocks it."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -12,7 +12,7 @@ _START_REASONS = {"CreateContainerConfigError", "CreateContainerError"}
 _LOG_CHARACTERS = 700
 _REFUSED_POD = re.compile(r'pods "([^"]+)"')
 _REPLICA_SET = re.compile(r'replica ?set "([^"]+)"', re.IGNORECASE)
-_LONGEST_PREFIX = 58  # Of a generated name.
+_LONGEST_PREFIX = 58  # Kubernetes cuts the prefix of a generated name to this length.
 
 _FOR_IMAGES = (
     "sandbox.images needs the `baseline` level: label the namespace "
@@ -58,10 +58,9 @@ class Workload:
 
     def _problems(self) -> Iterator[Problem]:
         conditions = conditions_of(self.deployment)
-        if (failure := conditions.get("ReplicaFailure", {})).get(
-            "status"
-        ) == "True" and self._still_matters(failure["message"], conditions):
-            yield Problem("PodsRefused", _way_out(failure["message"]) + failure["message"])
+        failure = conditions.get("ReplicaFailure", {})
+        if failure.get("status") == "True" and self._still_matters(failure["message"], conditions):
+            yield Problem("PodsRefused", _advice(failure["message"]) + failure["message"])
         for pod in self._current_pods():
             yield from _pod_problems(pod)
         if conditions.get("Progressing", {}).get("reason") == "ProgressDeadlineExceeded":
@@ -69,7 +68,7 @@ class Workload:
             yield Problem("Stalled", f"no progress for {seconds} s; see kubectl describe pods")
 
     def _still_matters(self, refusal: str, conditions: dict[str, Object]) -> bool:
-        """A Deployment also shows the refusals of its earlier ReplicaSets, and of a larger size."""
+        """A Deployment goes on showing refusals from before its template or its size changed."""
         if self.count("updatedReplicas") >= self.deployment["spec"]["replicas"]:
             return False
         pod = _REFUSED_POD.search(refusal)
@@ -77,7 +76,7 @@ class Workload:
         return not (pod and newest) or pod[1].startswith(f"{newest[1]}-"[:_LONGEST_PREFIX])
 
     def _current_pods(self) -> list[Object]:
-        """The pods that have a future, by name, so that the same one is reported each time."""
+        """The live pods of the wanted template, sorted so that each report names the same pod."""
         wanted = _template(self.deployment["spec"]["template"])
         pods = [
             pod
@@ -89,7 +88,7 @@ class Workload:
         return sorted(pods, key=lambda pod: pod["metadata"]["name"])
 
 
-def _way_out(refusal: str) -> str:
+def _advice(refusal: str) -> str:
     if "restricted" in refusal and "SETUID" in refusal:
         return _FOR_IMAGES
     if "exceeded quota" in refusal:

@@ -1,7 +1,7 @@
 """Of the operator's pods, the one that holds a Lease acts. Another takes over if its node dies.
 
-No clocks are compared. A holder acts for a while after each renewal, and the others wait longer
-than that from when they last saw the Lease change.
+No two pods' clocks are compared. The holder acts for `_ACTING_SECONDS` after each renewal. The
+others wait longer, `_LEASE_SECONDS`, from when they last saw the Lease change.
 """
 
 import asyncio
@@ -19,7 +19,7 @@ from envshard_operator.names import Object
 
 log = logging.getLogger(__name__)
 
-_LOOK_SECONDS, _ACTING_SECONDS, _LEASE_SECONDS = 2.0, 10.0, 15
+_RENEW_SECONDS, _ACTING_SECONDS, _LEASE_SECONDS = 2.0, 10.0, 15
 
 
 class Leadership:
@@ -37,20 +37,20 @@ class Leadership:
         while True:
             try:
                 async with asyncio.timeout(_ACTING_SECONDS / 2):
-                    await self._look()
+                    await self._take_or_renew()
             except (OSError, aiohttp.ClientError) as error:
                 log.warning("could not take or renew the Lease %s: %r", self._name, error)
-            await asyncio.sleep(_LOOK_SECONDS)
+            await asyncio.sleep(_RENEW_SECONDS)
 
     async def release(self) -> None:
-        """So that a successor need not wait."""
+        """Gives the Lease up, so that a successor need not wait for it to expire."""
         with suppress(OSError, aiohttp.ClientError):
-            async with asyncio.timeout(_LOOK_SECONDS):
+            async with asyncio.timeout(_RENEW_SECONDS):
                 lease = await self._api.get("Lease", self._namespace, self._name)
                 if lease and lease["spec"].get("holderIdentity") == self._own:
                     await self._api.replace(lease | {"spec": {}})
 
-    async def _look(self) -> None:
+    async def _take_or_renew(self) -> None:
         lease = await self._api.get("Lease", self._namespace, self._name)
         if lease != self._lease:
             self._lease, self._changed_at = lease, monotonic()

@@ -25,7 +25,8 @@ from envshard_operator.objects.pods import Defaults
 from envshard_operator.reconcile import Reconciler
 from envshard_operator.workqueue import Key, Outcome, WorkQueue
 
-# The API server stores JSON of up to 10,000 levels, and one set's must not end the watch of all.
+# The API server stores JSON of up to 10,000 levels. A RecursionError in one set's JSON would end
+# the watch of all sets.
 _RECURSION_LIMIT = 25_000
 
 
@@ -67,7 +68,8 @@ async def _operate(arguments: argparse.Namespace) -> None:
     to_pods = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0, force_close=True))
     async with client.ApiClient() as connection, to_pods, AsyncExitStack() as stack:
         api = Api(connection)
-        if not await api.has_crd():  # kopf looks only once, and would then watch nothing.
+        # kopf looks for the CRD only once, and would watch nothing if it came later.
+        if not await api.has_crd():
             sys.exit("envshard-operator: the EnvShardSet CRD is missing; install the Helm chart")
         defaults = Defaults(
             arguments.shard_image,
@@ -81,7 +83,8 @@ async def _operate(arguments: argparse.Namespace) -> None:
         )
         reader, metrics = PodReader(to_pods), monitoring.Metrics()
         leadership = None
-        if defaults.own_account:  # With a connection of its own, so that it waits for no set.
+        # The Lease has its own connection, so that no set's requests delay a renewal.
+        if defaults.own_account:
             own = Api(await stack.enter_async_context(client.ApiClient()))
             leadership = Leadership(own, *defaults.own_account, metrics.statuses.clear)
             stack.push_async_callback(leadership.release)
@@ -95,8 +98,9 @@ async def _operate(arguments: argparse.Namespace) -> None:
         autoscaler = Autoscaler(reader, queue.add)
         reconciler = Reconciler(api, defaults, reader, autoscaler, metrics)
         async with monitoring.serving(metrics, arguments.health_port), asyncio.TaskGroup() as group:
-            jobs = [autoscaler.run(), queue.work(), *([leadership.run()] if leadership else [])]
-            tasks = [*map(group.create_task, jobs)]
+            tasks = [group.create_task(autoscaler.run()), group.create_task(queue.work())]
+            if leadership:
+                tasks.append(group.create_task(leadership.run()))
             await watch(queue, autoscaler.wake, arguments.namespace)
             for task in tasks:
                 task.cancel()

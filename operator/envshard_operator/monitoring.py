@@ -26,7 +26,7 @@ class Metrics(Collector):
         self.registry.register(self)
 
     def collect(self) -> Iterator[Metric]:
-        # Not `namespace`, which Prometheus gives every series as that of the operator's pod.
+        # Prometheus already sets the label `namespace`, to the namespace of the operator's pod.
         labels = ["set_namespace", "set"]
         shards = GaugeMetricFamily("envshard_set_shards", "Shards.", labels=[*labels, "state"])
         conditions = GaugeMetricFamily(

@@ -18,11 +18,11 @@ MANAGED_BY_LABEL = "app.kubernetes.io/managed-by"
 TEMPLATE_ANNOTATION = f"{GROUP}/template"
 
 MADE_BY_ANNOTATION = f"{GROUP}/made-by"  # The release that made a Deployment's template.
+UNANNOTATED_RELEASE = "0.4.0"  # The last release whose Deployments lack that annotation.
 
 WAITING_FOR_CODE = "WaitingForCode"
 # Clients write this Lease to wake an autoscaled set: its holder is the set's name.
 WAKE_LEASE, WAKE_ANNOTATION = "envshard-wake", f"{GROUP}/shards"
-
 
 ROOT_KEY = "envshard-root-key"  # The Secret from which a namespace's sets get their snapshot keys.
 
@@ -36,7 +36,7 @@ def snapshot_key_name(set_name: str) -> str:
 
 
 def tls_name(set_name: str) -> str:
-    """Of the Secret with its own keys, and of the ConfigMap with the certificates."""
+    """Names both the Secret with the set's TLS keys and the ConfigMap with its certificates."""
     return f"{set_name}-tls"
 
 
@@ -45,7 +45,7 @@ def gateway_name(set_name: str) -> str:
 
 
 def gateways_name(set_name: str) -> str:
-    """Of the headless Service by which a gateway that is leaving finds its successor."""
+    """Names the headless Service by which a gateway that is leaving finds its successor."""
     return f"{set_name}-gateways"
 
 

@@ -42,7 +42,7 @@ class Reconciler:
     ) -> None:
         self._api, self._defaults, self._reader = api, defaults, reader
         self._autoscaler, self._metrics = autoscaler, metrics
-        self._applied: dict[Key, Applied] = {}  # It only saves requests.
+        self._applied: dict[Key, Applied] = {}  # A cache, which only saves requests.
 
     async def reconcile(self, key: Key) -> Outcome:
         try:
@@ -98,7 +98,8 @@ class Reconciler:
         gateway = None
         if not spec["gateway"]["enabled"]:
             await children.remove(manifests.gateway(shard_set, token, self._defaults))
-        elif shards.rolled:  # A gateway started sooner could settle on the env that is leaving.
+        # A gateway that started during the rollout could connect to the old env, and keep to it.
+        elif shards.rolled:
             live = await children.read("Deployment", names.gateway_name(key.name))
             wanted = manifests.gateway(shard_set, token, self._defaults, tls)
             gateway = await _workload(
@@ -141,9 +142,8 @@ class Reconciler:
         self._metrics.statuses[key] = new = status.derive(shard_set, found, now)
         if new == shard_set.get("status"):
             return
-        await self._api.write_status(
-            shard_set, {"ca": None, "release": None} | new
-        )  # A merge keeps what is left out.
+        # A merge patch keeps a field that is left out, and removes one that is null.
+        await self._api.write_status(shard_set, {"ca": None, "release": None} | new)
         for event in (status.resize_event(shard_set, new, now), status.event(shard_set, new, now)):
             if event:
                 log.info("%s: %s: %r", key, event["reason"], event["message"])
@@ -151,7 +151,7 @@ class Reconciler:
 
 
 def _check_spec(spec: Object) -> None:
-    """What the CRD's schema cannot say."""
+    """Checks the rules that the CRD's schema cannot express."""
     level: list[Any] = [spec]
     for _ in range(_MAX_DEPTH):
         parts = (each.values() if isinstance(each, dict) else each for each in level)
@@ -170,6 +170,6 @@ def _check_spec(spec: Object) -> None:
 
 
 async def _workload(children: Children, deployment: Object, label: str) -> Workload:
-    """With its pods, if they may have something to explain."""
+    """The pods are listed only if the Deployment is not ready, since they may show why."""
     workload = Workload(deployment)
     return workload if workload.ready else Workload(deployment, await children.pods(label))

@@ -47,7 +47,7 @@ def derive(shard_set: Object, found: Findings, now: str) -> Object:
     published = {"ca": found.ca} if found.ca else {}
     if found.shards and not spec["image"]:
         notes = found.shards.deployment["metadata"].get("annotations", {})
-        published["release"] = notes.get(names.MADE_BY_ANNOTATION, "0.4.0")
+        published["release"] = notes.get(names.MADE_BY_ANNOTATION, names.UNANNOTATED_RELEASE)
     return (
         resized
         | published
@@ -65,7 +65,8 @@ def derive(shard_set: Object, found: Findings, now: str) -> Object:
 def _judge(spec: Object, wanted: int, found: Findings) -> tuple[str, str, str]:
     """The one condition that is true, its reason and its message."""
     shards, gateway = found.shards, found.gateway
-    # Unless it can wake its set, a gateway is not ready without a shard, which is no fault.
+    # A gateway with no shard is ready only if it can wake its set. So a set with `shards: 0` does
+    # not wait for its gateway.
     needs_gateway = spec["gateway"]["enabled"] and (wanted > 0 or "autoscale" in spec)
     problem = found.blocked or (shards.problem() if shards else None)
     if not problem and needs_gateway and gateway:
@@ -84,7 +85,7 @@ def _judge(spec: Object, wanted: int, found: Findings) -> tuple[str, str, str]:
 
 
 def event(shard_set: Object, status: Object, now: str) -> Object | None:
-    """One Event for each new reason or spec: a pod that keeps crashing is one piece of news."""
+    """One Event for each new reason or spec, so a pod that keeps crashing gives only one."""
     news, old = _true_condition(status), _true_condition(shard_set.get("status", {}))
     if all(news[key] == old.get(key) for key in ("reason", "observedGeneration")):
         return None

@@ -38,14 +38,14 @@ async def watch(
     async def on_lease(event: kopf.RawEvent, body: kopf.Body, **_: Any) -> None:
         metadata, holder = body["metadata"], body.get("spec", {}).get("holderIdentity")
         shards = metadata.get("annotations", {}).get(names.WAKE_ANNOTATION, "")
-        is_news = event["type"] in ("ADDED", "MODIFIED")  # A listing shows an old call.
+        is_news = event["type"] in ("ADDED", "MODIFIED")  # The first listing shows an old wake.
         if is_news and holder and metadata["name"] == names.WAKE_LEASE:
             is_count = shards.isdecimal() and len(shards) < 9
             wake(Key(metadata["namespace"], holder), max(1, int(shards)) if is_count else 1)
 
     settings = kopf.OperatorSettings()
     settings.posting.enabled = False
-    settings.scanning.disabled = True  # It would need the right to list CRDs and namespaces.
+    settings.scanning.disabled = True  # Scanning needs the right to list CRDs and namespaces.
     # Never give up: one namespace that has lost its RoleBinding must not stop the others.
     settings.networking.error_backoffs = itertools.repeat(_RETRY_SECONDS)
     kopf.on.event(names.API_VERSION, "envshardsets")(on_set)

@@ -1,8 +1,8 @@
-"""The one queue of sets to look at.
+"""The one queue of sets to reconcile.
 
-Each set has a task of its own, so none waits for another. A set is never reconciled twice at once.
-One that is added during its reconcile gets another, and every set comes back by itself until it is
-gone, so a missed event costs only time.
+Each set has a task of its own, so no set waits for another. A set is never reconciled twice at
+once: if it is added during its reconcile, it is reconciled again afterwards. Every set is also
+added again on a timer until it is gone, so a missed event costs only time.
 """
 
 import asyncio

@@ -3,7 +3,7 @@ kind: CustomResourceDefinition
 metadata:
   name: envshardsets.envshard.dev
   labels:
-    # It grows with each release that adds a field. See templates/rollback-policy.yaml.
+    # Raised by each release that adds a field. See templates/rollback-policy.yaml.
     envshard.dev/schema: "5"
   annotations:
     # Deleting the CRD would delete every set.

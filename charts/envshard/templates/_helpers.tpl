@@ -55,7 +55,7 @@ securityContext:
 {{ $field }}: {{ toJson . }}
 {{- end }}
 {{- end }}
-{{- /* If both pods were on a node that dies, they would otherwise wait five minutes for it. */}}
+{{- /* By default, pods on a node that dies are replaced only after five minutes. */}}
 {{- $tolerations := .Values.tolerations | default list }}
 {{- range $taint := list "not-ready" "unreachable" }}
 {{- $tolerations = append $tolerations (dict "key" (print "node.kubernetes.io/" $taint) "operator" "Exists" "effect" "NoExecute" "tolerationSeconds" 5) }}

@@ -1,4 +1,4 @@
-{{- /* An upgrade that reuses its values also keeps the image's tag, and that operator would be too old. */}}
+{{- /* `helm upgrade --reuse-values` keeps the image's tag, whose operator may be too old. */}}
 apiVersion: v1
 kind: Pod
 metadata:

@@ -1,4 +1,4 @@
-{{- /* The parentheses are for `helm upgrade --reuse-values` from a chart that lacked these values. */}}
+{{- /* The parentheses allow for values that are missing after `helm upgrade --reuse-values`. */}}
 {{- if (.Values.dashboard).enabled }}
 apiVersion: v1
 kind: ConfigMap

@@ -7,9 +7,10 @@ metadata:
   annotations:
     envshard.dev/values: {{ toJson .Values | sha256sum | quote }}
 spec:
-  # One holds a Lease and acts, and the other takes over if its node dies.
+  # One pod holds a Lease and acts. The other takes over if the first one's node dies.
   replicas: 2
-  # Operators up to 0.4.0 take no Lease. Trainers don't need one to be up.
+  # An operator up to 0.4.0 takes no Lease, so it must stop before a new one starts. Trainers go on
+  # while no operator runs.
   strategy: {type: Recreate}
   selector:
     matchLabels: {{- include "envshard.selector" . | nindent 6 }}

@@ -25,7 +25,7 @@ spec:
     # A set from before the policy keeps its templates for as long as they do not change.
     - name: pods
       expression: "[0, 1].filter(i, variables.now[i] != variables.before[i]).map(i, dyn(variables.now[i]))"
-    # A null removes a generated list.
+    # A list may be null, which removes the generated one.
     - name: volumes
       expression: "variables.pods.map(p, 'volumes' in p && type(p.volumes) == list ? p.volumes : [])"
     - name: containers
@@ -35,7 +35,7 @@ spec:
   validations:
     - expression: "variables.pods.all(p, !('serviceAccountName' in p) && !('serviceAccount' in p))"
       message: a podTemplate may not name a service account{{ $wayOut }}
-    # A null removes the generated `false`.
+    # A null is refused too, since it would remove the generated `false`.
     - expression: >-
         variables.pods.all(p, !('automountServiceAccountToken' in p) || p.automountServiceAccountToken == false) &&
         variables.volumes.all(own, own.all(v, !('projected' in v) || v.projected == null ||

@@ -1,7 +1,7 @@
 {{- /*
 An earlier CRD would drop the newer fields of every set, and an earlier operator would ignore them.
-Helm goes on with the other objects when one is refused, so this guards them all. It is kept, since
-a rollback would otherwise remove it.
+Helm goes on with the other objects when one is refused, so this policy guards all the chart's
+objects. Helm is told to keep the policy, since a rollback would otherwise remove it.
 */}}
 {{- if and .Values.installCRD (include "envshard.hasPolicies" .) }}
 apiVersion: admissionregistration.k8s.io/v1

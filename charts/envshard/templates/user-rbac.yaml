@@ -1,4 +1,4 @@
-# No role is bound here: bind it in the namespace of the user's sets.
+# The chart binds none of these roles. Bind them in the namespace of the user's sets.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
@@ -26,7 +26,7 @@ rules:
   - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [envshard-wake], verbs: [create, patch]}
 {{- if .Values.remoteTrainerSets }}
 ---
-# What a trainer outside the cluster needs on top of that.
+# What a trainer outside the cluster needs on top of the trainer role.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:

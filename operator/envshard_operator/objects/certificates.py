@@ -14,7 +14,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from envshard_operator import names
 
 LIFETIMES = {"ca.crt": timedelta(days=3650), "tls.crt": timedelta(days=90)}
-"""Each is renewed when a third of it is left."""
+"""A certificate is renewed when a third of its lifetime is left."""
 
 _CLOCK_SKEW = timedelta(hours=1)
 _PEM = serialization.Encoding.PEM
@@ -35,21 +35,19 @@ def new_keys() -> Files:
 
 
 def server_name(namespace: str, name: str) -> str:
-    """What clients and gateways demand of a certificate, wherever they reach it."""
+    """The name that clients and gateways demand of a certificate, at any shard's address."""
     return f"{name}.{namespace}.svc"
 
 
 def renewed(
     present: Files, keys: dict[str, bytes], namespace: str, name: str, now: datetime
 ) -> Files:
-    """Those of `present` that are still good, and new ones in place of the others."""
+    """The certificates of `present` that are still good, and new ones in place of the others."""
     ca_key, key = (serialization.load_pem_private_key(keys[n], None) for n in ("ca.key", "tls.key"))
-    hosts = [
-        host
-        for service in (name, names.gateway_name(name))
-        for whole in [server_name(namespace, service)]
-        for host in (whole, f"{whole}.cluster.local", f"{service}.{namespace}", service)
-    ]
+    hosts = []
+    for service in (name, names.gateway_name(name)):
+        whole = server_name(namespace, service)
+        hosts += [whole, f"{whole}.cluster.local", f"{service}.{namespace}", service]
     files = {}
     for file, subject_key, own_hosts in (("ca.crt", ca_key, []), ("tls.crt", key, hosts)):
         if _is_good(text := present.get(file, ""), subject_key, now + LIFETIMES[file] / 3):
@@ -80,7 +78,7 @@ def _is_good(text: str, key: Any, until: datetime) -> bool:
 
 
 def _issue(key: Any, ca_key: Any, hosts: list[str], now: datetime, until: datetime) -> str:
-    """With no hosts, it is the CA's own."""
+    """With no `hosts`, this issues the CA's own certificate."""
     ca_id = x509.SubjectKeyIdentifier.from_public_key(ca_key.public_key())
     issuer = _named(f"EnvShard CA {ca_id.digest.hex()[:16]}")
     builder = x509.CertificateBuilder(

@@ -7,7 +7,7 @@ from envshard_operator.names import Object
 from envshard_operator.objects import pods
 from envshard_operator.objects.pods import Defaults
 
-# Beyond making the env: for a new node and a large image.
+# What a pod may take on top of its start timeout, to get a new node and pull a large image.
 _SCHEDULE_SECONDS = 600
 
 
@@ -18,7 +18,8 @@ def token_secret(shard_set: Object, token: str) -> Object:
 
 
 def root_key_secret(namespace: str, root: str) -> Object:
-    """No set owns it, so a set that is made again gets the key that it had."""
+    """No set owns this Secret, so a set that is deleted and made again gets its old snapshot
+    key."""
     labels = {names.MANAGED_BY_LABEL: names.MANAGER}
     metadata = {"name": names.ROOT_KEY, "namespace": namespace, "labels": labels}
     return {
@@ -58,7 +59,7 @@ def shards(
     template = pods.shard_template(shard_set, secret, defaults, key, tls)
     deployment = _deployment(shard_set, name, label, template)
     deployment["spec"]["replicas"] = shard_set["spec"].get("shards", count)
-    # Nobody has seen that code run, or that image with this template, so each must prove itself.
+    # The user's code or image may not start, so no old pod leaves before a new one is ready.
     if "code" in shard_set["spec"] or shard_set["spec"]["image"]:
         deployment["spec"]["strategy"]["rollingUpdate"]["maxUnavailable"] = 0
 
@@ -88,7 +89,7 @@ def gateway(
     deployment["spec"] |= {"replicas": 1, "strategy": overlap}
 
     peers = _headless_service(shard_set, names.gateways_name(set_name), label)
-    peers["spec"]["publishNotReadyAddresses"] = True  # One that is leaving must still be found.
+    peers["spec"]["publishNotReadyAddresses"] = True  # A gateway that is leaving must stay listed.
     policies = _network_policies(shard_set, name, label, defaults)
     return [deployment, _service(shard_set, name, label), peers, *policies]
 

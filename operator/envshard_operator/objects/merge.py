@@ -1,11 +1,12 @@
 """How a user's `podTemplate` is laid over the generated one.
 
-What makes no sense is passed on, for the API server to refuse with the field's name.
+An invalid value is passed on, so that the API server refuses it and names the field.
 """
 
 from typing import Any
 
-# The generated lists that are merged, and what identifies an entry. A volume may be mounted twice.
+# The generated lists that are merged, and the field that identifies an entry of each. Mounts go by
+# path, since one volume may be mounted twice.
 _KEYS = {
     "containers": "name",
     "env": "name",
@@ -19,7 +20,7 @@ _PROBE_ACTIONS = {"exec", "grpc", "httpGet", "tcpSocket"}
 
 
 def merge(base: Any, patch: Any, field: str = "") -> Any:
-    """Maps merge by key, and null removes one. The lists above merge; others are replaced."""
+    """Maps merge by key, and null removes a key. Lists are replaced, except those in `_KEYS`."""
     if isinstance(base, dict) and isinstance(patch, dict):
         if field.endswith("Probe") and patch.keys() & (_PROBE_ACTIONS - base.keys()):
             base = {key: value for key, value in base.items() if key not in _PROBE_ACTIONS}
@@ -37,7 +38,7 @@ def _merge_entries(base: list[Any], patch: list[Any], field: str) -> list[Any]:
     for entry in patch:
         if isinstance(entry, dict) and entry.get(key) in names:
             index = names.index(entry[key])
-            # A variable or a volume has one source, so two of them can't be blended.
+            # A variable or a volume may have only one source, so the user's entry replaces ours.
             merged[index] = merge(merged[index], entry) if is_container else entry
         else:
             merged.append(entry)

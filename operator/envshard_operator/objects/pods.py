@@ -24,15 +24,16 @@ _EXIT_SECONDS = 10
 _SECOND_TOKEN = "second-token"
 # The cluster autoscaler would otherwise keep a node for the sake of a pod's emptyDir.
 _EVICTABLE = {"cluster-autoscaler.kubernetes.io/safe-to-evict": "true"}
-# An image's files have several owners. Only newuidmap and newgidmap can take these capabilities.
-_WITH_A_RANGE = {
+# An image's files have several owners, so its sandbox needs a range of user ids. Only newuidmap and
+# newgidmap, which map that range, can take these capabilities.
+_WITH_ID_RANGE = {
     "name": "envpod",
     "securityContext": {
         "allowPrivilegeEscalation": True,
         "capabilities": {"add": ["SETGID", "SETUID"]},
     },
 }
-# The flag that each field of a spec is given to. One for a field that is false begins with "no-".
+# The flag for each field of a spec. A flag that begins with "no-" is given if its field is false.
 _FLAGS = {
     "slotsPerShard": "slots",
     "slotsPerClient": "slots-per-client",
@@ -90,8 +91,8 @@ def shard_template(
     key: Object | None = None,
     tls: Object | None = None,
 ) -> Object:
-    """The Secrets `secret`, `key` and `tls` hold the token, the snapshots' key and the key for
-    TLS."""
+    """`secret`, `key` and `tls` are the Secrets with the token, the snapshot key and the TLS
+    key."""
     spec, env = shard_set["spec"], shard_set["spec"]["env"]
     selector = {names.SET_LABEL: shard_set["metadata"]["name"]}
     # The kwargs may hold secrets, and any user of a node can read a command line.
@@ -104,7 +105,7 @@ def shard_template(
     if key is not None:
         source = {"secretKeyRef": {"name": key["metadata"]["name"], "key": "key"}}
         variables.append({"name": "ENVSHARD_SNAPSHOT_KEY", "valueFrom": source})
-        # All shards must have the same key, so another one rolls them.
+        # All shards must have the same key, so a changed key rolls them.
         salted = [key["metadata"]["uid"], key["data"]["key"]]
         annotations[f"{names.GROUP}/snapshot-key"] = digest(salted)
     pod_name = {"name": "ENVSHARD_NAME", "valueFrom": {"fieldRef": {"fieldPath": "metadata.name"}}}
@@ -124,7 +125,7 @@ def shard_template(
         "topologyKey": "kubernetes.io/hostname",
         "whenUnsatisfiable": "ScheduleAnyway",
         "labelSelector": {"matchLabels": selector},
-        "matchLabelKeys": ["pod-template-hash"],  # In a roll, the pods that leave must not count.
+        "matchLabelKeys": ["pod-template-hash"],  # A rollout's old pods must not count.
     }
     own = {
         "containers": [container],
@@ -140,17 +141,31 @@ def shard_template(
         template = merge(template, {"spec": _pull_secrets(merge(template, spec["podTemplate"]))})
     if "code" in spec:
         template = merge(template, {"spec": _code(spec["code"], template["spec"]["containers"][0])})
-    if has_sandboxes(spec) and _needs_a_range(spec["sandbox"]):  # Not for the init container.
-        template = merge(template, {"spec": {"containers": [_WITH_A_RANGE]}})
+    # This comes after `_code`, or the init container would copy these capabilities.
+    if has_sandboxes(spec) and _needs_id_range(spec["sandbox"]):
+        template = merge(template, {"spec": {"containers": [_WITH_ID_RANGE]}})
     return _finish(template, spec["podTemplate"], selector)
+
+
+def offers_tls(spec: Object) -> bool:
+    """With `tls.enabled` unset, pods answer both TLS and plain text."""
+    return bool(spec.get("tls", {}).get("enabled", True))
+
+
+def _demands_tls(spec: Object) -> bool:
+    return bool(spec.get("tls", {}).get("enabled", False))
+
+
+def _has_own_ca(spec: Object) -> bool:
+    return "secretName" not in spec.get("tls", {})
 
 
 def has_sandboxes(spec: Object) -> bool:
     return bool(spec.get("sandbox", {}).get("enabled"))
 
 
-def _needs_a_range(sandbox: Object) -> bool:
-    """gVisor has users of its own."""
+def _needs_id_range(sandbox: Object) -> bool:
+    """gVisor needs none, since its kernel has user ids of its own."""
     return bool(sandbox.get("images")) and sandbox.get("runtime") != "GVisor"
 
 
@@ -180,7 +195,8 @@ def _with_default_requests(resources: Object, defaults: Object) -> Object:
 
 
 def _code(code: Object, container: Object) -> Object:
-    """An init container unpacks the code and installs its requirements, where the shard runs it."""
+    """An init container unpacks the code and installs its requirements, into a volume that the
+    shard then runs from."""
     mount = {"name": "envshard-code", "mountPath": _CODE}
     parts = {"name": "envshard-parts", "mountPath": _PARTS, "readOnly": True}
     command = ["envpod", "unpack", _PARTS, _CODE, f"--digest={code['digest']}"]
@@ -220,28 +236,25 @@ def _code(code: Object, container: Object) -> Object:
 def _tls_flags(spec: Object, tls: Object | None) -> list[str]:
     if tls is None:
         return []
-    return (
-        [f"--tls={_TLS}"]
-        if spec.get("tls", {}).get("enabled")
-        else [f"--tls={_TLS}", "--allow-plain"]
-    )
+    return [f"--tls={_TLS}"] if _demands_tls(spec) else [f"--tls={_TLS}", "--allow-plain"]
 
 
 def second_token(secret_name: str) -> list[Object]:
-    """The variables by which a pod accepts it too, if the Secret has one."""
+    """The variables by which a pod also accepts the Secret's second token, if there is one."""
     source = {"secretKeyRef": {"name": secret_name, "key": _SECOND_TOKEN, "optional": True}}
     second = {"name": "ENVSHARD_SECOND_TOKEN", "valueFrom": source}
     return [*_variables(ENVSHARD_TWO_TOKENS=True), second]
 
 
 def _tls_files(shard_set: Object, tls: Object) -> Object:
-    """The kubelet keeps them up to date. The key of the set's own CA stays out of its pods."""
+    """Mounts the TLS files, which the kubelet keeps up to date. The CA's key is not mounted."""
     name, annotations = tls["metadata"]["name"], {}
     sources: list[Object] = [{"secret": {"name": name}}]
-    if "secretName" not in shard_set["spec"].get("tls", {}):
+    if _has_own_ca(shard_set["spec"]):
         only_key = {"name": name, "items": [{"key": "tls.key", "path": "tls.key"}]}
         sources = [{"secret": only_key}, {"configMap": {"name": name}}]
-        annotations[f"{names.GROUP}/tls"] = digest(tls["metadata"]["uid"])  # New keys roll them.
+        # New keys come in a new Secret, whose UID rolls the pods.
+        annotations[f"{names.GROUP}/tls"] = digest(tls["metadata"]["uid"])
     mount = {"name": "envshard-tls", "mountPath": _TLS, "readOnly": True}
     pod = {
         "containers": [{"name": "envpod", "volumeMounts": [mount]}],
@@ -279,7 +292,7 @@ def gateway_template(
     command += _flags(spec, "idleSeconds", "drainSeconds")
     command.append(f"--peers={address(names.gateways_name(name))}")
     if tls:
-        has_ca = "secretName" not in spec.get("tls", {}) or tls["data"].get("ca.crt")
+        has_ca = _has_own_ca(spec) or tls["data"].get("ca.crt")
         command.append(f"--ca={f'{_TLS}/ca.crt' if has_ca else _SYSTEM_CA}")
     if "autoscale" in spec:
         command.append(f"--wait-for-shards={spec['startTimeoutSeconds']}")
@@ -313,7 +326,8 @@ def _common(
     if secret is not None:
         source: Object = {"secretKeyRef": {"name": secret["metadata"]["name"], "key": "token"}}
         variables.append({"name": "ENVSHARD_TOKEN", "valueFrom": source})
-        # A pod reads its token once. The UID also salts the digest of a token that was edited.
+        # A pod reads its token once, so a changed token must roll the pods. The UID salts the
+        # digest, since an edited token may be easy to guess.
         token = [secret["metadata"]["uid"], secret["data"]["token"]]
         variables += second_token(secret["metadata"]["name"])
         if second := secret["data"].get(_SECOND_TOKEN):
@@ -342,9 +356,9 @@ def _common(
     pod = {
         "containers": [container],
         "automountServiceAccountToken": False,
-        # Or a Service called "envshard" would set ENVSHARD_PORT.
+        # With links, a Service called "envshard" would set ENVSHARD_PORT.
         "enableServiceLinks": False,
-        # So envpod is not PID 1, which ignores an early SIGTERM and inherits every orphan.
+        # This keeps envpod from being PID 1, which ignores an early SIGTERM and inherits orphans.
         "shareProcessNamespace": True,
         "imagePullSecrets": [{"name": name} for name in defaults.pull_secrets] or None,
         "securityContext": {
@@ -359,7 +373,7 @@ def _common(
 
 
 def _finish(generated: Object, custom: Object, selector: dict[str, str]) -> Object:
-    """Adds the user's template, which has no say in where the pod lives or what selects it."""
+    """Adds the user's template, except for its name, its namespace and the selectors' labels."""
     merged = merge(generated, custom)
     marks = {names.TEMPLATE_ANNOTATION: digest(merged)}
     labels = {

@@ -1,7 +1,8 @@
 """An upgrade of the operator restarts no pod, since that would cut off the set's trainers.
 
-A Deployment notes which spec its pod template was made from, by which release, and with which
-chart's values. Any other operator leaves that template alone until the spec is edited.
+A Deployment's annotations say which spec its pod template was made from, by which release, and with
+which chart values. An operator of another release, or with other values, leaves that template alone
+until the spec is edited.
 """
 
 from dataclasses import asdict
@@ -23,7 +24,7 @@ _SECRET_MARKS = _TOKEN_MARK, f"{names.GROUP}/snapshot-key", f"{names.GROUP}/tls"
 def settle_template(
     shard_set: Object, wanted: Object, live: Object | None, defaults: Defaults
 ) -> Object:
-    """The Deployment to apply, of which `wanted` has today's template and `live` is running."""
+    """The Deployment to apply: `wanted`, with the template of `live` if that must stay."""
     spec = digest({name: part for name, part in shard_set["spec"].items() if name not in _SCALING})
     marks = {
         _MADE_FROM: spec,
@@ -32,16 +33,16 @@ def settle_template(
     }
     template = wanted["spec"]["template"]
     if live is not None:
-        # Releases up to 0.4.0 made no such notes.
+        # These stand in for the annotations that a Deployment of an early release lacks.
         seen = shard_set.get("status", {}).get("observedGeneration")
         is_seen = seen == shard_set["metadata"]["generation"]
         former = {
             _MADE_FROM: spec if is_seen else "",
-            names.MADE_BY_ANNOTATION: "0.4.0",
+            names.MADE_BY_ANNOTATION: names.UNANNOTATED_RELEASE,
             _MADE_WITH: "",
         }
         former |= {k: v for k, v in live["metadata"].get("annotations", {}).items() if k in marks}
-        # The chart's values may have been changed to mend it, as with a pull secret.
+        # New chart values, such as a pull secret, may be the fix for pods that never started.
         may_mend = former[names.MADE_BY_ANNOTATION] == _RELEASE and _never_worked(live)
         if former[_MADE_FROM] == spec and former != marks and not may_mend:
             marks, template = former, _with_secrets(shard_set, live["spec"]["template"], template)
@@ -50,7 +51,7 @@ def settle_template(
 
 
 def _never_worked(live: Object) -> bool:
-    """Whether the pods of its template have yet to be all ready."""
+    """Whether no pod is ready, and the rollout of the Deployment's template has never finished."""
     conditions = live.get("status", {}).get("conditions", [])
     progress = [each["reason"] for each in conditions if each["type"] == "Progressing"]
     is_unready = not live.get("status", {}).get("readyReplicas")

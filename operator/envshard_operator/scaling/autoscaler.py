@@ -23,7 +23,7 @@ class _Followed:
     shards: Sequence[Object] = ()
     gateways: Sequence[Object] = ()
     is_polled: bool = False
-    trouble: str | None = None  # Why its load is not known.
+    trouble: str | None = None  # Why the set's load is not known.
 
 
 class Autoscaler:
@@ -58,7 +58,7 @@ class Autoscaler:
         self._sets.pop(key, None)
 
     def wake(self, key: Key, shards: int) -> None:
-        """A client repeats its call, so one for a set that is not followed yet may be dropped."""
+        """A wake for a set that is not followed yet is dropped, since the client repeats it."""
         if followed := self._sets.get(key):
             followed.sizer.wake(shards, monotonic())
             self._check(key, followed)
@@ -77,7 +77,7 @@ class Autoscaler:
         try:
             await self._measure(followed)
             self._check(key, followed)
-        except Exception as error:  # It must not end the polls of other sets.
+        except Exception as error:  # One set's error must not end the polls of the others.
             log.exception("%s: its load could not be read", key)
             followed.trouble = f"its load could not be read: {error!r}"
         followed.is_polled = False
@@ -98,7 +98,8 @@ class Autoscaler:
         staying = [load for is_leaving, load in pairs if not is_leaving]
         now = monotonic()
         followed.sizer.observe([*filter(None, staying)], [*filter(None, gateways)], now)
-        # The slots on a leaving shard are about to need the others.
+        # The set must not shrink while a shard's load is unknown, or while a leaving shard has
+        # slots, which are about to move to the other shards.
         if None in staying or any(is_leaving and load and load.used for is_leaving, load in pairs):
             followed.sizer.hold(now)
 

@@ -1,4 +1,4 @@
-"""What the operator asks of pods themselves, on routes that need no token."""
+"""Reads the load of a set's pods from their /metrics, which needs no token."""
 
 import asyncio
 import logging
@@ -15,14 +15,14 @@ log = logging.getLogger(__name__)
 
 _TIMEOUT = aiohttp.ClientTimeout(total=3)
 _MAX_BYTES = 2**16
-_AT_ONCE = 32  # Of one set's pods.
+_AT_ONCE = 32  # Requests to the pods of one set.
 _METRICS = "slots_used", "slots_wanted", "busy_ratio", "resets_total"
 _SAMPLE = re.compile(rf"^envshard_({'|'.join(_METRICS)}) (.*)$", re.MULTILINE)
 _LARGEST = 2.0**53
 
 
 def is_running(pod: Object) -> bool:
-    """Any other pod holds no slot, and has nobody to answer."""
+    """Whether the pod's envpod container runs. Only then can it hold slots or answer."""
     containers = pod["status"].get("containerStatuses", [])
     running = (each["name"] for each in containers if "running" in each.get("state", {}))
     return "podIP" in pod["status"] and "envpod" in running
@@ -35,13 +35,13 @@ class PodReader:
     async def loads(
         self, pods: Sequence[Object], problems: list[str] | None = None
     ) -> list[PodLoad | None]:
-        """None for a pod that did not answer, or whose answer is then among the `problems`."""
-        turns = asyncio.Semaphore(_AT_ONCE)
+        """None for a pod with no usable answer. A bad answer is also added to `problems`."""
+        limit = asyncio.Semaphore(_AT_ONCE)
 
         async def load(pod: Object) -> PodLoad | None:
             name = pod["metadata"]["name"]
             try:
-                async with turns:
+                async with limit:
                     return _parse(await self._get(pod, "/metrics"))
             except (aiohttp.ClientError, OSError) as error:
                 log.debug("pod %s did not give its load: %r", name, error)

@@ -1,7 +1,7 @@
 """How many shards an autoscaled set should have. It does no I/O.
 
 A set grows at once. It shrinks only to the most that it has needed in the last `scaleDownSeconds`,
-and a moment at which its pods could not be read counts as one at which it needed them all.
+and while its pods cannot be read, it is taken to need all its shards.
 """
 
 import math
@@ -12,7 +12,8 @@ from dataclasses import dataclass
 from envshard_operator.names import Object
 
 _TARGET_BUSY, _SATURATED = 0.7, 0.85
-_SHORTEST_SECONDS = 6  # A client repeats its wake every 2 s, which must not lapse in between.
+# A client repeats its wake every 2 s, and the set must not shrink in between.
+_SHORTEST_SECONDS = 6
 _TARGET_SLOTS = 0.8  # The rest is room for the episodes of a shard that dies.
 
 
@@ -21,7 +22,7 @@ class PodLoad:
     """What one pod says of itself. A gateway has only `wanted`."""
 
     used: int = 0
-    wanted: int = 0  # Slots that clients wait for. They tell every shard the same number.
+    wanted: int = 0  # Slots that clients wait for. A client tells every shard the same number.
     busy: float = 0.0
     resets: float = 0.0  # Since the pod started.
 
@@ -34,7 +35,7 @@ class Size:
 
 
 def need(spec: Object, shards: Sequence[PodLoad], gateways: Sequence[PodLoad]) -> Size:
-    """What this load calls for, within no bounds."""
+    """The size that this load calls for, before `minShards` and `maxShards` apply."""
     used, busy = sum(each.used for each in shards), sum(each.busy for each in shards)
     wanted = max((each.wanted for each in (*shards, *gateways)), default=0)
     if not (used or wanted):
@@ -44,7 +45,7 @@ def need(spec: Object, shards: Sequence[PodLoad], gateways: Sequence[PodLoad]) -
     if wanted and "slotsPerClient" in spec:  # A client at its cap gains only from another shard.
         by_slots = max(by_slots, len(shards) + 1, math.ceil(wanted / spec["slotsPerClient"]))
     share = busy / len(shards) if shards else 0.0
-    # A saturated shard cannot say how much more it would be given.
+    # A saturated shard cannot show how much more work is waiting, so the set doubles.
     by_work = 2 * len(shards) if share >= _SATURATED else math.ceil(busy / _TARGET_BUSY)
     # A paused trainer cannot move its slots, so a shard that holds any is needed.
     holding = sum(each.used > 0 for each in shards)
@@ -81,7 +82,7 @@ class Sizer:
         self._add(size, now)
 
     def hold(self, now: float) -> None:
-        """For a moment at which the load is not known."""
+        """Counts the current size as needed, for when the load is not known."""
         self._add(Size(self.current, "Unmeasured", "the load is not known"), now)
 
     def wake(self, shards: int, now: float) -> None:
