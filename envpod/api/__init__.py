@@ -1,1 +1,1 @@
-"""The JSON protocols. Each only translates, to one table of episodes on the asyncio client."""
+"""The JSON protocols. Each translates its requests into calls on one table, `Episodes`."""

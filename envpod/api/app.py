@@ -16,7 +16,7 @@ _STATUSES: dict[type[Exception], int] = {
     UsageError: 404,  # The episode was ended during the step.
     ReusedKey: 409,
     EpisodeLost: 410,
-    CannotTravel: 413,  # JSON always can, unless it is too deep with what wraps it on the way.
+    CannotTravel: 413,  # The JSON is too deep, once the stream's own levels are added.
     ValueError: 422,
     CapacityError: 429,
     EnvError: 500,
@@ -25,7 +25,7 @@ _STATUSES: dict[type[Exception], int] = {
 
 
 def create_app(episodes: Episodes, siblings: Siblings | None = None) -> FastAPI:
-    """It checks no token, so it belongs behind the `Guard`."""
+    """The application checks no token, so it belongs behind the `Guard`."""
     app = FastAPI(title="EnvShard", version="1", docs_url=None, redoc_url=None)
     app.include_router(v1.routes(episodes))
     app.include_router(opentinker.routes(episodes, siblings))
@@ -40,7 +40,7 @@ async def _explain(_: Request, error: Exception) -> Response:
         problems = (f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
         return respond({"detail": "; ".join(problems)}, 422)
     status = next(status for kind, status in _STATUSES.items() if isinstance(error, kind))
-    body = {"detail": str(error)} | (
-        {"cause": error.cause} if isinstance(error, EpisodeLost) else {}
-    )
+    body: dict[str, object] = {"detail": str(error)}
+    if isinstance(error, EpisodeLost):
+        body["cause"] = error.cause
     return respond(body, status, {"Retry-After": "1"} if status in (429, 503) else None)

@@ -48,11 +48,11 @@ class Entry:
     episode: aio.Episode
     label: str
     touched: float = field(default_factory=monotonic)
-    turn: asyncio.Lock = field(default_factory=asyncio.Lock)
+    lock: asyncio.Lock = field(default_factory=asyncio.Lock)
     keys: OrderedDict[str, None] = field(default_factory=OrderedDict)
     last: LastStep = field(default_factory=LastStep)
     size: int = 0
-    is_usual: bool = True  # It has no kwargs or options, which might change its spaces.
+    is_usual: bool = True  # The episode has no kwargs or options, which might change its spaces.
     action_space: Any = None
 
     def remember(self, last: LastStep) -> None:
@@ -70,11 +70,11 @@ class Episodes:
         token: str | None,
         idle: float,
         name: str,
-        patience: float = 0,
+        wait_for_shards: float = 0,
         ca: CaFile = None,
     ) -> None:
-        """`patience` is how long a request waits for a shard, if there is none."""
-        self._name, self._patience, self._ca = name, patience, ca
+        """`wait_for_shards` is how many seconds a request waits if there is no shard."""
+        self._name, self._wait_for_shards, self._ca = name, wait_for_shards, ca
         self._waiting = 0
         self._refused_at: deque[float] = deque(maxlen=2**14)
         self._is_closed = False
@@ -119,7 +119,7 @@ class Episodes:
 
     async def served(self) -> EnvInfo:
         if not self._pool:
-            await self._patient_pool()
+            await self._wait_for_pool()
         return self._served
 
     def new_id(self) -> str:
@@ -134,14 +134,14 @@ class Episodes:
         *,
         label: str = "",
         make_room: Callable[[Entry], bool] | None = None,
-        lasts: bool = True,
+        is_kept: bool = True,
     ) -> aio.Episode:
-        """Begin an episode, in place of any of that name. If it `lasts`, it outlives a gateway.
+        """Begin an episode, in place of any of that name. One that `is_kept` outlives its gateway.
 
-        A full pool raises CapacityError. With `make_room`, it first ends an episode for which that
-        is true, or else waits.
+        A full pool raises CapacityError. With `make_room`, a full pool ends an episode for which
+        `make_room` is true instead, or waits for a slot if there is no such episode.
         """
-        pool = await self._patient_pool()
+        pool = await self._wait_for_pool()
         await self._end(name)
         if make_room:
             await self.reclaim(make_room, wanted=1)
@@ -165,21 +165,10 @@ class Episodes:
 
     async def step(self, name: Hashable, action: Any, key: str | None = None) -> Step:
         """`action` is JSON. A step with the last step's `key` is answered again, not run again."""
-        entry = await self.find(name)
-        async with entry.turn:
-            self._touch(name, entry)
-            if key not in entry.keys:
-                await self._advance(name, entry, action, key)
-            last_key, last_action, outcome = entry.last
-            if key != last_key or (key is not None and hash_action(action) != last_action):
-                raise ReusedKey("this Idempotency-Key belongs to an earlier step or another action")
-        return answer(outcome)
+        return await self._step(name, await self.find(name), action, key)
 
     async def call(self, name: Hashable, attribute: str) -> Any:
-        entry = await self.find(name)
-        async with entry.turn:
-            self._touch(name, entry)
-            return await entry.episode.call(attribute)
+        return await self._call(name, await self.find(name), attribute)
 
     async def end(self, name: Hashable) -> bool:
         """Returns whether the episode was under way."""
@@ -189,7 +178,7 @@ class Episodes:
         """End stale episodes until `wanted` slots are free, beyond those that are waited for."""
         with suppress(Unavailable):  # With no shard, ending an episode frees nothing.
             while self._pool and self._pool.free_slots() < wanted:
-                idle = (name for name, entry in self._live.items() if not entry.turn.locked())
+                idle = (name for name, entry in self._live.items() if not entry.lock.locked())
                 stale = (name for name in idle if is_stale(self._live[name]))
                 if not await self._end(next(stale, None)):
                     return
@@ -220,16 +209,17 @@ class Episodes:
         if self._is_closed:
             raise Unavailable("this server is shutting down")
 
-    async def _patient_pool(self) -> aio.Pool:
-        """While it waits it counts as demand, at which the operator wakes an autoscaled set."""
-        if not self._patience:
+    async def _wait_for_pool(self) -> aio.Pool:
+        """A request that waits here counts as demand, so the operator wakes an autoscaled set."""
+        if not self._wait_for_shards:
             return await self.connect()
-        deadline = monotonic() + self._patience
+        deadline = monotonic() + self._wait_for_shards
         self._waiting += 1
         try:
             while True:
                 try:
-                    (pool := await self.connect()).free_slots()
+                    pool = await self.connect()
+                    pool.free_slots()  # Raises Unavailable while there is no shard.
                     return pool
                 except Unavailable:
                     if self._is_closed or monotonic() > deadline:
@@ -250,6 +240,21 @@ class Episodes:
         self._served = pool.env_info
         self._pool, self._expiring = pool, asyncio.create_task(self._expire())
         return pool
+
+    async def _step(self, name: Hashable, entry: Entry, action: Any, key: str | None) -> Step:
+        async with entry.lock:
+            self._touch(name, entry)
+            if key not in entry.keys:
+                await self._advance(name, entry, action, key)
+            last_key, last_action, outcome = entry.last
+            if key != last_key or (key is not None and hash_action(action) != last_action):
+                raise ReusedKey("this Idempotency-Key belongs to an earlier step or another action")
+        return answer(outcome)
+
+    async def _call(self, name: Hashable, entry: Entry, attribute: str) -> Any:
+        async with entry.lock:
+            self._touch(name, entry)
+            return await entry.episode.call(attribute)
 
     async def _advance(self, name: Hashable, entry: Entry, action: Any, key: str | None) -> None:
         if isinstance(entry.last.outcome, EpisodeLost):
@@ -311,15 +316,15 @@ class Episodes:
                     name, entry = next(iter(table.items()))
                     if entry.touched + self._idle > monotonic():
                         break
-                    if entry.turn.locked() and table is self._live:
-                        self._touch(name, entry)  # A slow step is no idleness.
+                    if entry.lock.locked() and table is self._live:
+                        self._touch(name, entry)  # An episode in a slow step is not idle.
                     else:
                         await self._end(name)
 
 
 def answer(outcome: Any) -> Step:
     if isinstance(outcome, Exception):
-        raise copy.copy(outcome)  # The one that is kept must not gain this request's frames.
+        raise copy.copy(outcome)  # The stored error must not gain this request's traceback.
     return cast(Step, outcome)
 
 

@@ -12,7 +12,8 @@ from envpod.api.values import respond
 from envshard.formats import MAX_DEPTH
 
 MAX_BODY_BYTES = 16 * 2**20
-MAX_CONTAINERS = 300_000  # Each costs a hundred times its two bytes, and they are parsed in one go.
+# An empty array is two bytes of JSON, and takes far more memory once it is parsed.
+MAX_CONTAINERS = 300_000
 
 TOO_DEEP = f"the JSON is nested deeper than the limit of {MAX_DEPTH} levels"
 _TOO_WIDE = f"the JSON has more than the limit of {MAX_CONTAINERS:,} arrays and objects"
@@ -25,7 +26,8 @@ _NOT_BRACKETS = bytes(set(range(256)) - set(b"[{]}"))
 
 
 def find_excess(text: bytes) -> str | None:
-    """Which limit it passes, if any. This counts brackets outside strings, without parsing."""
+    """Says which limit the JSON exceeds, if any. It is not parsed: brackets outside strings are
+    counted."""
     if not (encoding := json.detect_encoding(text)).startswith("utf-8"):  # As `json.loads` does.
         text = text.decode(encoding, "replace").encode(errors="replace")
     if text.count(b"[") + text.count(b"{") <= MAX_DEPTH:
@@ -37,7 +39,7 @@ def find_excess(text: bytes) -> str | None:
 
 
 def replaying(body: bytes, receive: Receive) -> Receive:
-    """For the next application, when the body has been read already."""
+    """A `receive` that gives the next application a body which has been read already."""
     unread: list[Message] = [{"type": "http.request", "body": body}]
 
     async def replay() -> Message:

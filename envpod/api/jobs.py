@@ -6,7 +6,7 @@ from time import monotonic
 from typing import Any
 
 MAX_JOBS = 256
-MAX_GAMES = 2**16  # Told apart in one step of one job. Beyond that, the oldest ids are forgotten.
+MAX_GAMES = 2**16  # The most game ids that one step of a job remembers. The oldest are forgotten.
 
 
 @dataclass(slots=True)

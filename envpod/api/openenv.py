@@ -24,18 +24,18 @@ _CODES: dict[type[Exception], str] = {
     EnvShardError: "SESSION_ERROR",
 }
 
-_OF_SESSIONS = "reset", "step", "state", "mcp"
+_SESSION_MESSAGES = "reset", "step", "state", "mcp"
 
 
 class Conversation:
     def __init__(self, episodes: Episodes, session: str | None = None) -> None:
-        """`session` is one that was created over /mcp, and outlives this connection."""
+        """A given `session` was created over /mcp, and outlives this connection."""
         self._episodes, self._sessions = episodes, Sessions(episodes)
         self._session, self._owns_session = session, session is None
         self._state: dict[str, Any] = {"episode_id": None, "step_count": 0}
 
     async def answer(self, text: bytes) -> dict[str, Any] | None:
-        """None if the client is leaving."""
+        """The reply, or None if the client has asked to close."""
         if excess := guard.find_excess(text):
             return _error("INVALID_JSON", excess)
         try:
@@ -47,7 +47,7 @@ class Conversation:
             if not isinstance(data, dict):
                 expected = "expected an object with `type` and an object as `data`"
                 raise InvalidField("message", expected)
-            if (kind := message.get("type")) in _OF_SESSIONS and await self._serves_openenv():
+            if (kind := message.get("type")) in _SESSION_MESSAGES and await self._serves_openenv():
                 self._session = self._session or await self._sessions.create()
                 return await self._sessions.send(self._session, kind, data)
             match kind:
@@ -63,11 +63,12 @@ class Conversation:
         except tuple(_CODES) as error:
             code = next(code for kind, code in _CODES.items() if isinstance(error, kind))
             reply = _error(code, str(error))
-            reply["data"] |= {"cause": error.cause} if isinstance(error, EpisodeLost) else {}
+            if isinstance(error, EpisodeLost):
+                reply["data"]["cause"] = error.cause
             return reply
 
     async def answer_rpc(self, text: bytes) -> dict[str, Any]:
-        """For /mcp, on a WebSocket."""
+        """Answers a JSON-RPC message of the /mcp WebSocket."""
         try:
             self._session = self._session or await self._sessions.create()
         except EnvShardError as error:
@@ -86,7 +87,7 @@ class Conversation:
         seed, episode_id = data.pop("seed", None), data.pop("episode_id", None)
         if seed is not None and (type(seed) is not int or seed < 0):
             raise InvalidField("seed", "expected an integer of 0 or more")
-        episode = await self._episodes.start(self, seed, data or None, lasts=False)
+        episode = await self._episodes.start(self, seed, data or None, is_kept=False)
         self._state = {"episode_id": episode_id or str(uuid.uuid4()), "step_count": 0}
         return await self._observed(episode.observation, None, False, episode.info)
 

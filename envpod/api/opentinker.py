@@ -13,7 +13,8 @@ from envpod.api.values import respond
 
 Id = Annotated[str, Field(max_length=1024)]
 
-_RESERVED_INFO = ("observation", "reward", "step", "cumulative_reward")  # Its client sets these.
+# OpenTinker's client sets these keys itself.
+_RESERVED_INFO = ("observation", "reward", "step", "cumulative_reward")
 
 
 class Game(BaseModel):
@@ -22,7 +23,7 @@ class Game(BaseModel):
 
     @property
     def name(self) -> tuple[str, str]:
-        """Apart from the ids of the other protocols."""
+        """A tuple, so that it equals no episode id of another protocol."""
         return "opentinker", self.instance_id
 
 

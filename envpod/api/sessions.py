@@ -1,4 +1,4 @@
-"""OpenEnv's sessions, for an env that is OpenEnv's own. Its adapter in the worker replies."""
+"""OpenEnv's sessions, for an OpenEnv `Environment`. The worker's adapter writes the replies."""
 
 import secrets
 from typing import Any
@@ -17,27 +17,31 @@ class Sessions:
     def __init__(self, episodes: Episodes) -> None:
         self._episodes = episodes
 
-    async def create(self, lasts: bool = False) -> str:
-        """Unless it `lasts`, it belongs to one connection or request."""
+    async def create(self, is_kept: bool = False) -> str:
+        """A session belongs to one connection or request, unless it `is_kept`."""
         session = secrets.token_hex(16)
-        await self._episodes.start(episode_name(session), None, OPENENV_SESSION, lasts=lasts)
+        await self._episodes.start(_episode_name(session), None, OPENENV_SESSION, is_kept=is_kept)
         return session
 
     async def end(self, session: str) -> bool:
-        return await self._episodes.end(episode_name(session))
+        return await self._episodes.end(_episode_name(session))
 
     async def send(self, session: str, kind: str, data: Message) -> Message:
-        """A message of the WebSocket."""
-        if kind == "state":  # It may hold a random id, which a replay would not repeat.
-            return {"type": kind, "data": await self._episodes.call(episode_name(session), "state")}
+        """Answers one message of OpenEnv's WebSocket."""
+        # Not a step: the state may hold a random id, which a replay would not repeat.
+        if kind == "state":
+            return {
+                "type": kind,
+                "data": await self._episodes.call(_episode_name(session), "state"),
+            }
         if kind == "mcp":
             return {"type": kind, "data": await self.answer_rpc(data, session)}
         action = {"type": kind, "data": data}
-        reply: Message = (await self._episodes.step(episode_name(session), action))[0]
+        reply: Message = (await self._episodes.step(_episode_name(session), action))[0]
         return reply
 
     async def answer_rpc(self, request: Any, session: str | None = None) -> Message:
-        """A JSON-RPC request, which came on this session's WebSocket or else by itself."""
+        """Answers a JSON-RPC request. `session` is given if the request came on a WebSocket."""
         fields = request if isinstance(request, dict) else {}
         version, method = fields.get("jsonrpc"), fields.get("method")
         params = fields.get("params", {})
@@ -57,7 +61,7 @@ class Sessions:
     async def _dispatch(self, method: str, params: Message, session: str | None) -> Message:
         named = str(params["session_id"]) if params.get("session_id") else None
         if method == "openenv/session/create":
-            return {"result": {"session_id": session or await self.create(lasts=True)}}
+            return {"result": {"session_id": session or await self.create(is_kept=True)}}
         if method == "openenv/session/close":
             if named is None:
                 return rpc_failure(_BAD_PARAMETERS, "Invalid params - 'session_id' is required")
@@ -67,7 +71,7 @@ class Sessions:
         own = session or named or await self.create()
         try:
             action = {"type": "mcp", "data": {"method": method, "params": params}}
-            reply: Message = (await self._episodes.step(episode_name(own), action))[0]
+            reply: Message = (await self._episodes.step(_episode_name(own), action))[0]
             return reply
         finally:
             if not (session or named):
@@ -78,5 +82,5 @@ def rpc_failure(code: int, message: str) -> Message:
     return {"jsonrpc": "2.0", "id": None, "error": {"code": code, "message": message, "data": None}}
 
 
-def episode_name(session: str) -> tuple[str, str, str]:
+def _episode_name(session: str) -> tuple[str, str, str]:
     return "openenv", "session", session  # Three parts, so that no other protocol's name equals it.

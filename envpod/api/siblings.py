@@ -1,4 +1,5 @@
-"""The other shards of `envshard up`. OpenTinker tells only the first that a round is over."""
+"""Passes the end of a round on to the other shards of `envshard up`, since OpenTinker tells only
+the first shard."""
 
 import asyncio
 from contextlib import suppress
@@ -9,7 +10,7 @@ from envshard.net.http import Route
 from envshard.protocol import TOKEN_HEADER
 
 ROUND_OVER_PATH = "/stats/round_over"
-_PATIENCE_SECONDS = 5
+_TIMEOUT_SECONDS = 5
 
 
 @dataclass(frozen=True)
@@ -23,5 +24,5 @@ class Siblings:
         routes = map(Route, self.urls)
         telling = (asyncio.to_thread(each.send, "POST", target, headers) for each in routes)
         with suppress(TimeoutError):
-            async with asyncio.timeout(_PATIENCE_SECONDS):
+            async with asyncio.timeout(_TIMEOUT_SECONDS):
                 await asyncio.gather(*telling, return_exceptions=True)

@@ -62,7 +62,8 @@ def routes(episodes: Episodes) -> APIRouter:
         responses={
             code: {"model": Problem, "description": text} for code, text in _PROBLEMS.items()
         },
-        dependencies=[Security(HTTPBearer(auto_error=False))],  # For OpenAPI; the guard checks it.
+        # This only describes the token in OpenAPI. The guard checks it.
+        dependencies=[Security(HTTPBearer(auto_error=False))],
     )
 
     @router.get("/env")
@@ -92,7 +93,7 @@ def routes(episodes: Episodes) -> APIRouter:
         step = await episodes.step(id, body.action, idempotency_key or None)
         reply = dict(zip(Stepped.model_fields, step, strict=False))
         if isinstance(reply["terminated"], dict):
-            reply["done"] = bool(step[2] or step[3])
+            reply["done"] = bool(reply["terminated"] or reply["truncated"])
         return respond(reply)
 
     @router.delete("/episodes/{id}", status_code=204)

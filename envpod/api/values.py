@@ -116,7 +116,9 @@ def _one_of(space: Any, data: Any, field: str) -> Any:
 
 @parse.register(spaces.Sequence)
 def _sequence(space: Any, data: Any, field: str) -> Any:
-    return (_stacked if space.stack else _each)(space.feature_space, data, field)
+    if space.stack:
+        return _stacked(space.feature_space, data, field)
+    return _each(space.feature_space, data, field)
 
 
 @parse.register(spaces.Graph)

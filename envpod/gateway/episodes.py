@@ -1,4 +1,4 @@
-"""A gateway's episodes. Their shards keep each, so any gateway of the set can go on with it."""
+"""A gateway's episodes. Each is kept on its shard too, so any gateway can go on with it."""
 
 import asyncio
 import hashlib
@@ -32,9 +32,9 @@ log = logging.getLogger("envpod")
 T = TypeVar("T")
 
 after_response: ContextVar[list[Callable[[], None]]] = ContextVar("after_response")
-"""Whoever writes the response to an HTTP request calls these."""
+"""The functions to call once the response to the current HTTP request has been written."""
 
-_TRIES = 8  # Each ends when another gateway takes the episode back.
+_TRIES = 8  # A request is tried again if another gateway takes its episode meanwhile.
 _ORPHANS_AT_ONCE = 64
 _LOST = "the episode is lost: its shard and its gateway both died, or it expired long ago"
 _UNSURE = (
@@ -59,17 +59,18 @@ _NO_EPISODE: Any = _Over()
 class _Entry(Entry):
     kept: KeptEpisode | None = None
     is_taken: bool = False
-    answer: Answer = Answer.SENT  # Of the last step, if that had no key and another gateway.
+    # How far another gateway got in answering the last step, if that step had no key.
+    answer: Answer = Answer.SENT
 
 
 class GatewayEpisodes(Episodes):
-    """Its tables have the SHA-256 of each name, which is all that shards know."""
+    """The tables are keyed by the SHA-256 of each name, which is all that shards know of it."""
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self.adopted_count = 0
         self.takes_orphans = True
-        self._mark = secrets.token_hex(4)  # In each id that it makes.
+        self._mark = secrets.token_hex(4)  # Tells this gateway's episode ids from those of others.
         self._keeper: Keeper
         self._fetching: dict[bytes, asyncio.Task[bool]] = {}
         self._orphans: dict[bytes, None] = {}
@@ -78,12 +79,15 @@ class GatewayEpisodes(Episodes):
     def new_id(self) -> str:
         return _with_check(super().new_id() + self._mark)
 
-    async def start(self, name: Hashable, *arguments: Any, lasts: bool = True, **rest: Any) -> Any:
+    async def start(
+        self, name: Hashable, *arguments: Any, is_kept: bool = True, **rest: Any
+    ) -> Any:
         key = _key(name)
-        if not lasts:
+        if not is_kept:
             return await super().start(key, *arguments, **rest)
-        if not isinstance(name, str):  # Its client has named it, and may have used that name.
-            await self._patient_pool()
+        # The client chose this name, so a shard may keep an earlier episode under it.
+        if not isinstance(name, str):
+            await self._wait_for_pool()
             if fetching := self._fetching.get(key):
                 await asyncio.wait([fetching])
             await self._end(key)
@@ -91,8 +95,8 @@ class GatewayEpisodes(Episodes):
         episode = await super().start(key, *arguments, **rest)
         entry: Any = self._live[key]
         entry.kept = self._keeper.keep(key, episode, partial(memos.of_episode, entry))
-        async with entry.turn:  # With this answer, the shard has surely got the episode's base.
-            with suppress(EnvShardError):  # The first step will say so.
+        async with entry.lock:  # Once the shard answers, it has the base that `keep` sent.
+            with suppress(EnvShardError):  # The first step will report the error.
                 entry.action_space = await episode.action_space()
         return episode
 
@@ -114,10 +118,12 @@ class GatewayEpisodes(Episodes):
                     if before is Answer.SENDING and self._live.get(hashed) is entry:
                         self._lose(hashed, self._live.pop(hashed), _UNSURE)
                     return answer(entry.last.outcome)
-                return await Episodes.step(self, hashed, action, key)
+                return await self._step(hashed, entry, action, key)
             finally:
                 if key is None and entry.kept:
-                    self._check_open()  # An answer that no shard hears of would be given again.
+                    # A closed gateway must not answer: the shard would not hear of it, and the next
+                    # gateway would give the same answer again.
+                    self._check_open()
                     entry.kept.note(Answer.SENDING)
                     _after_response(partial(entry.kept.note, Answer.SENT))
 
@@ -125,9 +131,9 @@ class GatewayEpisodes(Episodes):
 
     async def call(self, name: Hashable, attribute: str) -> Any:
         async def attempt(entry: _Entry) -> Any:
-            value = await Episodes.call(self, _key(name), attribute)
+            value = await self._call(_key(name), entry, attribute)
             if entry.kept:
-                entry.kept.send_base()  # The call may be in its journal.
+                entry.kept.send_base()  # The call may have been added to the episode's journal.
             return value
 
         return await self._as_owner(name, attempt)
@@ -176,7 +182,8 @@ class GatewayEpisodes(Episodes):
 
     async def _end(self, name: Hashable) -> bool:
         entry: Any = self._live.get(name) or self._ended.get(name)
-        if entry and entry.kept:  # So that no gateway takes it for lost.
+        # The shard notes the end, or another gateway would report the episode as lost.
+        if entry and entry.kept:
             entry.last, entry.keys = LastStep(), type(entry.keys)()
             entry.kept.end()
         return await super()._end(name)
@@ -201,7 +208,7 @@ class GatewayEpisodes(Episodes):
 
     async def _search(self, key: bytes) -> bool:
         try:
-            await self._patient_pool()
+            await self._wait_for_pool()
             for _ in range(_TRIES):
                 if (found := await self._keeper.find(key)) is None:
                     return False
@@ -225,8 +232,8 @@ class GatewayEpisodes(Episodes):
             return True
         entry.kept = kept = self._keeper.adopt(found, partial(memos.of_episode, entry))
         entry.episode, self._live[key] = kept.episode, entry
-        async with entry.turn:
-            with suppress(EnvShardError):  # Whatever else has failed, its next step says so.
+        async with entry.lock:
+            with suppress(EnvShardError):  # The episode's next step will report the error.
                 if asked:
                     await super()._run(key, entry, values.decode(found.steps[-1].action), last)
                     kept.end_step()
@@ -245,7 +252,8 @@ class GatewayEpisodes(Episodes):
                 entry.kept.let_go()
 
     def _on_orphans(self, keys: list[bytes]) -> None:
-        """They are adopted at once, or they would be lost with their shard."""
+        """Adopts the episodes of a gateway that is gone. It does so at once, since an episode with
+        no gateway would be lost with its shard."""
         if self.takes_orphans:
             self._orphans |= dict.fromkeys(keys)
         while len(self._adopters) < min(len(self._orphans), _ORPHANS_AT_ONCE):
@@ -254,7 +262,7 @@ class GatewayEpisodes(Episodes):
 
     async def _adopt_orphans(self) -> None:
         while self._orphans:
-            with suppress(EnvShardError):  # It will be offered again.
+            with suppress(EnvShardError):  # The shard will offer the episode again.
                 await self._fetch(self._orphans.popitem()[0])
 
     def _is_of_another_gateway(self, name: Hashable) -> bool:

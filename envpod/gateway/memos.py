@@ -1,4 +1,4 @@
-"""What a gateway knows of an episode beside its env, as bytes for another gateway."""
+"""Encodes *memos*: a gateway's own state of an episode, which its successor needs."""
 
 from typing import Any
 

@@ -39,12 +39,13 @@ def probe_routes(
     registry.register(_Metrics(episodes, traffic))
 
     @router.get("/healthz")
-    async def healthz() -> dict[str, str | bool]:
+    async def healthz() -> dict[str, str]:
         return {"status": "ok"}
 
     @router.get("/readyz")
     async def readyz() -> Response:
-        # It stays ready as it drains: with no other, kube-proxy goes on sending requests to it.
+        # A draining gateway stays ready, so that kube-proxy goes on sending requests to it until
+        # there is another gateway.
         if not is_ready():
             return Response("no shard yet\n", 503)
         return Response("leaving\n" if traffic.is_draining else STAYING)

@@ -26,7 +26,7 @@ from envshard.targets.parsing import parse_target
 
 log = logging.getLogger("envpod")
 
-_ROUTING_SECONDS = 5.0  # From a gateway's being ready until its Service has surely turned to it.
+_ROUTING_SECONDS = 5.0  # How long a Service may take to route to a gateway that has become ready.
 _QUIET_SECONDS = 2.0
 
 
@@ -46,13 +46,13 @@ async def run_gateway(
     tokens: Tokens,
     certificate: Certificate | None,
 ) -> None:
-    token = tokens[-1] if tokens else None  # During a rotation, the second is the one that stays.
+    token = tokens[-1] if tokens else None  # In a rotation, the second token is the new one.
     name = GATEWAY_NAME + socket.gethostname()
     episodes = GatewayEpisodes(
         settings.target, token, settings.idle, name, settings.wait_for_shards, settings.ca
     )
     if settings.peers:
-        parse_target(settings.peers)  # A mistake in it should not show only at the end.
+        parse_target(settings.peers)  # A bad --peers should fail now, and not at the drain.
 
     def is_ready() -> bool:
         return episodes.connected or settings.wait_for_shards > 0
@@ -90,7 +90,7 @@ async def run_gateway(
 async def _until_unneeded(
     episodes: Episodes, peers: str | None, traffic: Traffic, connections: Collection[object]
 ) -> None:
-    """With no `peers`, it cannot know that anyone will go on with its episodes."""
+    """With no `peers`, the gateway knows of no successor, so it also waits for its episodes."""
     if peers and await successor.wait_for(peers):
         await asyncio.sleep(_ROUTING_SECONDS)
     began = monotonic()

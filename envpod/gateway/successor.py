@@ -10,18 +10,24 @@ from envshard.targets.parsing import parse_target
 STAYING = b"ready\n"
 """What /readyz says, unless the gateway is leaving."""
 
-_LOOK_SECONDS = 0.5
+_POLL_SECONDS = 0.5
 
 
 async def wait_for(peers: str) -> bool:
-    """Returns False if there will be none: the name of a deleted set's gateways is gone."""
+    """Waits for a gateway that is not leaving. Returns False if none will come: the DNS name of the
+    gateways is gone once their set is deleted."""
     listed: list[Endpoint] = []
+
+    def publish(found: list[Endpoint]) -> None:
+        nonlocal listed
+        listed = found
+
     with closing(parse_target(peers)) as source:
-        source.start(lambda found: listed.__setitem__(slice(None), found), lambda _: None)
+        source.start(publish, fail=lambda _: None)
         while not source.trouble:
             if any(await asyncio.gather(*(asyncio.to_thread(_stays, each) for each in listed))):
                 return True
-            await asyncio.sleep(_LOOK_SECONDS)
+            await asyncio.sleep(_POLL_SECONDS)
     return False
 
 

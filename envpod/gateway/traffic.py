@@ -21,12 +21,13 @@ class Traffic:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
         actions: list[Callable[[], None]] = []
-        if is_a_clients := scope["path"] not in OPEN_PATHS:
+        if is_from_a_client := scope["path"] not in OPEN_PATHS:
             self.last_from_a_client = monotonic()
 
         async def reply(message: Message) -> None:
             if message["type"] == "http.response.start":
-                self.responses[message["status"]] += is_a_clients
+                if is_from_a_client:
+                    self.responses[message["status"]] += 1
                 if self.is_draining:  # The client's next connection goes to the successor.
                     message["headers"] = [*message["headers"], (b"connection", b"close")]
             await send(message)
