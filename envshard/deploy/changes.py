@@ -10,7 +10,7 @@ DEPLOYED_BY = "envshard.dev/deployed-by"
 
 
 def describe(former: Object, spec: Object) -> list[str]:
-    """Both specs are as the API server stores them."""
+    """One line for each changed field. Both specs must be as the API server stores them."""
     old, new = (dict(_fields(_comparable(each))) for each in (former, spec))
     return [
         f"{path}: {old.get(path, 'unset'):.200} -> {new.get(path, 'unset'):.200}"

@@ -16,7 +16,7 @@ _NAMES = GitIgnoreSpec.from_lines(
     .secrets secrets.toml secrets.y*ml secrets.json kaggle.json
     """.split()  # noqa: SIM905 (a list would take 50 lines)
 )
-_START = rb"(?:\b|(?<=\\n))"  # In a notebook, a line starts after an escape.
+_START = rb"(?:\b|(?<=\\n))"  # A notebook writes a line break as an escape.
 _CONTENTS = {
     "a private key": rb"-----BEGIN [A-Z ]*PRIVATE KEY[A-Z ]*-----(?s:.{0,200}?)[A-Za-z0-9+/]{40}",
     # "-----BEGIN ", and the start of PRIVATE, RSA PRIVATE, EC PRIVATE or OPENSSH.
@@ -39,7 +39,7 @@ def by_name(path: PurePath) -> str | None:
 
 
 def by_content(content: bytes) -> str | None:
-    text = content.replace(b"\0", b"")  # So UTF-16 is read too.
+    text = content.replace(b"\0", b"")  # Without its NUL bytes, UTF-16 text matches too.
     for kind, sign in _CONTENTS.items():
         if any(not _PLACEHOLDER.search(found[0]) for found in re.finditer(sign, text)):
             return kind

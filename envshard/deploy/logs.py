@@ -18,7 +18,7 @@ _LABELS = "envshard.dev%2Fset", "envshard.dev%2Fgateway"
 _STAMPED = re.compile(r"(\d{4}-\d\d-\d\dT[\d:]{8})(\.\d+)?(Z|[-+]\d\d:\d\d) (.*)", re.DOTALL)
 
 Run = tuple[str, str, int]
-"""A pod, one of its containers, and how often that had been restarted."""
+"""One run of a container: the pod's name, the container's name and its restart count."""
 
 Show = Callable[[str, str], None]
 """Takes a pod's name and one of its lines."""
@@ -50,7 +50,7 @@ class PodLogs:
         return len(runs)
 
     def follow_all(self, set_name: str, tail: int | None, show: Show) -> None:
-        """Until interrupted. It takes in pods and containers that start later."""
+        """Follows the logs until interrupted, also of pods and containers that start later."""
         followed: dict[Run, bool] = {}  # Whether the container is still running.
         refusals: list[AuthError] = []
 
@@ -72,7 +72,7 @@ class PodLogs:
     def _follow(
         self, run: Run, tail: int | None, show: Show, is_running: Callable[[], bool]
     ) -> None:
-        """A proxy may end a quiet stream, so it is opened again, from its last line's time."""
+        """A proxy may end a quiet stream, so the log is opened again from its last line's time."""
         pod, container, _ = run
         last = shown = ""
         while True:
@@ -86,12 +86,12 @@ class PodLogs:
                     if not shown or last > shown:
                         show(pod, line)
             shown = last
-            time.sleep(2)  # By then, it is known whether the container has ended.
+            time.sleep(2)  # After this, `follow_all` has seen whether the container has ended.
             if not is_running():
                 return
 
     def _runs(self, set_name: str) -> dict[Run, bool]:
-        """Of each container that has started, with whether it is running."""
+        """The run of each container that has started, and whether it is still running."""
         permission, fix = f"list pods in {self._namespace}", ask_for("researcher")
         paths = (f"{self._pods}?labelSelector={label}%3D{set_name}" for label in _LABELS)
         pods = [

@@ -17,7 +17,8 @@ _MAX_NAME = 52
 
 @dataclass(frozen=True)
 class Wishes:
-    """Each deploy writes the `stated` fields of the spec. The rest stay unless they are given."""
+    """The flags of one deploy. The `stated` fields of the spec are always written. Any other field
+    keeps its value in the set unless its flag is given."""
 
     stated: Object
     tries_reset: bool = False
@@ -64,9 +65,13 @@ def shard_set(namespace: str | None, name: str, spec: Object) -> Object:
 
 def spec(name: str, package: Package, wishes: Wishes, former: Object) -> Object:
     code: Object = {"digest": package.digest, "configMaps": _part_names(name, package)}
-    code["release"] = RELEASE  # So that a deploy from a later release gives the set its image.
-    code |= {"requirements": package.requirements} if package.requirements else {}
-    code |= {"trialReset": True} if wishes.tries_reset else {}
+    # With the release in the spec, a deploy from a later release is an edit, at which the operator
+    # gives the set its new image.
+    code["release"] = RELEASE
+    if package.requirements:
+        code["requirements"] = package.requirements
+    if wishes.tries_reset:
+        code["trialReset"] = True
     given = {"image": wishes.image, "snapshotKeySecret": wishes.snapshot_key_secret}
     fields = former | wishes.stated | _size(wishes, former) | _without_nones(given) | {"code": code}
     amounts = {

@@ -6,7 +6,6 @@ import io
 import tarfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from fnmatch import fnmatchcase
 from pathlib import Path
 
 from pathspec import GitIgnoreSpec
@@ -20,7 +19,7 @@ _MARKS_OF_A_VENV = "pyvenv.cfg", "conda-meta"
 _OUTSIDE_REQUIREMENTS = ".envshard-requirements.txt"
 
 _Rules = tuple[tuple[Path, GitIgnoreSpec], ...]
-"""Each with the folder that it applies to, the outermost first."""
+"""The rules of each ignore file, with the folder that they apply to, the outermost first."""
 
 
 @dataclass(frozen=True)
@@ -28,7 +27,8 @@ class Package:
     data: bytes
     files: list[str]
     requirements: str | None
-    left_out: dict[str, str] = field(default_factory=dict)  # What each is taken to hold.
+    # By file: the secret that it seems to hold.
+    left_out: dict[str, str] = field(default_factory=dict)
 
     @property
     def digest(self) -> str:
@@ -59,41 +59,54 @@ def pack(folder: Path, requirements: Path | None = None, include: Sequence[str] 
     sizes = {name: path.stat().st_size for name, path in files.items()}
     if sum(sizes.values()) > MAX_UNPACKED_BYTES:
         raise _too_large(folder, "256 MiB unpacked", sizes)
-    left_out = _find_secrets(root, files, include)
+    data, left_out = _archive(root, files, _included(include, files))
     if name in left_out:
         raise ValueError(f"{name} holds {left_out[name]}; remove that, or pass --include {name}")
-    files = {each: path for each, path in files.items() if each not in left_out}
-    buffer = io.BytesIO()
+    if len(data) > MAX_PACKED_BYTES:
+        raise _too_large(folder, "8 MiB packed", sizes)
+    return Package(data, sorted(files.keys() - left_out.keys()), name, left_out)
+
+
+def _archive(
+    root: Path, files: dict[str, Path], included: GitIgnoreSpec
+) -> tuple[bytes, dict[str, str]]:
+    """The archive, which is cut short once it is too large, and the secrets that it leaves out."""
+    buffer, left_out = io.BytesIO(), {}
     with (
         gzip.GzipFile("", "wb", 6, buffer, mtime=0) as compressed,
         tarfile.open(fileobj=compressed, mode="w") as archive,
     ):
-        for each, path in sorted(files.items()):
-            member, content = tarfile.TarInfo(each), path.read_bytes()
+        for name, path in sorted(files.items()):
+            is_checked = not included.match_file(name)
+            if is_checked and (kind := _secret_by_name(root, name, path)):
+                left_out[name] = kind
+                continue
+            content = path.read_bytes()  # Read once, so that what is packed is what was checked.
+            if is_checked and (kind := credentials.by_content(content)):
+                left_out[name] = kind
+                continue
+            member = tarfile.TarInfo(name)
             member.size, member.mode = len(content), 0o755 if path.stat().st_mode & 0o100 else 0o644
             archive.addfile(member, io.BytesIO(content))
             if buffer.tell() > MAX_PACKED_BYTES:
                 break
-    if buffer.tell() > MAX_PACKED_BYTES:
-        raise _too_large(folder, "8 MiB packed", sizes)
-    return Package(buffer.getvalue(), sorted(files), name, left_out)
+    return buffer.getvalue(), left_out
 
 
-def _find_secrets(root: Path, files: dict[str, Path], include: Sequence[str]) -> dict[str, str]:
+def _included(include: Sequence[str], files: dict[str, Path]) -> GitIgnoreSpec:
     for pattern in include:
         is_valid = _is_a_pattern(pattern)
         if not (is_valid and any(map(GitIgnoreSpec.from_lines([pattern]).match_file, files))):
             raise ValueError(f"--include {pattern} matches no file, or only what .gitignore names")
-    wanted, found = GitIgnoreSpec.from_lines(include), {}
-    for name, path in sorted(files.items()):
-        real = path.resolve()  # A link counts as what it leads to.
-        paths = [Path(name), real.relative_to(root)] if real.is_relative_to(root) else [Path(name)]
-        kind = next(filter(None, map(credentials.by_name, paths)), None)
-        if not wanted.match_file(name) and (
-            kind := kind or credentials.by_content(path.read_bytes())
-        ):
-            found[name] = kind
-    return found
+    return GitIgnoreSpec.from_lines(include)
+
+
+def _secret_by_name(root: Path, name: str, path: Path) -> str | None:
+    """A link is judged by its own name, and by the name of the file that it leads to."""
+    kind, real = credentials.by_name(Path(name)), path.resolve()
+    if kind is None and real.is_relative_to(root):
+        return credentials.by_name(real.relative_to(root))
+    return kind
 
 
 def _walk(root: Path, folder: Path, rules: _Rules, above: tuple[Path, ...]) -> Iterator[Path]:
@@ -120,7 +133,7 @@ def _walk(root: Path, folder: Path, rules: _Rules, above: tuple[Path, ...]) -> I
 
 def _is_never_packed(path: Path) -> bool:
     is_venv = path.is_dir() and any((path / mark).exists() for mark in _MARKS_OF_A_VENV)
-    return is_venv or any(fnmatchcase(path.name, pattern) for pattern in _NEVER)
+    return is_venv or path.name in _NEVER
 
 
 def _is_ignored(path: Path, rules: _Rules) -> bool:
@@ -133,7 +146,7 @@ def _is_ignored(path: Path, rules: _Rules) -> bool:
 
 
 def _outer_rules(root: Path) -> _Rules:
-    """Those of the repository that the folder lies in."""
+    """The ignore rules from above the folder, in the git repository that holds it."""
     top = next((each for each in (root, *root.parents) if (each / ".git").exists()), root)
     rules = _rules_in(top, top / ".git/info/exclude")
     for folder in reversed([each for each in root.parents if each.is_relative_to(top)]):
@@ -153,7 +166,7 @@ def _is_a_pattern(line: str) -> bool:
     """Git passes over a line that it cannot read, such as a lone backslash."""
     try:
         GitIgnoreSpec.from_lines([line])
-    except Exception:  # Which one depends on the line, and on pathspec's version.
+    except Exception:  # The exception's type depends on the line, and on pathspec's version.
         return False
     return True
 

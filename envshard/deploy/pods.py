@@ -20,7 +20,7 @@ class Shard(NamedTuple):
 def read_shards(
     api: KubernetesApi, namespace: str, name: str, most: int | None = None
 ) -> list[Shard | None]:
-    """Of its ready pods. None stands for one that did not answer."""
+    """Reads each ready pod of the set. None stands for a pod that did not answer."""
     pods = f"/api/v1/namespaces/{namespace}/pods"
     path = f"{pods}?labelSelector=envshard.dev%2Fset%3D{name}"
     listed = api.call("GET", path, f"list pods in {namespace}", ask_for("researcher"))["items"]

@@ -1,4 +1,4 @@
-"""Writes a set and its code, and waits until its shards run it. If they fail, it goes back."""
+"""Writes a set and its code, and waits until the shards run it. If they fail, it rolls back."""
 
 import json
 import re
@@ -21,13 +21,14 @@ from envshard.net.http import StatusError
 from envshard.protocol import VERSION
 
 _OPERATOR_SECONDS = 60
-_SCHEDULE_SECONDS = 600  # Beyond making the env: for a new node and a large image.
+# What a pod may take on top of its start timeout, to get a new node and pull a large image.
+_SCHEDULE_SECONDS = 600
 _REPEAT_SECONDS = 2.0
 _QUOTA_SECONDS = 30  # Pods that are leaving count against a quota until they are gone.
 _PAUSES = 0.5, 1, 2, 4, 8  # Before each new try, after the API server has said 429 or 5xx.
-# While a deploy is unproven, the set holds the spec to go back to, or null if it had none.
+# Until a deploy has worked, this annotation holds the spec to go back to, or null for a new set.
 _FALLBACK = "envshard.dev/fallback"
-_CULPRIT = re.compile(r"pod ([-a-z0-9]+), container ([-a-z0-9]+) exited")
+_CRASHED_CONTAINER = re.compile(r"pod ([-a-z0-9]+), container ([-a-z0-9]+) exited")
 
 T = TypeVar("T")
 
@@ -40,18 +41,19 @@ class Rollout:
         self._path, self._target = f"{sets_path(namespace)}/{name}", f"k8s://{namespace}/{name}"
 
     def deploy(self, package: Package, wishes: Wishes) -> None:
-        written = self._patiently(partial(self._begin, package, wishes))
+        written = self._retrying(partial(self._begin, package, wishes))
         is_uploaded = False
         try:
             self._check_nothing_was_dropped(written, wishes)
-            self._patiently(partial(self._upload, written, package))
+            self._retrying(partial(self._upload, written, package))
             is_uploaded = True
             self._wait(written, package)
         except BaseException as error:
-            # With all its code there, a rollout can go on after Ctrl-C. Without, it would be stuck.
+            # After Ctrl-C, a rollout goes on if all its code is uploaded. If not, it would be
+            # stuck, so it is undone.
             has_failed = isinstance(error, EnvShardError | ValueError)
             if has_failed or not is_uploaded:
-                self._patiently(partial(self._undo, written))
+                self._retrying(partial(self._undo, written))
             if not has_failed:
                 raise
             fate = (
@@ -60,8 +62,9 @@ class Rollout:
                 else "it has been removed"
             )
             raise Unavailable(f"{self._target} failed, and {fate}: {error}") from None
-        with suppress(OSError, ValueError):  # The next deploy sees for itself that it works.
-            self._patiently(partial(self._replace_spec, written, written["spec"], None))
+        # Drops the fallback. If this fails, the next deploy still sees that the set works.
+        with suppress(OSError, ValueError):
+            self._retrying(partial(self._replace_spec, written, written["spec"], None))
 
     def _begin(self, package: Package, wishes: Wishes) -> Any:
         former = self._read()
@@ -139,13 +142,13 @@ class Rollout:
             only_ours = {"preconditions": {"uid": metadata["uid"]}}
             self._write("DELETE", self._path, "delete envshardsets", only_ours)
 
-    def _patiently(self, job: Callable[[], T]) -> T:
-        """A write may have been made in spite of its error, so each job looks before it writes."""
+    def _retrying(self, job: Callable[[], T]) -> T:
+        """A write may succeed in spite of its error, so each `job` must be safe to repeat."""
         for pause in _PAUSES:
             try:
                 return job()
             except StatusError as error:
-                if not _is_passing(error):
+                if not _is_transient(error):
                     raise
                 self._say(f"the Kubernetes API said {error.status}; trying again")
                 time.sleep(pause)
@@ -158,8 +161,8 @@ class Rollout:
         while True:
             time.sleep(0.2)
             status, now = self._status(written), time.monotonic()
-            state = next((c for c in status.get("conditions", []) if c["status"] == "True"), None)
-            if state is None:
+            state = _true_condition(status)
+            if not state:
                 if now > (repeat_at or began) + _OPERATOR_SECONDS:
                     raise Unavailable("no operator has answered; does it watch this namespace?")
                 continue
@@ -188,14 +191,15 @@ class Rollout:
                 self._remind(written, package, state["reason"])
 
     def _remind(self, written: Object, package: Package, reason: str) -> None:
-        with suppress(OSError):  # This is repeated.
-            if reason == "WaitingForCode":  # The ConfigMaps may have gone with a deleted namesake.
+        with suppress(OSError):  # `_wait` calls this again.
+            # The ConfigMaps may have been deleted along with an earlier set of this name.
+            if reason == "WaitingForCode":
                 self._upload(written, package)
             if "autoscale" in written["spec"]:
                 self._api.wake(self._namespace, self._name, 1)
 
     def _status(self, written: Object) -> Object:
-        """Empty until it is about the spec that was written."""
+        """The set's status, or {} until the operator has seen the spec that was written."""
         try:
             found = self._read()
         except OSError as error:
@@ -208,7 +212,7 @@ class Rollout:
         return found["status"] if is_current else {}
 
     def _show_log(self, message: str) -> None:
-        if found := _CULPRIT.search(message):
+        if found := _CRASHED_CONTAINER.search(message):
             with suppress(OSError, EnvShardError):
                 for line in PodLogs(self._api, self._namespace).read(found[1], found[2], tail=25):
                     self._say(f"  {line}")
@@ -231,13 +235,14 @@ class Rollout:
     def _replace_spec(
         self, former: Object, spec: Object, fallback: str | None, user: str = "", query: str = ""
     ) -> Any:
-        """It fails if the spec is no longer the one that was read."""
+        """Fails if the set's spec has changed since `former` was read."""
         tests = [
             {"op": "test", "path": f"/metadata/{key}", "value": former["metadata"][key]}
             for key in ("uid", "generation")
         ]
         notes = former["metadata"].get("annotations", {}) | {_FALLBACK: fallback}
-        notes |= {changes.DEPLOYED_BY: user} if user else {}
+        if user:
+            notes[changes.DEPLOYED_BY] = user
         parts = {
             "/spec": spec,
             "/metadata/annotations": {k: v for k, v in notes.items() if v is not None},
@@ -251,13 +256,13 @@ class Rollout:
             permission += f" in {self._namespace}"
             return self._api.call(method, path, permission, ask_for("researcher"), body, kind)
         except StatusError as error:
-            if _is_passing(error):
+            if _is_transient(error):
                 raise
             refusal = FileExistsError if error.status == HTTPStatus.CONFLICT else ValueError
             raise refusal(f"Kubernetes refused it: {explanation(error)}") from None
 
 
-def _is_passing(error: StatusError) -> bool:
+def _is_transient(error: StatusError) -> bool:
     return error.status == HTTPStatus.TOO_MANY_REQUESTS or error.status >= 500
 
 
@@ -267,11 +272,16 @@ def _fallback(shard_set: Object) -> Object | None:
     return spec
 
 
+def _true_condition(status: Object) -> Object:
+    return next((each for each in status.get("conditions", []) if each["status"] == "True"), {})
+
+
 def _works(shard_set: Object) -> bool:
-    """It may still hold a fallback, if its deploy was interrupted. An idle set is trusted."""
+    """Goes by the status, since an interrupted deploy leaves its fallback on a set that works. A
+    set that is scaled to zero counts as working."""
     status = shard_set["status"]
     if status["observedGeneration"] != shard_set["metadata"]["generation"]:
         return False
-    state: Object = next((c for c in status.get("conditions", []) if c["status"] == "True"), {})
+    state = _true_condition(status)
     is_growing = state.get("reason") == "WaitingForShards" and status["readyShards"] > 0
     return state.get("type") == "Ready" or is_growing

@@ -38,7 +38,7 @@ class KubernetesApi:
         self._reloaded_at = -_RELOAD_SECONDS
 
     def route(self, path: str = "") -> Route:
-        return self._renewing(lambda: self.credentials.route(path))
+        return self._with_plugin_timeout(lambda: self.credentials.route(path))
 
     def get(self, path: str, permission: str, fix: str) -> Any:
         """None if the API says that this very object does not exist."""
@@ -71,7 +71,7 @@ class KubernetesApi:
             except StatusError as error:
                 if error.status != HTTPStatus.UNAUTHORIZED:
                     raise
-            self._renewing(self._reload)
+            self._with_plugin_timeout(self._reload)
             return attempt()
         except StatusError as error:
             check_permission(error, permission, fix)
@@ -81,12 +81,14 @@ class KubernetesApi:
         """Has the operator give an autoscaled set this many shards, within its bounds."""
         metadata = {
             "name": "envshard-wake",
-            "labels": {"app.kubernetes.io/managed-by": "envshard-operator"},  # What it watches.
+            # The operator watches only the Leases with this label.
+            "labels": {"app.kubernetes.io/managed-by": "envshard-operator"},
             "annotations": {"envshard.dev/shards": str(shards)},
         }
         now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
         lease = {"apiVersion": "coordination.k8s.io/v1", "kind": "Lease", "metadata": metadata}
-        # An apply, since a role can limit that to one name even where it creates the object.
+        # An apply, since a role can limit an apply to one name, which it cannot do for a POST.
+        # limit.
         self.call(
             "PATCH",
             f"/apis/coordination.k8s.io/v1/namespaces/{namespace}/leases/{metadata['name']}"
@@ -103,8 +105,8 @@ class KubernetesApi:
             self._reloaded_at = time.monotonic()
             self.credentials = Credentials(self.credentials.context)  # Never another cluster.
 
-    def _renewing(self, job: Callable[[], T]) -> T:
-        """For what may run an exec plugin, which may wait for a login that never comes."""
+    def _with_plugin_timeout(self, job: Callable[[], T]) -> T:
+        """Runs a `job` that may start an exec plugin, which can wait forever for a login."""
         hung = ConnectionError("the kubeconfig's exec plugin does not return; log in with it")
         if not self._lock.acquire(timeout=_PLUGIN_SECONDS):
             raise hung
@@ -140,7 +142,8 @@ def explanation(error: StatusError) -> str:
 
 
 def _subject(error: StatusError) -> Any:
-    """A server that is starting, or a balancer in front of it, says 404 about nothing."""
+    """The name of the object that an error is about. A 404 from a server that is starting, or from
+    a balancer in front of it, names none."""
     with suppress(ValueError, KeyError, TypeError):
         return json.loads(error.body)["details"]["name"]
     return None

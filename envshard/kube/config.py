@@ -15,7 +15,7 @@ _OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 
 
 class Credentials:
-    """As they stood when this was made."""
+    """The kubeconfig or the service account, as it was read when this object was made."""
 
     def __init__(self, context: str | None = None) -> None:
         """By default, the kubeconfig's current context."""
@@ -53,7 +53,7 @@ class Credentials:
             raise Unavailable(f"k8s:// cannot reach {self._config.host}: {error}") from None
 
     def route(self, path: str) -> Route:
-        """It renews a token that says when it expires, so it may run a program."""
+        """This renews a credential that has expired, so it may run the exec plugin."""
         config = self._config
         if self._plugin and self._credential.has_expired:
             self._credential = exec_plugin.run(*self._plugin)
@@ -80,7 +80,8 @@ class Credentials:
         self.namespace = context.get("namespace") or "default"
         self._impersonation = _impersonation(user)
         if user.get("exec"):
-            # The library would hide the plugin's prompt, and run it again long before it is due.
+            # The library gets only the cluster. It would hide the plugin's prompt, and run the
+            # plugin again long before the credential expires.
             if authority := cluster.get("certificate-authority"):
                 cluster = cluster | {"certificate-authority": str(cluster_folder / authority)}
             contexts = [{"name": "own", "context": {"cluster": "own"}}]
@@ -95,7 +96,7 @@ class Credentials:
     def _make_tls(self) -> ssl.SSLContext:
         config = self._config
         tls = ssl.create_default_context(cafile=config.ssl_ca_cert)
-        tls.verify_flags &= ~ssl.VERIFY_X509_STRICT  # Many clusters' authorities predate it.
+        tls.verify_flags &= ~ssl.VERIFY_X509_STRICT  # Many clusters' CAs fail the strict checks.
         if not config.verify_ssl:
             tls.check_hostname, tls.verify_mode = False, ssl.CERT_NONE
         if config.cert_file:
@@ -109,7 +110,7 @@ class Credentials:
 
 
 def _read(files: str) -> dict[str, dict[str, Any]]:
-    """By path. As for kubectl, a file that is missing or empty does not count."""
+    """Each kubeconfig by its path. As for kubectl, a missing or empty file does not count."""
     import yaml
 
     paths = (Path(each).expanduser() for each in files.split(os.pathsep) if each)

@@ -16,7 +16,7 @@ import msgspec
 
 from envshard.errors import AuthError
 
-_LAST_WORDS_SECONDS = 1
+_STDERR_SECONDS = 1
 
 
 class Credential(msgspec.Struct, rename="camel"):
@@ -32,11 +32,11 @@ class Credential(msgspec.Struct, rename="camel"):
 
 
 def run(plugin: dict[str, Any], cluster: dict[str, Any], folder: Path) -> Credential:
-    """`folder` is that of the kubeconfig."""
+    """`folder` is where the kubeconfig lies."""
     may_ask = os.isatty(0) and plugin.get("interactiveMode") != "Never"
-    spec = {"interactive": may_ask} | (
-        {"cluster": _told_of(cluster)} if plugin.get("provideClusterInfo") else {}
-    )
+    spec: dict[str, Any] = {"interactive": may_ask}
+    if plugin.get("provideClusterInfo"):
+        spec["cluster"] = _cluster_info(cluster)
     about = {"apiVersion": plugin.get("apiVersion"), "kind": "ExecCredential", "spec": spec}
     variables = os.environ | {each["name"]: each["value"] for each in plugin.get("env") or ()}
     try:
@@ -56,7 +56,7 @@ def run(plugin: dict[str, Any], cluster: dict[str, Any], folder: Path) -> Creden
 
 
 def _output_of(command: list[str], variables: dict[str, str], folder: Path, may_ask: bool) -> bytes:
-    """Its standard error is shown as it comes, since a prompt or a link to log in is there."""
+    """The plugin's standard error is shown as it comes, since it may hold a prompt or a link."""
     said: deque[str] = deque(maxlen=16)
 
     def show(errors: IO[bytes]) -> None:
@@ -73,7 +73,7 @@ def _output_of(command: list[str], variables: dict[str, str], folder: Path, may_
         )
         (showing := threading.Thread(target=show, args=[process.stderr], daemon=True)).start()
         process.wait()
-        showing.join(_LAST_WORDS_SECONDS)  # A browser that it has opened may keep the pipe.
+        showing.join(_STDERR_SECONDS)  # A browser that the plugin opened may keep the pipe open.
         if process.returncode:
             words = " ".join("".join(said.copy())[-1000:].split())
             raise ValueError(f"it exited with {process.returncode}: {words}")
@@ -81,7 +81,7 @@ def _output_of(command: list[str], variables: dict[str, str], folder: Path, may_
         return printed.read()
 
 
-def _told_of(cluster: dict[str, Any]) -> dict[str, Any]:
+def _cluster_info(cluster: dict[str, Any]) -> dict[str, Any]:
     extensions = {each["name"]: each["extension"] for each in cluster.get("extensions") or ()}
     own = {name: value for name, value in cluster.items() if name != "extensions"}
     return own | {"config": extensions.get("client.authentication.k8s.io/exec")}

@@ -31,11 +31,12 @@ class KubernetesSource(Source):
         self._direct: bool | None = None  # Whether pod addresses answer from here.
         self._has_reached_a_pod = False
         self._given_ca = ca
-        self._plain_pods: set[str] = set()  # The keys of those that were reached without TLS.
+        self._plain_pods: set[str] = set()  # The keys of the pods that were reached without TLS.
         self._has_used_tls = False
 
     def address(self) -> tuple[str, str | None]:
-        """A token that was read is read again there, so that it may be rotated."""
+        """A token from the Secret is left out: the other process reads the Secret itself, and so
+        follows a rotation."""
         return str(self), self.token if self._token_given else None
 
     @property
@@ -44,7 +45,8 @@ class KubernetesSource(Source):
 
     @property
     def _needs_tls(self) -> bool:
-        """A set may ask for it and go back before any pod has it, as when a deploy fails."""
+        """A set may turn TLS on and off again before any pod has it, as when a deploy fails. So TLS
+        is binding only once this client has used it."""
         return bool(self._given_ca) or self._watch.has_tls or self._has_used_tls
 
     def watch(self, publish: Publish) -> None:
@@ -55,8 +57,8 @@ class KubernetesSource(Source):
 
     def route(self, endpoint: Endpoint) -> Route:
         if self._direct is None:
-            self._direct = self._find_way(endpoint)
-        # A pod from before the set got TLS stays as it is, until it is replaced.
+            self._direct = self._is_reachable_directly(endpoint)
+        # A pod from before the set got TLS is reached in plain text until it is replaced.
         is_plain = not self._needs_tls or endpoint.key in self._plain_pods
         if not (is_plain or self.trust):
             read_ca = self._given_ca.read_ca if self._given_ca else self._read_ca
@@ -94,7 +96,7 @@ class KubernetesSource(Source):
             if self.token or not self.needs_token:
                 with suppress(AuthError):
                     return super().dial(endpoint)
-            self.token = self._read_token()  # It was not read yet, or has been rotated since.
+            self.token = self._read_token()  # The token is not read yet, or has been rotated.
         return super().dial(endpoint)
 
     def usages(self, endpoint: Endpoint) -> list[Usage]:
@@ -106,7 +108,8 @@ class KubernetesSource(Source):
         return super().usages(endpoint)
 
     def _probe_plain_pod(self, endpoint: Endpoint) -> Health:
-        """It is asked in plain text, with no token, only to say why it cannot be used."""
+        """Probes a pod that failed the TLS handshake, in plain text and with no token. The pod is
+        used only if this client turns out not to need TLS."""
         route = Route(endpoint.url) if self._direct else self._proxy(endpoint)
         health = msgspec.json.decode(route.get("/healthz"), type=Health)
         check_shard(health)
@@ -132,7 +135,8 @@ class KubernetesSource(Source):
         return super()._is_encrypted(route) if self._direct else "/pods/https:" in route.url
 
     def _interpret(self, error: Exception) -> Exception:
-        """Whether a request through the proxy failed at the pod, or on the way there."""
+        """The error to raise for a failed request through the proxy. It is CutOff if the request
+        failed on its way, and not at the pod."""
         if isinstance(error, StatusError):
             if error.status == HTTPStatus.FORBIDDEN and not self._has_reached_a_pod:
                 permission = f"get pods/proxy in {self._namespace}"
@@ -146,8 +150,8 @@ class KubernetesSource(Source):
         is_the_pods = isinstance(error, TimeoutError) or "trying to reach service" in str(error)
         return error if is_the_pods else CutOff(f"the Kubernetes API's proxy failed: {error}")
 
-    def _find_way(self, endpoint: Endpoint) -> bool:
-        """The name is checked first, so that no token goes to a stranger at that address."""
+    def _is_reachable_directly(self, endpoint: Endpoint) -> bool:
+        """The pod's name is checked, so that no token goes to another host with that address."""
         with suppress(OSError, msgspec.DecodeError):
             body = Route(endpoint.url).get("/healthz", timeout=1)
             if msgspec.json.decode(body, type=Health).name == endpoint.name:

@@ -19,7 +19,7 @@ _SHORTAGE_SECONDS = 2  # While there are too few shards, the set itself is read 
 
 
 class SetWatch:
-    """It keeps the source's `trouble` and `gone` up to date."""
+    """Lists the shards, and keeps the source's `trouble` and `gone` up to date."""
 
     def __init__(self, api: KubernetesApi, namespace: str, name: str, source: Source) -> None:
         self._api, self._namespace, self._name, self._source = api, namespace, name, source
@@ -34,7 +34,7 @@ class SetWatch:
         self._why_none: str | None = None
 
     def run(self, publish: Publish) -> None:
-        """Only a start can fail. Once it has worked, it outlives any error."""
+        """Raises only until the first listing has worked. After that, every error is retried."""
         while not self._source.closed.is_set():
             try:
                 if not self._has_worked:
@@ -51,7 +51,7 @@ class SetWatch:
         if found := self._api.get(f"{path}/{self._name}", permission, ask_for("trainer")):
             self.has_tls = found["spec"].get("tls", {}).get("enabled", True)
             if (ca := found.get("status", {}).get("ca", "")) not in self.ca:
-                self.ca += f"\n{ca}"  # Pods that are leaving may still need an earlier one.
+                self.ca += f"\n{ca}"  # Pods that are leaving may still need an earlier CA.
         return found
 
     def _check_set_exists(self) -> None:
@@ -61,7 +61,7 @@ class SetWatch:
                 self._source.is_autoscaled = "autoscale" in found["spec"]
                 return
         except StatusError as error:
-            if error.status != HTTPStatus.NOT_FOUND:  # Which it is where there is no CRD.
+            if error.status != HTTPStatus.NOT_FOUND:  # A cluster with no CRD answers 404.
                 raise
         raise Unavailable(
             f"there is no EnvShardSet {self._name!r} in the namespace {self._namespace!r}; "

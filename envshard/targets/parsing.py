@@ -88,8 +88,9 @@ class DnsSource(Source):
                 found = socket.getaddrinfo(self._host, self._port, type=socket.SOCK_STREAM)
             except OSError as error:
                 self.trouble = f"{self._host} did not resolve: {error}"
-                # If DNS merely failed, the last list stands. If not, others may get its addresses.
-                if error.errno in (socket.EAI_NONAME, getattr(socket, "EAI_NODATA", 0)):
+                # If DNS merely failed, the last list stands. If the name is gone, the list is
+                # emptied, since other hosts may get its addresses.
+                if error.errno in (socket.EAI_NONAME, socket.EAI_NODATA):
                     publish([])
             else:
                 self.trouble = None

@@ -19,7 +19,6 @@ from envshard.protocol.messages import Health, Usage
 Publish = Callable[[list[Endpoint]], None]
 Fail = Callable[[EnvShardError], None]
 
-
 NOT_A_SHARD = "is not a shard (a gateway serves JSON clients only)"
 
 _PROBES_FOR_A_BALANCER = 5
@@ -30,7 +29,7 @@ class CutOff(OSError):
 
 
 class Source:
-    """Lists shards and reaches them. All but `start` and `close` may block."""
+    """Lists shards and reaches them. Every method but `start` and `close` may block."""
 
     def __init__(self, name: str, token: str | None) -> None:
         if token and not (token.isascii() and token.isprintable()):
@@ -40,9 +39,10 @@ class Source:
         self.trouble: str | None = None  # Why the list may be wrong or empty.
         self.gone: EnvShardError | None = None  # Why no shard will be listed any more.
         self.is_autoscaled = self.is_local = False
-        self.shards_needed: Callable[[], int] = lambda: 0  # For whatever is waiting now.
+        self.shards_needed: Callable[[], int] = lambda: 0  # For the requests that wait now.
         self._name = name
-        # The incarnation that last answered at each: "" before any has, and None for a balancer.
+        # The worker that last answered at each endpoint, by its incarnation. It is "" before any
+        # worker has answered, and None for a load balancer.
         self._workers: dict[Endpoint, str | None] = {}
         self.closed = threading.Event()
 
@@ -85,7 +85,8 @@ class Source:
             raise
 
     def read_health(self, endpoint: Endpoint) -> Health:
-        """It comes before any request with the token, which then never goes to a stranger."""
+        """Call this before any request with the token, so that the token never goes to a
+        stranger."""
         route = self.route(endpoint)
         try:
             health = msgspec.json.decode(route.get("/healthz"), type=Health)
@@ -110,14 +111,15 @@ class Source:
         try:
             return self.route(endpoint).open_stream(self.token)
         except StatusError as error:
-            # A proxy on the way may refuse its own credentials, and would not name our header.
+            # A 401 may also come from a proxy on the way, whose body would not name our header.
             is_the_shards = TOKEN_HEADER in error.body or not self.route(endpoint).headers
             if error.status != HTTPStatus.UNAUTHORIZED or not is_the_shards:
                 raise
             raise AuthError(f"{endpoint.name} {self._token_problem()}") from None
 
     def _read_health_of_one_shard(self, endpoint: Endpoint) -> Health:
-        """A worker that has not answered here before may be a successor, or one of several."""
+        """A new worker at an endpoint may be a successor, or one of several behind a load balancer.
+        Further probes tell which."""
         health, last = self.read_health(endpoint), self._workers.get(endpoint, "")
         if last is not None and last != health.incarnation:
             changes = 0
@@ -148,6 +150,6 @@ def token_from_environment() -> str | None:
 
 
 def http_url(host: str, port: int) -> str:
-    """Where to reach a listener. One on every address is reached by loopback."""
+    """The URL of a listener. One that listens on every address is reached by loopback."""
     host = "127.0.0.1" if host in ("0.0.0.0", "::") else host
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
