@@ -28,7 +28,6 @@ from envshard.net import compression
 with atheris.instrument_imports(include=["envshard", "envpod"]):
     from envpod import unpack
     from envpod.api import guard
-    from envpod.gateway import forwarding
     from envpod.settings import Settings
     from envpod.worker.envs.libraries import tool_schemas
     from envpod.worker.protocol import shard as _  # noqa: F401 (to instrument it)
@@ -248,9 +247,9 @@ def proxy_settings(data):
 
 
 def requests(data):
-    if not guard.is_too_deep(data):
-        for path in ("/step", "/mcp"):
-            hash(forwarding._subject(path, data))
+    if not guard.find_excess(data):
+        with suppress(ValueError):  # What the guard lets through must not raise RecursionError.
+            json.loads(data)
 
 
 def model_outputs(data):
