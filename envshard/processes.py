@@ -20,9 +20,9 @@ import psutil
 MARK = "ENVSHARD_WORKER"
 """An environment variable that names a worker, to find its orphans once its supervisor is gone."""
 
-_AS_THEIR_ROOT = str(Path(__file__).with_name("user_ids.py"))
+_USER_IDS_PROGRAM = str(Path(__file__).with_name("user_ids.py"))
 _REMOVE = 'rm -rf "$2" || "$0" -I -S "$1" rm -rf "$2" || { chmod -R u+rwx "$2"; rm -rf "$2"; }'
-REMOVE = ["/bin/sh", "-c", f"exec 2>/dev/null; {_REMOVE}", sys.executable, _AS_THEIR_ROOT]
+REMOVE = ["/bin/sh", "-c", f"exec 2>/dev/null; {_REMOVE}", sys.executable, _USER_IDS_PROGRAM]
 """A command that removes a folder, even if parts are read-only or belong to a sandbox's users."""
 
 _PR_SET_CHILD_SUBREAPER = 36

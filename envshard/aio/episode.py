@@ -37,7 +37,7 @@ class Episode(Closes):
         self._session, self._slot, self._pool = session, slot, pool
         self._finalizer = weakref.finalize(self, session.release_soon, slot)
         self._failure: Exception | None = None
-        self._behind: deque[Asked] = deque()  # Requests that wait for a cancelled call to end.
+        self._queued: deque[Asked] = deque()  # Requests that wait for a cancelled call to end.
         session.listeners[slot.index] = self._on_outcome
         self._reply: asyncio.Future[Any] = session.loop.create_future()
 
@@ -69,7 +69,7 @@ class Episode(Closes):
 
     async def save(self) -> bytes:
         """A checkpoint, from which `Pool.restore` makes any number of copies, in any process."""
-        await self._be_saved()
+        await self._ensure_snapshot()
         observation, info = map(values.encode_info, (self.observation, self.info))
         own = checkpoints.Episode(values.encode(self.seed), observation, info)
         data = self._session.core.save([self._slot], own)
@@ -87,7 +87,7 @@ class Episode(Closes):
             listener(UsageError("the episode is closed"))
 
     async def _fork(self) -> "Episode":
-        await self._be_saved()
+        await self._ensure_snapshot()
         session = self._session
         seen = self.observation, self.info
         slot = session.core.fork(self._slot, next(session.indices), session.inbox, seen)
@@ -99,7 +99,7 @@ class Episode(Closes):
     def _ask(self, asked: Asked) -> None:
         """Never suspends, so a request is sent even if its caller is cancelled at once."""
         if self._is_behind_a_cancelled_call():
-            self._behind.append(asked)
+            self._queued.append(asked)
         else:
             self._check_alive()
             self._send(asked)
@@ -114,14 +114,14 @@ class Episode(Closes):
             session.core.ask(self._slot, asked, session.inbox)
         session.flush_soon()
 
-    async def _be_idle(self) -> None:
+    async def _wait_until_idle(self) -> None:
         while self._is_behind_a_cancelled_call():
             self._reply = self._session.loop.create_future()
             await self._reply
         self._check_alive()
 
-    async def _be_saved(self) -> None:
-        await self._be_idle()
+    async def _ensure_snapshot(self) -> None:
+        await self._wait_until_idle()
         if self._session.core.lacks_fresh_snapshot(self._slot):
             self._ask(m.Save(0, 0, False))
             await self._outcome()
@@ -140,11 +140,11 @@ class Episode(Closes):
             raise UsageError(f"the episode is {'over' if self.done else 'closed'}")
 
     def _hand_over(self, outcome: Any) -> None:
-        if self._behind and not self.done:
-            self._send(self._behind.popleft())
+        if self._queued and not self.done:
+            self._send(self._queued.popleft())
             return
-        if self._behind:
-            self._behind.clear()
+        if self._queued:
+            self._queued.clear()
             outcome = self._failure or UsageError("the episode is over")
         if not self._reply.done():
             self._reply.set_result(outcome)

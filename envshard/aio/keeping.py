@@ -126,7 +126,8 @@ class KeptEpisode:
 
     def _parts(self, journal: SavedSlot | None) -> list[bytes]:
         base = _encode(_Base(self._memo(), journal))
-        return [base, *filter(None, [self._pending]), self._answer.value]
+        pending = [self._pending] if self._pending else []
+        return [base, *pending, self._answer.value]
 
     def _keep(self, number: int, parts: list[bytes], replaces: bool) -> m.Keep:
         return m.Keep(self.name, number, self._step, parts, replaces, self._is_answering)
@@ -176,7 +177,7 @@ class Keeper:
             if known and "busy" not in states:
                 # A shard that was given up, and has woken, may have an earlier copy.
                 link, reply = max(known, key=lambda each: (each[1].step, each[1].state == "ended"))
-                if known[1:]:
+                if len(known) > 1:
                     self.forget(name, but=link)
                 return _read(link, reply)
             if not (silent or states & {"busy", "moved"}):

@@ -32,7 +32,7 @@ class LoopSession:
         self._timer_at = 0.0
         self._waiting_since: float | None = None
         is_main = threading.current_thread() is threading.main_thread()
-        self._whole = deferral if is_main else nullcontext()  # No signal handler runs inside it.
+        self._defer_signals = deferral if is_main else nullcontext()
         # One descriptor stands for all the driver's sockets.
         self.loop.add_reader(driver.poller.fileno(), self._receive)
         self.flush_soon()
@@ -55,7 +55,7 @@ class LoopSession:
     def flush_now(self) -> None:
         self._flush_due = False
         if not self._closing:
-            with self._whole:
+            with self._defer_signals:
                 self._send()
                 self.count_waiting()
 
@@ -97,7 +97,7 @@ class LoopSession:
                 self.listeners.popitem()[1](UsageError("the pool is closed"))
 
     def _receive(self) -> None:
-        with self._whole:
+        with self._defer_signals:
             self.driver.handle(self.driver.waiter.wait(0))
             self._deliver()
             self.count_waiting()

@@ -16,7 +16,7 @@ from typing import Any, Literal
 import msgspec
 from gymnasium.vector import AutoresetMode
 
-from envshard.core.history.blobs import Shelf, Store
+from envshard.core.history.blobs import Storage, Store
 from envshard.core.history.journal import Journal, Keep
 from envshard.core.history.log import Log
 from envshard.core.history.rebuild import Reason
@@ -64,7 +64,7 @@ class Core:
     def __init__(
         self,
         wait_timeout: float,
-        shelf: Shelf,
+        storage: Storage,
         clock: Callable[[], float] = time.monotonic,
         wall_clock: Callable[[], float] = time.time,
         rng: random.Random | None = None,
@@ -83,7 +83,7 @@ class Core:
         self._versions = Versions(accepts_new_code)
         self.flights = Flights(self)
         self.slots = Slots(self._placement, self.flights, clock, wait_timeout)
-        self._store = Store(shelf)
+        self._store = Store(storage)
         self._replies = Replies(self.slots, self._versions, self._store)
         self.fleet = Fleet(self.slots, clock, name)
         self._logged_wait_at, self._next_number = 0.0, 0
@@ -301,7 +301,7 @@ class Core:
         if ticks:
             self.wake_at = min(now + _TICK_SECONDS, fleet.tick(now))
             slots.usable = self._versions.choose(fleet.links.values())
-            self._end_vain_waits(now)
+            self._expire_claims(now)
         self._placement.serve(slots.usable, now, self._wall_clock())
         self.needs_a_shard = not slots.usable and self._placement.is_waiting
         slots.leave_draining(fleet.links.values())
@@ -371,7 +371,7 @@ class Core:
         elif isinstance(reply, m.Refusal):
             raise ProtocolError(f"it refused the stream: {reply.message}")
 
-    def _end_vain_waits(self, now: float) -> None:
+    def _expire_claims(self, now: float) -> None:
         hopeless = self.fleet.hopeless() or self._versions.refusal
         claims = list(self._placement)
         for claim in claims:

@@ -4,7 +4,7 @@ from msgspec.structs import replace
 from xxhash import xxh3_64_intdigest
 
 from envshard.core.history.blobs import Store
-from envshard.core.history.journal import Taken
+from envshard.core.history.journal import StoredSnapshot
 from envshard.core.recovery import arrivals, losses
 from envshard.core.shards.link import Link
 from envshard.core.shards.versions import Versions
@@ -114,15 +114,15 @@ class Replies:
             )
         slot.journal.add_snapshot(snapshot, log.position, stands_alone)
 
-    def _store_blobs(self, instance: RemoteInstance, sent: m.Snapshot) -> Taken:
+    def _store_blobs(self, instance: RemoteInstance, sent: m.Snapshot) -> StoredSnapshot:
         mode = instance.link.snapshots
         try:
             roots = self._store.add(sent.blobs, sent.roots) if sent.roots else ()
         except ProtocolError as error:
-            return Taken(b"", sent.count, str(error), (), mode)
+            return StoredSnapshot(b"", sent.count, str(error), (), mode)
         if not sent.problem:
             instance.blobs = roots
-        return Taken(sent.data, sent.count, sent.problem, roots, mode, sent.is_doubtful)
+        return StoredSnapshot(sent.data, sent.count, sent.problem, roots, mode, sent.is_doubtful)
 
 
 def _entry_for(slot: Slot, item: object, reply: m.Returned | m.Failed) -> Call | None:

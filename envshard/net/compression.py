@@ -17,7 +17,7 @@ MARK = 0xC2  # No other message begins with it.
 _PIECE = struct.Struct("<II")  # A piece's size, and its compressed size.
 # What a byte costs on the way: through the kernel's buffers, or over a link of 2 Gbit/s.
 _NEAR_NS, _FAR_NS = 0.2, 4.0
-_LONGEST_REST = 1024
+_MAX_BACKOFF = 1024
 
 
 class Compressor:
@@ -27,11 +27,11 @@ class Compressor:
             peer = sock.getpeername()[0]
             if not ipaddress.ip_address(peer).is_loopback:
                 self._byte_ns = _FAR_NS
-        self._rest = self._left = 0  # In messages, after a try that did not pay.
+        self._backoff = self._to_skip = 0  # In messages, after a try that did not pay.
 
     def shrink(self, pieces: list[bytes]) -> list[bytes]:
-        if self._left:
-            self._left -= 1
+        if self._to_skip:
+            self._to_skip -= 1
             return pieces
         began, packed = thread_time_ns(), [bytes([MARK])]
         for piece in filter(len, pieces):
@@ -40,9 +40,9 @@ class Compressor:
         whole = b"".join(packed)
         saved = sum(map(len, pieces)) - len(whole)
         if saved * self._byte_ns > thread_time_ns() - began:
-            self._rest //= 2
+            self._backoff //= 2
         else:
-            self._left, self._rest = self._rest, min(2 * self._rest + 1, _LONGEST_REST)
+            self._to_skip, self._backoff = self._backoff, min(2 * self._backoff + 1, _MAX_BACKOFF)
         return [whole] if saved > 0 else pieces
 
 

@@ -42,7 +42,9 @@ class Cell:
     def write_record(self, record: bytes | memoryview) -> None:
         at = 0
         for span in self._spans:
-            self._memory[span] = record[at : (at := at + span.stop - span.start)]
+            stop = at + span.stop - span.start
+            self._memory[span] = record[at:stop]
+            at = stop
 
     def record(self) -> bytes:
         whole = memoryview(self._memory)
@@ -50,12 +52,14 @@ class Cell:
 
     def view(self) -> bytes | memoryview:
         """The row's record, which is not copied if it is in one piece."""
-        return self.record() if self._spans[1:] else memoryview(self._memory)[self._spans[0]]
+        return self.record() if len(self._spans) > 1 else memoryview(self._memory)[self._spans[0]]
 
     def copy_to(self, record: memoryview) -> None:
         whole, at = memoryview(self._memory), 0
         for span in self._spans:
-            record[at : (at := at + span.stop - span.start)] = whole[span]
+            stop = at + span.stop - span.start
+            record[at:stop] = whole[span]
+            at = stop
 
 
 class Columns:

@@ -20,7 +20,7 @@ from envshard.protocol.websocket import BINARY, header
 IS_UNIX = hasattr(os, "register_at_fork")
 
 _JOINED_BYTES = 2**16  # Up to here, a copy costs less than a second write.
-_MAX_PIECES, _KEPT_BYTES, _COMPRESSED = 64, 2**24, compression.MARK
+_MAX_PIECES, _COMPRESSED = 64, compression.MARK
 _TLS_RECORD_BYTES = 2**14
 _KEEPALIVE = {"TCP_KEEPIDLE": 10, "TCP_KEEPALIVE": 10, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 3}
 _RETRIES_UNTIL_GONE = 7  # About 25 s of Linux's doubling retransmission timer.
@@ -181,7 +181,7 @@ class Stream:
         if reader.at < reader.stop and reader.data.read(reader.at, 1) == _COMPRESSED:
             compression.expand(reader.data, reader.at, reader.stop, expanded := self._expanded)
             reader.data, reader.at, reader.stop = expanded, 0, expanded.size
-            if expanded.size > _KEPT_BYTES:
+            if expanded.size > websocket.KEPT_BYTES:
                 self._expanded = Buffer()
 
     def _on_control(self) -> None:

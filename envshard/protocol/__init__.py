@@ -1,4 +1,4 @@
-"""The stream, as docs/protocol.md specifies it. Any release may change it, with its `VERSION`."""
+"""The stream, as docs/internals.md specifies it. Any release may change it, with its `VERSION`."""
 
 VERSION = 2
 STREAM_PATH = "/v1/stream"

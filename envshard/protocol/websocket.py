@@ -13,9 +13,11 @@ from envshard.formats.packing import Buffer, append_websocket_header
 CONTINUATION, TEXT, BINARY, CLOSE, PING, PONG = 0, 1, 2, 8, 9, 10
 NORMAL_CLOSURE, POLICY_VIOLATION = (1000).to_bytes(2, "big"), (1008).to_bytes(2, "big")
 
+KEPT_BYTES = 2**24  # A receive buffer that has grown larger than this is freed after use.
+
 _FIRST_SIZE = 2**13
-_KEPT_SIZE = 2**24
-_BINARY, _LIMIT = BINARY, MAX_MESSAGE_BYTES  # Compiled, these are C integers.
+# Compiled, these are C integers.
+_BINARY, _LIMIT, _KEPT_SIZE = BINARY, MAX_MESSAGE_BYTES, KEPT_BYTES
 
 
 def header(opcode: int, length: int, masked: bool) -> bytes:

@@ -37,8 +37,8 @@ def restore(owner: Owner, rows: Sequence[checkpoints.Row]) -> None:
 
 
 def _rows(results: Results, owner: Owner) -> list[checkpoints.Row]:
-    for error in (*results.errors.values(), *results.losses.values()):
-        raise UsageError(f"take this with recv or reset before save: {error}")
+    if errors := [*results.errors.values(), *results.losses.values()]:
+        raise UsageError(f"take this with recv or reset before save: {errors[0]}")
     scores = results.score_rows.tolist()
     everyone = [*range(len(scores))]
     infos = results.infos.encoded(everyone)

@@ -11,7 +11,7 @@ from envshard.formats import blobs
 _ON_DISK_FROM = 2**12
 
 
-class Shelf(Protocol):
+class Storage(Protocol):
     """Storage for large blobs, outside memory."""
 
     def put(self, data: bytes) -> int:
@@ -25,31 +25,33 @@ class Shelf(Protocol):
 class Blob:
     """A blob holds its children strongly, so a root keeps its whole tree in the `Store`."""
 
-    __slots__ = ("__weakref__", "_shelf", "_where", "children", "digest", "size")
+    __slots__ = ("__weakref__", "_storage", "_where", "children", "digest", "size")
 
-    def __init__(self, digest: bytes, data: bytes, children: list["Blob"], shelf: Shelf) -> None:
-        self.digest, self.size, self.children, self._shelf = digest, len(data), children, shelf
+    def __init__(
+        self, digest: bytes, data: bytes, children: list["Blob"], storage: Storage
+    ) -> None:
+        self.digest, self.size, self.children, self._storage = digest, len(data), children, storage
         self._where: bytes | int = data
         if len(data) >= _ON_DISK_FROM:
             with suppress(OSError):  # Then the blob stays in memory.
-                self._where = shelf.put(data)
+                self._where = storage.put(data)
 
     def read(self) -> bytes:
         where = self._where
-        return self._shelf.get(where, self.size) if isinstance(where, int) else where
+        return self._storage.get(where, self.size) if isinstance(where, int) else where
 
     def __del__(self) -> None:
         if isinstance(self._where, int):
-            self._shelf.free(self._where, self.size)
+            self._storage.free(self._where, self.size)
 
 
 Roots = tuple[Blob, ...]
 
 
 class Store:
-    def __init__(self, shelf: Shelf) -> None:
+    def __init__(self, storage: Storage) -> None:
         self._blobs: WeakValueDictionary[bytes, Blob] = WeakValueDictionary()
-        self._shelf = shelf
+        self._storage = storage
 
     def add(self, fresh: Iterable[bytes], roots: Iterable[bytes]) -> Roots:
         """Each blob must come after its children. Only what the roots lead to is kept."""
@@ -57,7 +59,7 @@ class Store:
         for data in fresh:
             if (blob := self._blobs.get(digest := blobs.digest_of(data))) is None:
                 children = [*self.find(blobs.decode(data).children)]
-                blob = self._blobs[digest] = Blob(digest, data, children, self._shelf)
+                blob = self._blobs[digest] = Blob(digest, data, children, self._storage)
             added.append(blob)
         return self.find(roots)
 

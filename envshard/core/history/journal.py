@@ -28,7 +28,7 @@ MAX_BYTES = 64 * 2**20
 MAX_RUNS = 4  # The most episodes that are replayed only as a check.
 
 
-class Taken(msgspec.Struct):
+class StoredSnapshot(msgspec.Struct):
     """A `Snapshot` whose blobs are in the pool's store."""
 
     data: bytes
@@ -71,14 +71,15 @@ class Run(msgspec.Struct, gc=False):
     def is_noted(self) -> bool:
         return self.entries[0].note is not None
 
-    def spelt_out(self) -> "Run":
+    def expanded(self) -> "Run":
         """This run, with a reset entry for each of its `restarts`."""
         if not self.restarts:
             return self
         first, steps = self.entries
         entries = [first]
         for start, stop in pairwise([0, *self.restarts, columns.length(steps)]):
-            entries += [columns.take(steps, slice(start, stop))] if start < stop else []
+            if start < stop:
+                entries.append(columns.take(steps, slice(start, stop)))
             entries.append(PLAIN_RESET)
         return replace(self, entries=entries[:-1], restarts=None)
 
@@ -186,9 +187,10 @@ class Journal:
         if self._keep is Keep.SINCE_SEEDED and self.dropped and reset.seed == values.NONE:
             return
         if reset.note:
-            self.mode = "auto" if self.mode == "never" else self.mode
-            # If the last snapshot failed, the remaining ones are older than the note.
-            self.marks = () if self.unsaved else self.marks
+            if self.mode == "never":
+                self.mode = "auto"
+            if self.unsaved:  # The snapshots before the failed one are older than the note.
+                self.marks = ()
         runs, self.dropped = self.runs, False
         if runs:
             runs[-1].until = until
@@ -208,12 +210,14 @@ class Journal:
             self.prologue.add(call := replace(call, result=None))
             self._add_to_lasting([call])
 
-    def add_snapshot(self, snapshot: Taken, since: int, stands_alone: bool) -> None:
+    def add_snapshot(self, snapshot: StoredSnapshot, since: int, stands_alone: bool) -> None:
         """Keeps the previous snapshot too, unless this one `stands_alone`. A snapshot is checked
         by replaying the steps after it, and the newest may have none yet."""
         self.mode = snapshot.mode
-        if snapshot.problem:  # With "auto", an earlier snapshot can still be used.
-            self.marks, self.unsaved = self.marks if self.mode == "auto" else (), snapshot.problem
+        if snapshot.problem:
+            self.unsaved = snapshot.problem
+            if self.mode != "auto":  # With "auto", an earlier snapshot can still be used.
+                self.marks = ()
             return
         if self.dropped:  # The snapshot replaces the dropped steps, so recovery works again.
             count = snapshot.count
@@ -237,14 +241,13 @@ class Journal:
             self._retire_first(self.position_of(self.marks[0]))
         if self.marks and self._is_over_limit():
             self._omit_before(self.marks[0])
-        if self.marks[1:] and self._is_over_limit():
+        if len(self.marks) > 1 and self._is_over_limit():
             self.marks = self.marks[1:]
             return self.trim()
         # Earlier episodes serve only as a check, so they are dropped before the current one.
-        while (
-            self._keep is Keep.LAST and self.runs[1:] and not self.marks and self._is_over_limit()
-        ):
-            self._retire_first(1)
+        if self._keep is Keep.LAST and not self.marks:
+            while len(self.runs) > 1 and self._is_over_limit():
+                self._retire_first(1)
         if not self._is_over_limit():
             return False
         self.retire_all()
@@ -374,7 +377,8 @@ class Journal:
             *earlier, last = self.lasting
             reset, *made = last.entries
             made += filter(earlier_calls.lasts, calls)
-            made = earlier_calls.last_of_each(made) if earlier_calls.are_too_many(made) else made
+            if earlier_calls.are_too_many(made):
+                made = earlier_calls.last_of_each(made)
             self.lasting = [*earlier, Run([reset, *made], None, 1 + len(made))]
 
     def _is_over_limit(self) -> bool:
@@ -391,7 +395,7 @@ def _without_episode(runs: list[Run]) -> list[Run]:
         return []
     calls = [each for each in last.entries if type(each) is Call and earlier_calls.lasts(each)]
     entries = [last.entries[0], *(replace(call, result=None) for call in calls)]
-    whole = [replace(run.spelt_out(), checksum=None) for run in earlier]
+    whole = [replace(run.expanded(), checksum=None) for run in earlier]
     return [*whole, Run(entries, None, len(entries))]
 
 

@@ -24,7 +24,7 @@ from envshard.formats.packing import SCORE, Buffer
 _BYTES, _BYTES_FOR_A_SLOT, _MAX_BYTES = 2**18, 2**16, 2**25
 _ENDED, _BEGAN, _SAVED, _RESTARTED = range(4)  # In the order in which they happen to one row.
 
-Note = tuple[int, int, Any]
+Change = tuple[int, int, Any]
 """A position, what happened there, and its details."""
 
 _moment = itemgetter(0, 1)
@@ -35,20 +35,22 @@ class Log(Rounds):
         super().__init__()
         # By slot index. They lack the rows that are not cut yet.
         self.journals: dict[int, Journal] = {}
-        self._snapshots: dict[int, list[Note]] = {}
-        self.lasting: dict[int, bytes] = {}  # The notes that came with resets, by position.
+        self._snapshots: dict[int, list[Change]] = {}
+        self._notes: dict[int, bytes] = {}  # The notes that came with resets, by position.
         self._on_overflow = on_overflow
 
-    def add_snapshot(self, index: int, position: int, snapshot: journal.Taken, alone: bool) -> None:
+    def add_snapshot(
+        self, index: int, position: int, snapshot: journal.StoredSnapshot, alone: bool
+    ) -> None:
         """A journal keeps at most two snapshots, and only this one if it stands `alone`."""
-        earlier: list[Note] = []
+        earlier: list[Change] = []
         if snapshot.problem or not alone:  # After a failure, earlier snapshots may still serve.
             earlier = [each for each in self._snapshots.get(index, ()) if not each[2][0].problem]
             earlier = earlier if snapshot.problem else earlier[-1:]
         self._snapshots[index] = [*earlier, (position, _SAVED, (snapshot, alone))]
 
     def add_note(self, position: int, note: bytes) -> None:
-        self.lasting[position] = note
+        self._notes[position] = note
         self.size += len(note)
 
     def forget(self, index: int) -> None:
@@ -68,12 +70,12 @@ class Log(Rounds):
         self.close_records(NO_LAYOUT)
         indices, is_reset = as_array(self.indices, "<i8"), as_array(self.ops, "?")
         first = self.position - len(indices)
-        for index, notes in self._notes(indices, first).items():
+        for index, changes in self._changes(indices, first).items():
             if own := self.journals.get(index):
-                self._add_episodes(own, notes, is_reset, first)
+                self._add_episodes(own, changes, is_reset, first)
         stepped = self._add_steps(indices, is_reset, first) if self.actions else []
         self.clear()
-        self.lasting.clear()
+        self._notes.clear()
         for index in stepped:
             self.trim(index)
 
@@ -81,12 +83,12 @@ class Log(Rounds):
         if self.journals[index].trim():
             self._on_overflow(index, self.journals[index])
 
-    def _notes(self, indices: Any, first: int) -> dict[int, list[Note]]:
+    def _changes(self, indices: Any, first: int) -> dict[int, list[Change]]:
         def keys(positions: Any) -> Any:
             """Keys that sort rows by slot, and within a slot by position."""
             return indices[positions - first] * len(indices) + (positions - first)
 
-        notes = defaultdict(list, self._snapshots)
+        changes = defaultdict(list, self._snapshots)
         self._snapshots, scores = {}, as_array(self.scores, SCORE)
         ends = np.flatnonzero(scores["terminated"] | scores["truncated"]) + first
         starts, places = as_array(self.begun, "<i8").reshape(-1, 2).T
@@ -94,13 +96,13 @@ class Log(Rounds):
         starts, places = starts[order], places[order]
         slots, start_keys = indices[starts - first], keys(starts)
         saved_keys = [  # A snapshot may come after its row was cut.
-            index * len(indices) + max(note[0] - first, -1)
-            for index, own in notes.items()
-            for note in own
+            index * len(indices) + max(change[0] - first, -1)
+            for index, own in changes.items()
+            for change in own
         ]
         ended = start_keys.searchsorted(keys(ends))  # For each ending, the episode that follows it.
         is_special = np.zeros(len(indices), bool)
-        is_special[[position - first for position in (*self.resets, *self.lasting)]] = True
+        is_special[[position - first for position in (*self.resets, *self._notes)]] = True
         is_joined = _find_joined(
             slots,
             is_special[starts - first],
@@ -109,17 +111,17 @@ class Log(Rounds):
         )
         ends = ends[~is_joined[ended]]
         for index, position in zip(indices[ends - first].tolist(), ends.tolist(), strict=True):
-            notes[index].append((position, _ENDED, None))
+            changes[index].append((position, _ENDED, None))
         for at, stop in pairwise(np.flatnonzero(~is_joined).tolist()):
-            own, position = notes[slots.item(at)], starts.item(at)
+            own, position = changes[slots.item(at)], starts.item(at)
             own.append((position, _BEGAN, self.start_at(places.item(at))))
             if stop > at + 1:
                 own.append((position, _RESTARTED, starts[at + 1 : stop]))
-        return notes
+        return changes
 
-    def _add_episodes(self, own: Journal, notes: list[Note], is_reset: Any, first: int) -> None:
-        notes.sort(key=_moment)
-        for position, kind, details in notes:
+    def _add_episodes(self, own: Journal, changes: list[Change], is_reset: Any, first: int) -> None:
+        changes.sort(key=_moment)
+        for position, kind, details in changes:
             if kind == _ENDED:
                 own.finish()
             elif kind == _SAVED:
@@ -130,7 +132,7 @@ class Log(Rounds):
             else:  # Unless the row was a reset, it was the last episode's last step too.
                 until = position if is_reset[position - first] else position + 1
                 reset = self.resets.get(position, PLAIN_RESET)
-                if note := self.lasting.get(position):
+                if note := self._notes.get(position):
                     reset = replace(reset, note=note)
                 own.begun += 1
                 own.begin(reset, details[0], details[1], until, position + 1)

@@ -78,7 +78,7 @@ def _replays(journal: Journal) -> Iterator[Plan]:
     noted = journal.for_replay(with_notes=True)
     first, *later = noted.runs
     if first.is_noted:
-        yield Plan(Way.NOTE, [*_before_a_note(noted), first.spelt_out(), *map(without_note, later)])
+        yield Plan(Way.NOTE, [*_before_a_note(noted), first.expanded(), *map(without_note, later)])
     bare = journal.for_replay(with_notes=False)
     if not (journal.marks and bare.lacks_calls):
         runs = [*_prologue(bare), *map(without_note, bare.runs)]
@@ -90,7 +90,7 @@ def _fresh(journal: Journal) -> Iterator[Plan]:
     calls, lasting = _before_a_note(journal), journal.lasting
     if lasting:
         yield Plan(Way.NOTE, [*calls, *lasting])
-    if lasting[1:]:
+    if len(lasting) > 1:
         later = [entry for run in lasting for entry in run.entries if type(entry) is Call]
         entries = [lasting[0].entries[0], *filter(earlier_calls.lasts, later)]
         yield Plan(Way.NOTE, [*calls, Run(entries, None, len(entries))])
@@ -114,5 +114,6 @@ def _before_a_note(journal: Journal) -> list[Run]:
 
 
 def without_note(run: Run) -> Run:
-    first, *rest = (run := run.spelt_out()).entries
+    run = run.expanded()
+    first, *rest = run.entries
     return replace(run, entries=[replace(first, note=None), *rest])

@@ -43,7 +43,8 @@ class Rebuild:
     def try_another_way(self, problem: str) -> bool:
         """Returns False if no plan is left."""
         self.problems.append(problem)
-        self._loads &= not self.is_loading
+        if self.is_loading:
+            self._loads = False
         for plan in self._plans:
             is_barred = plan.way is Way.BARE and not self._may_be_bare(plan)
             if not is_barred and (self._loads or plan.way is not Way.SNAPSHOT):
@@ -71,7 +72,7 @@ class Rebuild:
     @property
     def is_loading(self) -> bool:
         """Whether the latest request was to load a snapshot."""
-        return m.LoadSnapshot in map(type, self._next[:1])
+        return bool(self._next) and isinstance(self._next[0], m.LoadSnapshot)
 
     def next_request(self) -> m.Replay | None:
         """None when all has been replayed."""
@@ -87,10 +88,11 @@ class Rebuild:
                 break
         # An entry may be nearly as large as a message, and then it must travel alone.
         too_large = size > _CHUNK_BYTES and len(self._next) > 1
-        entries = self._next[: -1 if too_large else None]
+        entries = self._next[:-1] if too_large else self._next[:]
         # A call that may fail is sent alone, so that a failure names that call.
         doubtful = next((at for at, each in enumerate(entries) if self._may_fail(each)), None)
-        entries = entries if doubtful is None else entries[: doubtful or 1]
+        if doubtful is not None:
+            entries = entries[: max(doubtful, 1)]
         return m.Replay(0, 0, False, entries, self.plan.is_strict)
 
     def check(self, reply: m.SlotReply) -> str | None:

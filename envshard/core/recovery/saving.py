@@ -149,7 +149,7 @@ def _store_journal(slot: Slot, journal: Journal, marks: list[stored.Mark]) -> st
 def _store_run(run: Run) -> stored.Run:
     entries = [
         entry if isinstance(entry, Reset | Call) else Actions(entry)
-        for entry in run.spelt_out().entries
+        for entry in run.expanded().entries
     ]
     return stored.Run(entries, run.checksum, run.finished, run.omitted)
 

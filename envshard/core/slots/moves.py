@@ -14,7 +14,7 @@ def can_move(instance: RemoteInstance, replayable: bool) -> bool:
     return replayable and not (instance.slot.pinned or journal.gap)
 
 
-def refuges(instance: RemoteInstance, usable: Sequence[Link]) -> list[Link]:
+def destinations(instance: RemoteInstance, usable: Sequence[Link]) -> list[Link]:
     """Where a slot on a draining shard may go now."""
     slot = instance.slot
     links = [link for link in usable if link.room >= slot.width]

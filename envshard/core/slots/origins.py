@@ -14,14 +14,16 @@ from xxhash import xxh3_64_intdigest
 from envshard.formats import values
 from envshard.formats.entries import Origin
 
-_lanes: dict[int, "Origins"] = {}
+_open_pools: dict[int, "Origins"] = {}
 
 
 class Origins:
     """One pool's seeds. Pools that are open at once have different numbers, and so other seeds."""
 
     def __init__(self) -> None:
-        self._lane = next(lane for lane in count() if _lanes.setdefault(lane, self) is self)
+        self._pool_number = next(
+            number for number in count() if _open_pools.setdefault(number, self) is self
+        )
         self.read_generators()
 
     def read_generators(self) -> None:
@@ -31,7 +33,7 @@ class Origins:
             np.random.get_state(legacy=False),
             bytes(torch.get_state().numpy()) if torch else random.getstate(),
         )
-        seeds = (xxh3_64_intdigest(values.encode(each), self._lane) >> 16 for each in states)
+        seeds = (xxh3_64_intdigest(values.encode(each), self._pool_number) >> 16 for each in states)
         self._seeds = [*seeds]
 
     def of(self, number: int) -> Origin:
@@ -39,4 +41,4 @@ class Origins:
         return python + number, numpy + number, torch + number
 
     def close(self) -> None:
-        del _lanes[self._lane]
+        del _open_pools[self._pool_number]

@@ -52,12 +52,11 @@ def answer(slot: Slot, outcome: m.SlotReply | Exception) -> None:
 
 
 def note_failure(slot: Slot, request: Request | None, error: Exception) -> None:
-    item, cause = request and request.item, error.cause if isinstance(error, EpisodeLost) else None
+    item = request.item if request else None
+    cause = error.cause if isinstance(error, EpisodeLost) else None
     order = item.encoded() if isinstance(item, Advance) else getattr(item, "call", None)
-    is_final, traceback = (
-        not isinstance(error, InvalidAction),
-        getattr(error, "remote_traceback", ""),
-    )
+    is_final = not isinstance(error, InvalidAction)
+    traceback = getattr(error, "remote_traceback", "")
     note = notes.Failure(order, str(error), cause, is_final, traceback)
     assert slot.owner.capture
     slot.owner.capture.note(slot.index, note)

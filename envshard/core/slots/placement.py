@@ -41,7 +41,10 @@ class Placement:
 
     def add(self, claim: Claim, first: bool = False) -> None:
         queue, self.is_due = self._queues[claim.urgent], True
-        queue.insert(0 if first else len(queue), claim)
+        if first:
+            queue.appendleft(claim)
+        else:
+            queue.append(claim)
 
     def cancel(self, claim: Claim) -> list[Slot]:
         """Returns the slots that were in the claim."""

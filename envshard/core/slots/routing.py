@@ -22,10 +22,8 @@ def route(slots: Slots, owner: Owner, indices: list[int], actions: Actions) -> l
             or is_too_large
         ):
             alone.append(at)
-        elif instance.link in by_link:
-            by_link[instance.link][at] = instance
         else:
-            by_link[instance.link] = {at: instance}
+            by_link.setdefault(instance.link, {})[at] = instance
     blocks = []
     for link, instances in by_link.items():
         if link.draining:
@@ -49,7 +47,8 @@ def send_first_requests(slots: Slots, flights: Flights) -> None:
     for slot in arrived:
         order = getattr(slot.request and slot.request.item, "order", None)
         if slot.owner.kind is Kind.EPISODE and isinstance(order, Reset):
-            resets.setdefault(slot.owner, {})[slot.index], slot.request = order, None
+            resets.setdefault(slot.owner, {})[slot.index] = order
+            slot.request = None
         else:
             slots.proceed(slot)
     for owner, own in resets.items():

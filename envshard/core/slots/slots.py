@@ -163,22 +163,19 @@ class Slots:
                     self.proceed(instance.slot)
 
     def even_out(self, slot: Slot, is_saved: bool = False) -> None:
-        if (
-            isinstance(instance := slot.state, RemoteInstance)
-            and self.replayable
-            and not slot.stays
-        ):
-            instance.link.leaving.discard(instance.number)
-            if (target := moves.lighter_shard(instance, self.usable)) and moves.can_move(
-                instance, True
-            ):
-                instance.link.leaving.add(instance.number)
-                self._move(instance, [target], is_saved)
+        instance = slot.state
+        if not isinstance(instance, RemoteInstance) or not self.replayable or slot.stays:
+            return
+        instance.link.leaving.discard(instance.number)
+        target = moves.lighter_shard(instance, self.usable)
+        if target and moves.can_move(instance, replayable=True):
+            instance.link.leaving.add(instance.number)
+            self._move(instance, [target], is_saved)
 
     def _leave(self, instance: RemoteInstance, is_saved: bool) -> bool:
         """Start to take the slot off a draining shard, if that can be done now."""
         slot = instance.slot
-        if not (targets := moves.refuges(instance, self.usable)):
+        if not (targets := moves.destinations(instance, self.usable)):
             return False
         if moves.can_move(instance, self.replayable) or not slot.journal.has_begun:
             self._move(instance, targets, is_saved)

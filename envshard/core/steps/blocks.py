@@ -15,10 +15,7 @@ from envshard.formats.columns import Column, pack_integers
 from envshard.formats.entries import Reset
 from envshard.formats.packing import Buffer, Places
 from envshard.protocol import messages as m
-from envshard.protocol.frames import (
-    THEN_RESET,
-    Frame,
-)
+from envshard.protocol.frames import THEN_RESET, Frame
 from envshard.protocol.request_frames import Actions, RequestFrame
 
 Answers = dict[int, Any]
