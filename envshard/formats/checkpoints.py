@@ -1,6 +1,6 @@
 """The bytes that `save` gives. This is a stored format: every later release must open it.
 
-docs/snapshots.md specifies it. Its fields travel by name, and may be added to, with defaults.
+docs/internals.md specifies it. Its fields travel by name, and may be added to, with defaults.
 """
 
 import hashlib

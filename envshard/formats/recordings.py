@@ -1,6 +1,6 @@
 """A recording's file. This is a stored format: every later release must open it.
 
-docs/recordings.md specifies it. Tables may gain columns, and structs may gain fields with defaults.
+docs/internals.md specifies it. Tables may gain columns, and structs may gain fields with defaults.
 """
 
 from functools import lru_cache

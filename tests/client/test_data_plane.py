@@ -59,7 +59,7 @@ def python(*arguments, cwd=ROOT, **variables):
 
 def test_the_architecture_names_each_file_that_a_steady_step_passes():
     passed = python("-c", TRACED, ENVSHARD_NO_EXTENSIONS="1").split()
-    page = (ROOT / "docs/architecture.md").read_text()
+    page = (ROOT / "docs/internals.md").read_text()
     table = page.partition("## One action, there and back")[2].partition("\n## ")[0]
     named = re.findall(r"^\| `([\w/]+)\.py` \|", table, re.MULTILINE)
     assert {name.replace("/", ".") for name in named} == set(passed)

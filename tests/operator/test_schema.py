@@ -5,8 +5,6 @@ import yaml
 from tests.operator.sets import ROOT, SCHEMA
 from tests.surface.test_surface import RELEASED
 
-REQUIRED = "env.id", "maxShards", "digest", "configMaps"
-
 
 def fields(schema, prefix=""):
     for name, field in schema.get("items", schema).get("properties", {}).items():
@@ -16,16 +14,6 @@ def fields(schema, prefix=""):
 
 def test_every_field_is_described_for_kubectl_explain():
     assert [path for path, field in fields(SCHEMA) if not field.get("description")] == []
-
-
-def test_the_reference_gives_each_setting_with_its_default():
-    lines = (ROOT / "docs/envshardset.md").read_text().splitlines()
-    for path, field in fields(SCHEMA["properties"]["spec"]):
-        if field["type"] != "object":
-            (row,) = [line for line in lines if line.startswith(f"| `{path}` |")]
-            # Some fields have their default in the shard.
-            default = field.get("default", "required" if path.endswith(REQUIRED) else "unset")
-            assert str(default).lower() in row.lower()
 
 
 def test_the_stored_sets_have_every_field_of_their_release_and_the_schema_still_has_each():

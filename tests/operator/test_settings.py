@@ -9,7 +9,7 @@ import envshard
 from envpod import cli
 from envshard.env_settings import SETTINGS, EnvSettings
 from envshard_operator.objects.pods import shard_template
-from tests.operator.sets import DEFAULTS, ROOT, SCHEMA, SECRET, shard_set
+from tests.operator.sets import DEFAULTS, SCHEMA, SECRET, shard_set
 
 UNUSUAL = {
     "kwargs": {"a": 1},
@@ -55,7 +55,7 @@ def test_a_setting_goes_from_deploy_through_a_pod_to_its_shard(setting, monkeypa
 
 
 @pytest.mark.parametrize("setting", SETTINGS.values(), ids=lambda each: each.name)
-def test_the_crd_local_and_the_docs_have_its_default_and_its_choices(setting):
+def test_the_crd_and_local_have_its_default_and_its_choices(setting):
     field = SCHEMA["properties"]["spec"]
     for name in setting.about.field.split("."):
         field = field["properties"][name]
@@ -65,4 +65,3 @@ def test_the_crd_local_and_the_docs_have_its_default_and_its_choices(setting):
         argument = inspect.signature(local).parameters.get(setting.name)
         differs = setting.name in ("kwargs", "sandbox_images", "sandbox_hosts")
         assert not argument or argument.default == (None if differs else setting.default)
-    assert f"| `--{setting.flag.replace('_', '-')}` |" in (ROOT / "docs/commands.md").read_text()

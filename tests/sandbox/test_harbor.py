@@ -16,7 +16,7 @@ from tests.support.shards import ENVIRON, ROOT
 
 PYTHON = "docker.io/library/python:3.11-slim"  # hack/cluster makes a stand-in under this name.
 HARBOR, CERTIFICATES = ROOT / ".venv-harbor/bin/harbor", "/etc/ssl/certs/ca-certificates.crt"
-MANUAL = ROOT / "docs/tasks.md"
+MANUAL = ROOT / "docs/sandboxes.md"
 ENVSHARD = sys.executable, "-c", "from envshard.cli.main import main; main()"
 # It stands in for every image that `harbor init` names, and has what their tests would install.
 BASE = f"""FROM {PYTHON}
@@ -158,17 +158,24 @@ def test_check_finds_them_sound(home, tasks, target):
     assert scores == dict.fromkeys(["median", "separate", "server", "shared"], (1, 0))
 
 
-def test_check_lists_the_others_with_what_their_tests_printed(home, tmp_path):
-    for name in ("good", "easy", "gpu", "unsolved"):
+def test_check_lists_the_others_with_what_their_solutions_and_tests_printed(home, tmp_path):
+    for name in ("good", "easy", "gpu", "unsolved", "wrong"):
         shutil.copytree(ROOT / "examples/bugs/median", tmp_path / name)
     easy = "echo all is well; echo 1 >/logs/verifier/reward.txt"
     write(tmp_path, {"easy/tests/test.sh": easy, "gpu/task.toml": "environment.gpus = 1"})
     (tmp_path / "unsolved/solution/solve.sh").unlink()
+    failing = "echo it fails; echo 0 >/logs/verifier/reward.txt"
+    solution = "#!/bin/sh\necho no such patch >&2; exit 3\n"
+    write(tmp_path, {"wrong/tests/test.sh": failing, "wrong/solution/solve.sh": solution})
     assert run(home, *ENVSHARD, "tasks", "check", tmp_path, code=1).splitlines() == [
         "easy: its solution gets 1, and doing nothing 1",
         "  all is well",
         "gpu: the task 'gpu' needs a GPU or a TPU, which a sandbox cannot give it",
         "unsolved: it has no solution/solve.sh",
+        "wrong: its solution gets 0, and doing nothing 0",
+        "  solve.sh: no such patch",
+        "  solve.sh: [exit code 3]",
+        "  it fails",
     ]
 
 

@@ -22,7 +22,7 @@ def blocks(page, language):
 
 
 RUNNABLE = [(page, "python") for page in PAGES if blocks(page, "python")]
-RUNNABLE += [(ROOT / "docs" / name, "sh") for name in ("json-api.md", "commands.md")]
+RUNNABLE += [(ROOT / "docs" / name, "sh") for name in ("json-api.md", "reference.md")]
 
 
 @pytest.fixture(scope="module")

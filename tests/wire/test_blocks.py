@@ -1,4 +1,4 @@
-"""Frames against docs/protocol.md, written and read here with `struct` alone."""
+"""Frames against docs/internals.md, written and read here with `struct` alone."""
 
 import struct
 

@@ -1,4 +1,4 @@
-"""A shard against docs/protocol.md, through an independent WebSocket client."""
+"""A shard against docs/internals.md, through an independent WebSocket client."""
 
 import base64
 import resource
