@@ -1,4 +1,4 @@
-"""The token: where a request may carry it."""
+"""Checks a request's token, in each header that may carry one."""
 
 import base64
 import hmac
@@ -11,7 +11,7 @@ from envshard.protocol import TOKEN_HEADER
 log = logging.getLogger("envpod")
 
 Tokens = Sequence[str]
-"""There are none without auth, and two while the token is being rotated."""
+"""The accepted tokens: none without auth, and two during a rotation."""
 
 REFUSAL = f"the token is missing or wrong; send it as a Bearer token or in {TOKEN_HEADER}"
 NEEDS_TLS = "this server needs TLS: use https"

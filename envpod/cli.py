@@ -64,7 +64,7 @@ def serve(
     try:
         asyncio.run(run_shard(whole, listener, tokens, parent, siblings, certificate))
     except EnvError as error:
-        if parent:  # It shows the error, so that many shards do not each print it.
+        if parent:  # The parent shows the error, so that many shards do not each print it.
             with suppress(OSError):
                 parent.sendall(json.dumps(StartFailure.of(error)).encode())
             sys.exit(1)
@@ -119,7 +119,7 @@ def unpack(
 
 
 def _snapshot_key(mode: str) -> str:
-    """Taken out of the variables, which the env and its children would inherit."""
+    """Removes the key from the environment, which the env and its children would inherit."""
     key = "" if mode == "never" else snapshot_key.local_key()
     os.environ.pop(snapshot_key.VARIABLE, None)
     return key

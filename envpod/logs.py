@@ -9,7 +9,7 @@ _LINES, _SECONDS = 10, 60.0
 
 
 class Throttle(logging.Filter):
-    """Passes ten warnings of each kind in a minute. The next that passes counts the rest."""
+    """Passes ten warnings of each kind a minute, and later says how many were left out."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -29,7 +29,7 @@ class Throttle(logging.Filter):
 
 
 def configure(*loggers: str) -> None:
-    """It leaves the root logger alone, which in a worker is the env's."""
+    """Leaves the root logger alone, since in a worker that logger is the env's."""
     handler = logging.StreamHandler(sys.stderr)
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
     handler.addFilter(Throttle())

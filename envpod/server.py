@@ -23,7 +23,7 @@ MAX_CONNECTIONS = 16384
 
 
 class _Connection(H11Protocol):
-    """Uvicorn would wait for the rest of a request for ever, and take any number of them."""
+    """Limits a request's time and the number of connections, which uvicorn does not."""
 
     _timer: asyncio.TimerHandle | None = None
 
@@ -58,7 +58,7 @@ class _Server(uvicorn.Server):
         self.done = asyncio.Event()
 
     async def main_loop(self) -> None:
-        """Uvicorn's own wakes ten times a second, which adds up over many shards on one host."""
+        """Uvicorn's loop wakes ten times a second, which adds up over many shards on a host."""
         await self.done.wait()
 
     def capture_signals(self) -> AbstractContextManager[None]:  # type: ignore[override]

@@ -16,7 +16,7 @@ _PATIENCE_SECONDS = 60
 
 
 class Certificate:
-    """It is read again whenever its files have changed, so a renewal restarts nothing."""
+    """A certificate that is read again when its files change, so a renewal restarts nothing."""
 
     def __init__(self, folder: Path, is_demanded: bool = True) -> None:
         self.is_demanded = is_demanded
@@ -32,7 +32,7 @@ class Certificate:
     def context(self) -> ssl.SSLContext:
         try:
             self._load()
-        except OSError as error:  # One of the two may be ahead of the other.
+        except OSError as error:  # In a renewal, one of the two files may be ahead of the other.
             log.warning("kept the former certificate, since the new one is unusable: %s", error)
         return self._context
 
@@ -54,7 +54,8 @@ def either_way(inner: Callable[..., asyncio.Protocol], certificate: Certificate)
 
         def connection_made(self, transport: Any) -> None:
             own = transport.get_extra_info("socket").dup()
-            transport.abort()  # Before it reads anything. The duplicate keeps the connection.
+            # Before the transport reads anything. The duplicate keeps the connection open.
+            transport.abort()
             tasks.add(task := asyncio.create_task(self._sort(own)))
             task.add_done_callback(tasks.discard)
 

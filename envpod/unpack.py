@@ -56,7 +56,7 @@ def extract(packed: bytes, folder: Path) -> None:
 
 
 def _make_environment(folder: Path) -> None:
-    """It sees the image's packages after its own, also if those are in a virtual environment."""
+    """Makes a venv that sees the image's packages after its own, even if those are in a venv."""
     venv.create(folder, clear=True, symlinks=True)
     own = sysconfig.get_path("purelib", "venv", {"base": str(folder)})
     images = [path for path in sys.path if path.endswith(("site-packages", "dist-packages"))]

@@ -11,7 +11,7 @@ from envshard.protocol.messages import Cause, Usage
 (
     BEAT,  # The monotonic time at which the worker last began an env call or a turn of its loop.
     ACTIVITY,
-    EXTENDED,  # When its call last waited for something that has a deadline of its own.
+    EXTENDED,  # When the running call last waited for something with a deadline of its own.
     CLIENT,
     SLOT,
     USED,
@@ -19,13 +19,13 @@ from envshard.protocol.messages import Cause, Usage
     CONNECTIONS,
     CONCURRENCY,
     RUNNING,  # This and the next two are only for a host whose calls overlap.
-    OLDEST_CALL,  # When it began.
+    OLDEST_CALL,  # When the oldest running call began.
     STUCK,  # Threads that were abandoned in a call.
     STEPS,  # The counters from here on outlive a worker.
     RESETS,
     CALLS,
     CALL_SECONDS,
-    OCCUPIED_SECONDS,  # As `CALL_SECONDS`, but where calls overlap, it grows while they run.
+    OCCUPIED_SECONDS,  # As `CALL_SECONDS`, but it grows while calls run. Only where calls overlap.
     ERRORS,
     TOOL_ERRORS,
     SNAPSHOTS,
@@ -33,9 +33,9 @@ from envshard.protocol.messages import Cause, Usage
     SNAPSHOT_BYTES,
     INSTANCE_CPU_SECONDS,  # Of isolated instances.
     ABANDONED_BY_GATEWAYS,  # Slots.
-    EPISODES,  # That have ended. The next three are their sums.
+    EPISODES,  # Those that have ended. The next three are sums over these episodes.
     EPISODE_STEPS,
-    POSITIVE_RETURNS,  # Apart, since a counter of Prometheus must not fall.
+    POSITIVE_RETURNS,  # Split by sign, since a counter of Prometheus must not fall.
     NEGATIVE_RETURNS,
 ) = _FIELDS = range(28)
 LOST = {cause: len(_FIELDS) + at for at, cause in enumerate(get_args(Cause))}
@@ -56,12 +56,12 @@ def attach(fd: int = -1) -> Vitals:
 
 
 def write_usages(fd: int, usages: list[Usage]) -> None:
-    """As a line of JSON, after the numbers."""
+    """Writes one line of JSON, after the vitals' numbers."""
     os.pwrite(fd, msgspec.json.encode(usages) + b"\n", _SIZE)
 
 
 def read_usages(fd: int) -> list[Usage]:
     try:
         return msgspec.json.decode(os.pread(fd, 2**19, _SIZE).partition(b"\n")[0], type=list[Usage])
-    except (msgspec.DecodeError, UnicodeDecodeError):  # It is not written yet, or only half.
+    except (msgspec.DecodeError, UnicodeDecodeError):  # The line is not written yet, or only half.
         return []

@@ -19,7 +19,7 @@ MAX_CONNECTIONS = 8192
 def websocket_protocol(
     supervisor: Supervisor, tokens: auth.Tokens, needs_tls: bool
 ) -> type[asyncio.Protocol]:
-    """The class for uvicorn's `ws=`. It is given each upgrade request whole, in one piece."""
+    """The class for uvicorn's `ws=`. Uvicorn gives it each upgrade request in one piece."""
 
     class Upgrade(asyncio.Protocol):
         def __init__(self, **uvicorn_arguments: Any) -> None:
@@ -39,7 +39,8 @@ def websocket_protocol(
                 transport.set_protocol(ordinary)
                 ordinary.data_received(data)
                 return
-            has_tls, peer = map(transport.get_extra_info, ("ssl_object", "peername"))
+            has_tls = transport.get_extra_info("ssl_object") is not None
+            peer = transport.get_extra_info("peername")
             if needs_tls and not has_tls:
                 response = handshake.reject(HTTPStatus.FORBIDDEN, auth.NEEDS_TLS)
             else:

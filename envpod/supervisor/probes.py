@@ -1,4 +1,4 @@
-"""The routes that tell of a shard: its probes, its metrics and, with the token, its clients."""
+"""The routes that describe a shard: its probes, its metrics and, with the token, its clients."""
 
 import time
 from collections.abc import Iterator, Mapping
@@ -20,7 +20,7 @@ from envpod.tls import Certificate
 from envshard.protocol import CLIENTS_PATH
 
 _SIGNS = {"positive": v.POSITIVE_RETURNS, "negative": v.NEGATIVE_RETURNS}
-# Each has a name, a help text, perhaps a label, and the vital for each of that label's values.
+# Each metric has a name, a help text, perhaps a label, and a vital for each value of the label.
 _OF_EPISODES: list[tuple[str, str, str | None, Mapping[Any, int]]] = [
     ("episodes", "Episodes that ended.", None, {"": v.EPISODES}),
     ("episode_steps", "The sum of their lengths.", None, {"": v.EPISODE_STEPS}),
@@ -70,7 +70,7 @@ class _Metrics(Collector):
         yield from self._of_episodes()
 
     def _of_episodes(self) -> Iterator[Metric]:
-        """By the env's code, so that a fall in the returns can be traced to a deploy."""
+        """Labelled with the env's code, so that a fall in returns can be traced to a deploy."""
         vitals, names = self._supervisor.vitals, ["code", "fingerprint"]
         code = [each or "" for each in self._supervisor.code]
         for name, text, label, fields in _OF_EPISODES:

@@ -16,8 +16,8 @@ from envpod.settings import Settings
 from envpod.worker import SECRETS, Report
 from envshard import processes
 
-# If the supervisor is killed outright, the shell's input ends. It then has the worker's descendants
-# and orphans ended, and kills the worker's whole group.
+# If the supervisor is killed outright, this shell's input ends. The shell then ends the worker's
+# descendants and orphans, and kills the worker's whole group.
 _GUARD = 'trap "" HUP INT TERM; read _; "$0" "$@"; kill -KILL 0'
 
 
@@ -111,7 +111,7 @@ class SpawnedWorker(WorkerProcess):
         # The hash seed orders sets of strings, which must not differ from shard to shard.
         environ = {"PYTHONHASHSEED": "0", "PYTHONUNBUFFERED": "1", **os.environ}
         environ = {name: value for name, value in environ.items() if name not in SECRETS}
-        # Last, so that a program that the env's requirements brought is found.
+        # Python's own folder goes last, so that programs from the env's requirements are found.
         environ["PATH"] = os.pathsep.join([*os.get_exec_path(), os.path.dirname(sys.executable)])
         self._loop.add_signal_handler(signal.SIGCHLD, self._reap)
         self._worker = subprocess.Popen(
@@ -152,7 +152,8 @@ class ForkedWorker(WorkerProcess):
         self.kill()
         self._loop.remove_reader(self._monitor)
         with self._monitor, suppress(OSError):
-            while self._monitor.recv(64):  # It hangs up once nothing of the worker is left.
+            # The monitor hangs up once nothing of the worker is left.
+            while self._monitor.recv(64):
                 pass
         super().close()
 
@@ -170,7 +171,7 @@ class ForkedWorker(WorkerProcess):
         self._loop.add_reader(self._monitor, self._listen)
 
     def _listen(self) -> None:
-        """The monitor says the worker's pid, and later its exit code."""
+        """The monitor sends the worker's pid, and later its exit code."""
         part = b""
         with suppress(OSError):
             part = self._monitor.recv(64)

@@ -13,7 +13,7 @@ _tasks: set[asyncio.Task[Any]] = set()
 
 
 class _End(asyncio.Protocol):
-    """What arrives here is written to the other end. Neither is read while the other is full."""
+    """Writes what arrives to the other end, and stops reading while that end's buffer is full."""
 
     transport: Any
     other: "_End"

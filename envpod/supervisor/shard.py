@@ -39,7 +39,7 @@ async def run_shard(
     if parent:
 
         def hear_parent() -> None:
-            """It sends one end of each of its streams, and never anything else."""
+            """The parent sends nothing but sockets, one for each of its streams."""
             try:
                 order, fds, _, _ = socket.recv_fds(parent, 1, 1)
             except ConnectionError:
@@ -56,15 +56,18 @@ async def run_shard(
         loop.add_reader(parent, hear_parent)
 
     # The JSON routes are one more client of this shard's own worker. That client stays in the pod
-    # and needs no TLS, so where that is demanded it has a listener of its own.
+    # and needs no TLS, so where TLS is demanded the client gets a plain listener of its own.
     is_demanded = certificate and certificate.is_demanded
     inner = socket.create_server(("127.0.0.1", 0)) if is_demanded else listener
     url, token = http_url(*inner.getsockname()[:2]), tokens[0] if tokens else None
     episodes = Episodes(url, token, settings.idle, HTTP_NAME)
     others = Siblings([each for each in siblings if each != url], token)
     json_routes = _json_routes(episodes, others)
+    listeners = [(listener, certificate)]
+    if inner is not listener:
+        listeners.insert(0, (inner, None))
     async with AsyncExitStack() as stack:
-        for sock, own in {inner: None, listener: certificate}.items():
+        for sock, own in listeners:
             needs_tls = own is not None and own.is_demanded
             routes = Router(probe_routes(supervisor, own), default=json_routes)
             app = Guard(routes, tokens, needs_tls)
@@ -75,7 +78,7 @@ async def run_shard(
 
 
 def _json_routes(episodes: Episodes, siblings: Siblings) -> ASGIApp:
-    """Made at their first request. FastAPI would be a third of the start of every shard."""
+    """Loads the routes at their first request: FastAPI would be a third of a shard's start."""
 
     @cache
     def load() -> ASGIApp:

@@ -50,7 +50,7 @@ class Supervisor:
         self._tick = min(
             _TICK_SECONDS, max(0.05, min(settings.step_timeout, settings.start_timeout) / 10)
         )
-        self.cpu, self.calls = Meter(), Meter()  # Of one core, and of `concurrency`.
+        self.cpu, self.calls = Meter(), Meter()  # Shares of one core, and of `concurrency`.
 
     def health(self) -> Health:
         return Health(

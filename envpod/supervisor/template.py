@@ -34,14 +34,14 @@ def serve(requests: socket.socket, given: Given) -> None:
     sources.freeze_files()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # So that monitors need no reaping.
     while fds := socket.recv_fds(requests, 1, 3)[1]:
-        _fork(partial(_keep, requests, given, *fds))
+        _fork(partial(_monitor, requests, given, *fds))
         for fd in fds:
             os.close(fd)
 
 
 def _leave_the_trainer() -> None:
     os.setsid()  # Ctrl-C is for the trainer to handle.
-    gc.freeze()  # The finalizers of its garbage are for it to run.
+    gc.freeze()  # Only the trainer may run the finalizers of the trainer's garbage.
     signal.set_wakeup_fd(-1)
     for number in signal.valid_signals():
         if callable(signal.getsignal(number)):
@@ -51,10 +51,11 @@ def _leave_the_trainer() -> None:
         os.environ.pop(name, None)
     os.environ["ENVSHARD_LOG_LEVEL"] = "error"
     if torch := sys.modules.get("torch"):
-        torch.set_num_threads(1)  # Its other threads are gone, and it would wait for them.
+        # The fork lacks torch's other threads, and torch would wait for them.
+        torch.set_num_threads(1)
 
 
-def _keep(requests: socket.socket, given: Given, link: int, control: int, vitals: int) -> None:
+def _monitor(requests: socket.socket, given: Given, link: int, control: int, vitals: int) -> None:
     requests.close()
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     processes.adopt_orphans()
@@ -84,7 +85,7 @@ def _keep(requests: socket.socket, given: Given, link: int, control: int, vitals
 
 
 def _wait_for(worker: int, supervisor: socket.socket) -> int:
-    """Its exit code. Orphans are reaped meanwhile."""
+    """Returns the worker's exit code, and reaps orphans meanwhile."""
     hang_up = select.poll()
     hang_up.register(supervisor, select.POLLIN)
     while True:

@@ -23,7 +23,7 @@ class LacksState(Exception):
 
 
 class Reported(Exception):
-    """An error from another process. Its argument is what `start_failure` gave there."""
+    """An error from another process. Its argument is what `start_failure` returned there."""
 
 
 def describe_failure(error: BaseException, in_call: bool) -> tuple[Any, str, str]:
@@ -39,7 +39,7 @@ def describe_failure(error: BaseException, in_call: bool) -> tuple[Any, str, str
 
 
 def explain(error: BaseException) -> tuple[str, str]:
-    """A line that names the error, and its traceback, both short enough to travel."""
+    """A line that names the error, and its traceback, both short enough to send."""
     line = traceback.format_exception_only(error)[0].strip()[:4000]
     if isinstance(error, SyntaxError):
         line = f"SyntaxError: {error}"
@@ -50,7 +50,7 @@ def explain(error: BaseException) -> tuple[str, str]:
 
 
 def _own_line(error: BaseException) -> str:
-    """Where the env's own code raised it, or made the call that did. Empty if that is unknown."""
+    """The last line of the env's own code in the error's traceback. Empty if there is none."""
     places: list[traceback.FrameSummary] = []
     for each in filter(None, (error, error.__cause__)):
         frames = traceback.extract_tb(each.__traceback__)
@@ -63,7 +63,7 @@ def _own_line(error: BaseException) -> str:
 
 
 def start_failure(error: BaseException) -> StartFailure:
-    """An error that only another value of a setting avoids names that `setting`."""
+    """If only another value of a setting avoids the error, the failure names that setting."""
     if isinstance(error, Reported):
         return StartFailure(*error.args[0])
     is_ours = type(error).__module__.startswith("envpod.")

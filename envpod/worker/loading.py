@@ -67,9 +67,10 @@ def load(settings: Settings, given: Given | None = None) -> tuple[Maker, Served]
 
 
 def _as_it_travels(value: Any) -> Any:
-    """The kwargs of `envshard.local` may be anything. One that is large is known by its hash."""
+    """A kwarg as clients see it. Those of `envshard.local` may be anything, so one that cannot be
+    sent shows as its type, and a large one as its hash."""
     try:
-        if trainer_state.is_shared(value):  # What it holds differs from one moment to the next.
+        if trainer_state.is_shared(value):  # A shared object's content keeps changing.
             raise values.CannotTravel
         encoded = values.encode_sorted(value)
     except (values.CannotTravel, RecursionError):

@@ -28,7 +28,7 @@ def run_worker(
     vitals_fd: int,
     given: Given | None = None,
 ) -> None:
-    """It never returns. `given` is for a fork of the trainer, which has the env already."""
+    """Never returns. `given` is for a fork of the trainer, which has the env already."""
     control = close_in_forks(socket.socket(fileno=control_fd))
     control.set_inheritable(False)
     vitals = v.attach(vitals_fd)

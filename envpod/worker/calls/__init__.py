@@ -1,1 +1,1 @@
-"""Runs one slot's orders on its instance, wherever a host calls for that."""
+"""Runs one slot's orders on its instance. A host chooses the thread, task or process."""

@@ -1,4 +1,4 @@
-"""Answers the requests that move no episode on: descriptions, calls and replays."""
+"""Answers the requests that are no step or reset: descriptions, calls and replays."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -72,7 +72,7 @@ def _picture(env: Env) -> Any:
 
 
 def _find(runner: Stepper, env: Env, call: Call) -> tuple[Callable[[], Any], bool]:
-    """What makes the call, and whether that may change the env."""
+    """Returns a function that makes the call, and whether the call may change the env."""
     args, kwargs = values.decode(call.arguments)
     if call.name == CONTAINS:
         return lambda: bool(env.action_space.contains(*args)), False
@@ -83,7 +83,8 @@ def _find(runner: Stepper, env: Env, call: Call) -> tuple[Callable[[], Any], boo
         return partial(_picture, env), False
     if call.name in ("get_wrapper_attr", "set_wrapper_attr", "has_wrapper_attr"):
         found = getattr(env, call.name)
-        runner.reusable &= call.name in _READS  # A setting may reach what cannot be put back.
+        # Setting an attribute may change state that cannot be put back.
+        runner.reusable &= call.name in _READS
         _check_is_served(args[0] if args else kwargs.get("name"))
     else:
         _check_is_served(call.name)
@@ -137,7 +138,7 @@ async def _call_again(runner: Stepper, env: Env, call: Call) -> None:
 
 
 async def _fail_again(runner: Stepper, env: Env, call: Call) -> None:
-    """For what it did to the env before it raised."""
+    """Repeats a call that raised, since the call may have changed the env before it raised."""
     checksum, count = runner.checksum, runner.count
     with suppress(*ENV_ERRORS):
         if call.name == FAILED_MOVE:

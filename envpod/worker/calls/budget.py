@@ -1,7 +1,7 @@
 """Paces a slot's snapshots, or its notes, by the time that its env itself has run."""
 
-# The env runs for 200 times as long as the last one took, so they cost 0.5% of its time. They must
-# be rare, because a vector's step waits for one on any of its shards.
+# The env runs for 200 times as long as the last snapshot took, so snapshots cost 0.5% of its time.
+# They must be rare, because a vector's step waits for a snapshot on any of its shards.
 _ENV_TIME_FOR_ONE = 200
 # A client's journal must have room for twice as much.
 _MAX_ENTRIES_BETWEEN, _MAX_BYTES_BETWEEN = 25_000, 16 * 2**20
@@ -13,7 +13,7 @@ class Budget:
         self._entries_left = self._bytes_left = 0
 
     def spend(self, seconds: float, entries: int, size: int) -> bool:
-        """Returns whether one is due. `size` is about what the client's journal has grown by."""
+        """Returns whether a snapshot or note is due. `size` is about the journal's growth."""
         self._seconds_left -= seconds
         self._entries_left -= entries
         self._bytes_left -= size

@@ -1,4 +1,4 @@
-"""What a shard's envs have done, on its way to the vitals."""
+"""Counts a shard's steps, resets, errors and episodes, and adds them to the vitals."""
 
 import math
 from typing import Any
@@ -21,7 +21,7 @@ class Counts:
         self._vitals = vitals
 
     def take(self) -> tuple[Any, ...]:
-        """In an isolated instance, for the worker to `add`."""
+        """Empties an isolated instance's counts, and returns them for the worker's `add`."""
         taken = self.steps, self.resets, self.errors, self.tool_errors, self.snapshots, self.endings
         self.steps = self.resets = self.errors = self.tool_errors = 0
         self.snapshots, self.endings = [], []

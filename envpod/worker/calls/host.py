@@ -26,7 +26,7 @@ class Host:
         raise NotImplementedError
 
     def discard(self, instance: Instance) -> None:
-        """Close the instance soon, once it is in no call."""
+        """Close the instance soon, after any call that it is in."""
         raise NotImplementedError
 
     def tidy(self) -> bool:
@@ -34,7 +34,7 @@ class Host:
         raise NotImplementedError
 
     def waiter(self, fileno: int) -> Callable[[float], None] | None:
-        """What waits until `fileno` is ready or `tidy` is due, if a plain poll would not do."""
+        """A function that waits until `fileno` is ready or `tidy` is due, if no poll would do."""
         return None
 
     def close(self) -> None:
@@ -43,7 +43,7 @@ class Host:
 
 
 def run_blocking(call: Coroutine[Any, Any, T]) -> T:
-    """Runs a runner's coroutine without a loop. For a blocking env, it never suspends."""
+    """Runs a runner's coroutine without a loop. A blocking env's coroutine never suspends."""
     try:
         call.send(None)
         while True:

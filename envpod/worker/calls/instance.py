@@ -21,7 +21,7 @@ log = logging.getLogger("envpod")
 
 T = TypeVar("T")
 
-_SLOW_SECONDS = 0.01  # Each episode gets a new instance, unless one takes so long to make.
+_SLOW_SECONDS = 0.01  # An instance is reused only if it took at least this long to make.
 
 
 def _nothing() -> None:
@@ -46,13 +46,14 @@ class Instance:
 
     def __init__(self, kwargs: bytes, width: int, construct: Callable[[bytes, int], Any]) -> None:
         self.kwargs, self._width, self._construct = kwargs, width, construct
-        self.env: Env | None = None  # Made at the first call, wherever the host runs those.
-        self.user: str | None = None  # The one client for whose later episodes it may be kept.
-        self.first: FirstState | None = None  # If it gives notes, or may be put back.
+        self.env: Env | None = None  # Made at the first call, wherever the host runs calls.
+        self.user: str | None = None  # The only client whose later episodes may reuse the instance.
+        self.first: FirstState | None = None  # Only if the env gives notes, or may be reused.
         self.streams, self.logs, self._is_slow = Streams(), Logs(), False
         torch_random.swaps.watch()
         self.on_closed: Callable[[], None] = _nothing  # The host calls it, on the main thread.
-        self.heartbeat: Any = [0.0, v.CALLING, 0.0]  # The first three vitals, for whoever times it.
+        # The first three vitals, by which the host or the supervisor times a call.
+        self.heartbeat: Any = [0.0, v.CALLING, 0.0]
 
     @property
     def sandboxes(self) -> list[Any]:
@@ -64,7 +65,7 @@ class Instance:
         return self._is_slow and getattr(self.env, "can_reuse", True) and not self.sandboxes
 
     def twin(self) -> "Instance":
-        """Another of the same kind, not yet made."""
+        """Another instance for the same slot and kwargs, whose env is not yet made."""
         twin = type(self)(self.kwargs, self._width, self._construct)
         twin.streams.begin(self.streams.origin, self.streams.row)
         for name in ("slot", "name", "begun"):
@@ -75,7 +76,7 @@ class Instance:
         await served.learn_from(self)
 
     async def make(self, served: Any, is_copy: bool) -> Env:
-        """One that `is_copy` leaves its logs alone until they are released."""
+        """With `is_copy`, the env writes nothing to its log files until `logs.release`."""
         began = monotonic()
         with self._making(), self.logs.holding() if is_copy else nullcontext():
             made = self._construct(self.kwargs, self._width)
@@ -89,7 +90,7 @@ class Instance:
         return env
 
     async def replace(self, served: Any, load: Callable[[], tuple[list[Any], T]]) -> T:
-        """Close the env that it has, and take the one that `load` gives, with any links."""
+        """Closes the env, and takes the one that `load` returns, with its links if it has any."""
         await self.close()
         self.env, self.first, self._is_slow = None, None, False
         with self._making():
@@ -104,7 +105,7 @@ class Instance:
         return rest
 
     def put_back(self, seeded: Container[bytes]) -> None:
-        """For another episode."""
+        """Returns the env to its first state, for another episode."""
         if self.first:
             self.first.put_back(seeded)
 
@@ -115,7 +116,7 @@ class Instance:
                 await closing
         except ENV_ERRORS:
             log.exception("an env raised in close")
-        self.logs.release()  # One of them may be the whole process's.
+        self.logs.release()  # One of the log files may belong to the whole process.
         for sandbox in self.sandboxes:
             sandbox.close()
 

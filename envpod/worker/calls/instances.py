@@ -1,7 +1,6 @@
 """Hands out instances, and keeps those of finished episodes, since making one can take seconds.
 
-Not all that its episodes have left in an instance can be put back, so it never passes to
-another client.
+An episode may leave state that cannot be put back, so an instance never passes to another client.
 """
 
 from collections import deque
@@ -15,7 +14,7 @@ from envshard.errors import ProtocolError
 from envshard.formats import values
 
 Key = tuple[bytes, str | None]
-"""Kwargs, and a user."""
+"""An instance's kwargs, and the client that may reuse it."""
 
 
 class Instances:

@@ -45,11 +45,11 @@ class ShardSlot:
     def __init__(self, number: int, width: int, runner: Runner) -> None:
         self.number, self.width, self.runner = number, width, runner
         self.seq = 0
-        # The answer to the request `seq`, which a resumed stream may ask again. None until then.
+        # The reply to request `seq`, for a resumed stream that asks again. None until it is ready.
         self.reply: m.SlotReply | PackedResult | None = _UNASKED
         self.closed = False
         self.in_call = False  # Set by a host whose calls overlap.
-        self.kept: Any = None  # If its episode outlives its client.
+        self.kept: Any = None  # A `Kept`, if the slot's episode outlives its client.
         self.slow = False  # Its last call took long.
 
 
@@ -59,7 +59,7 @@ class Client:
     def __init__(self, secret: str) -> None:
         self.secret = secret
         self.mark = m.client_mark(secret)  # Stands for the secret where others may read it.
-        self.name = ""  # Whatever it calls itself.
+        self.name = ""  # The client's own choice.
         self.peer: Peer | None = None
         self.slots: dict[int, ShardSlot] = {}
         self.newest_slot = -1
@@ -68,12 +68,12 @@ class Client:
         self.held = 0  # The sum of its slots' widths.
         self.expires = 0.0
         self.chances = 0  # How many more sweeps it survives once its lease has run out.
-        self.load: m.Load | None = None  # The last that it was sent.
+        self.load: m.Load | None = None  # The last load that the client was sent.
         self.has_read_load = True
         self.missed_load = False
         self.request = Frame()
         self.mapped = Mapped()
-        # The slots of its last frame, which is its block here. Opening or closing one ends it.
+        # The slots of the client's last frame. Cleared when the client opens or closes a slot.
         self.last_numbers = b""
         self.last_slots: list[ShardSlot | None] = []
 
@@ -102,7 +102,7 @@ class Job:
         self.cells: list[Cell] | None = None  # For each row of the request.
         self.next = 0  # The position of the first call that has not begun.
         self._seq = seq
-        self._numbers = b""  # Those of `slots`, packed, if the request gave them so.
+        self._numbers = b""  # The numbers of `slots`, if the request gave them packed.
 
     def admit(
         self, slots: list[ShardSlot | None], orders: list[Order], numbers: bytes
@@ -134,7 +134,7 @@ class Job:
         self.client.send([m.Running(slot.number, self._seq)])
 
     def replies(self, slots: list[ShardSlot]) -> list[Any]:
-        """For those of its slots that have their `reply`."""
+        """Returns the items and frames that answer `slots`, each of which has its `reply`."""
         replies: list[Any] = []
         results: list[PackedResult] = []
         for slot in slots:

@@ -23,10 +23,12 @@ from envshard.protocol import messages as m
 
 log = logging.getLogger("envpod")
 
-_QUICK_SECONDS = 0.01  # A text env gives one with every result if it takes no longer,
+# A text env gives a snapshot with every result if a snapshot takes no longer than this,
+_QUICK_SECONDS = 0.01
 _SHARE_OF_A_PAUSE = 0.1  # or takes no more than this much of the time between its steps.
-_RARER_NOTES = 5  # Beside snapshots, they serve only if those fail.
-_SLOW_SECONDS = 0.1  # Any env gives one at its first reset, unless it takes longer.
+_RARER_NOTES = 5  # Beside snapshots, notes are needed only if a snapshot fails.
+# Any env gives a snapshot at its first reset, unless that takes longer than this.
+_SLOW_SECONDS = 0.1
 
 
 class Keeper:
@@ -96,7 +98,8 @@ class Keeper:
         if self._is_auto and not was_reset and self._snapshots.cost > _SLOW_SECONDS:
             self.snapshot_budget.renew(self._snapshots.cost)
         can_note = first and first.is_of_new_env and self._settings.replayable
-        # Without a later note, the journal keeps all episodes, whose replay moves that on too.
+        # No note can hold an object that changes unseen. So the journal must keep all episodes,
+        # whose replay changes that object too.
         if first and can_note and not (was_reset and first.has_unseen_mover()):
             self._note = _unless_it_fails(lambda: notes.begin(first, was_reset))
         self._note_seconds = monotonic() - began
@@ -112,12 +115,12 @@ class Keeper:
     async def reset_as_noted(
         self, entry: Reset, reset: Callable[[Reset], Awaitable[Any]], is_strict: bool
     ) -> None:
-        """In a replay, on a new instance."""
+        """In a replay: gives a new instance the entry's note, and then resets it."""
         assert entry.note and self.instance.first
         body, is_signed = self._snapshots.read_note(entry.note, self.instance.kwargs)
         laying = notes.Laying(body, is_signed, self.instance.first)
         if laying.needs_a_reset_first:
-            # As most first resets are, it is seeded. If it needs more, the note may still do.
+            # Seeded, as most first resets are. If this reset raises, the note may still suffice.
             seed = values.encode(0) if entry.seed == values.NONE else entry.seed
             with suppress(Exception):
                 await reset(replace(entry, start=None, seed=seed))
@@ -143,8 +146,8 @@ class Keeper:
         if taken.roots and self._is_auto:
             self.is_eager = True
         taken.is_periodic = not self.is_eager
-        # A number of a module is most often a counter. A simulator that needs a process of its own
-        # most often keeps its state there.
+        # A module's number is most often a harmless counter, and an isolated simulator most often
+        # keeps state in its process. Neither is sure, so the snapshot is only marked as doubtful.
         is_apart = taken.is_periodic and self._settings.is_isolated
         if self._is_auto and (is_apart or modules.changes_of_numbers != changes_of_numbers):
             taken.is_doubtful = True
@@ -156,7 +159,7 @@ class Keeper:
 
 
 def _unless_it_fails(noting: Callable[[], Any]) -> Any:
-    """An env's objects may do anything when they are read. Its episode must go on."""
+    """Reading an env's objects may raise anything, and the episode must still go on."""
     try:
         return noting()
     except Exception:

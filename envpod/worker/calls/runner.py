@@ -17,7 +17,7 @@ from envshard.formats.packing import PackedResult
 from envshard.net.calls import monotonic
 from envshard.protocol import messages as m
 
-# Timing a step would add to a quick one's time, so one of those stands for several.
+# Timing would slow a quick step, so one quick step in 16 is timed and stands for the others.
 _QUICK_SECONDS, _SAMPLED_EVERY = 1e-4, 16
 
 _ASKED = frozenset({m.Describe, m.Invoke, m.Replay, m.Save})
@@ -39,7 +39,7 @@ class Runner(Stepper):
         self._module_states = served.modules.first_states(salt) or None
 
     def run(self, order: Order, then_reset: bool) -> Any:
-        """Returns the reply, or a coroutine for it. For a blocking env, that never suspends."""
+        """Returns the reply, or a coroutine for it. A blocking env's coroutine never suspends."""
         env, self.is_handed_over = self.instance.env, False
         if self._module_states is not None:
             self._served.modules.hand_to(self._module_states)
@@ -57,11 +57,11 @@ class Runner(Stepper):
         return self._with_snapshot(outcome, order, began)
 
     async def run_as_task(self, order: Order, then_reset: bool) -> Any:
-        """As `run`, but nothing happens until it is awaited."""
+        """As `run`, but nothing happens until the coroutine is awaited."""
         return await resolved(self.run(order, then_reset))
 
     def renew(self) -> None:
-        """Goes on with another instance of the same kind, not yet made."""
+        """Replaces the instance with a new one, whose env is not yet made."""
         self.instance = self.instance.twin()
         if self.keeper:
             self.keeper.instance = self.instance
@@ -76,7 +76,7 @@ class Runner(Stepper):
         return self._with_snapshot(outcome, order, began)
 
     async def _run_other(self, order: Order, then_reset: bool) -> Any:
-        """For what is no step or reset, and for a slot's first request."""
+        """Runs an order that is no step or reset, or a slot's first order."""
         began, kind, keeper = monotonic(), type(order), self.keeper
         if kind is m.Save and keeper:
             if order.is_whole:

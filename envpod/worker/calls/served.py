@@ -31,9 +31,10 @@ class Description:
 
     code: Code
     own_modules: set[str] = field(default_factory=set)
-    watched: set[str] = field(default_factory=set)  # Those of them whose variables may be state.
-    seeded: set[bytes] = field(default_factory=set)  # The states in which its generators began.
-    module: str | None = None  # That of the env's class.
+    watched: set[str] = field(default_factory=set)  # The own modules whose variables may be state.
+    # The states in which the env's generators began.
+    seeded: set[bytes] = field(default_factory=set)
+    module: str | None = None  # The module of the env's class.
     spaces: bytes = field(default_factory=lambda: adapting.encode_spaces(None))
     about: bytes = values.EMPTY_DICT
     native_mode: Any = None
@@ -51,7 +52,8 @@ class Served:
 
     def adopt(self, description: Description) -> None:
         self.description, self.has_learnt = description, True
-        if self._own_code and description.module:  # An isolated instance may have found it.
+        # Only an isolated instance may have seen the module.
+        if self._own_code and description.module:
             self._own_code.add_package(description.module)
         pickling.note_own_modules(description.own_modules)
         self.modules = ModuleState(description.watched)
@@ -82,7 +84,8 @@ class Served:
         found.native_mode = env.mode.value if isinstance(env, Share) else None
         self.adopt(found)
         if self.snapshots and self.settings.snapshots != "auto":
-            with suppress(Unshareable):  # Its episodes can still be played, and groups reset.
+            # Such an env's episodes can still be played, and its groups reset.
+            with suppress(Unshareable):
                 snapshot = self.snapshots.take(env, first.kwargs, Progress(b"", 0, 0), Blobs())
                 if self.settings.replayable:  # Any other env must never be copied.
                     self.snapshots.load(snapshot.data, first.kwargs, Blobs(snapshot.blobs))
@@ -122,7 +125,8 @@ class Served:
         missing = re.search(
             r"missing \d+ required [-\w]+ arguments?: ((?:'\w+'[, and]*)+)", str(error)
         )
-        # The call that lacks them must be one that passes the kwargs on, and not the env's own.
+        # The arguments must be missing from a call that passes the kwargs on, and not from a call
+        # in the env's own code.
         *_, (frame, _) = traceback.walk_tb(error.__traceback__)
         is_in_constructor = frame.f_code.co_name == "__init__" and "__init__()" not in str(error)
         if is_in_constructor or not frame.f_code.co_flags & inspect.CO_VARKEYWORDS:

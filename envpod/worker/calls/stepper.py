@@ -29,7 +29,7 @@ log = logging.getLogger("envpod")
 
 Order = Any
 """What one slot is to do: a reset, any of `Asked`, or else an action. An action of the type `bytes`
-is still encoded, since one that came as a record is made of numbers and arrays."""
+is still encoded: an action that came as a record holds only numbers and arrays."""
 
 _RESET, _STEP, _STEP_THEN_RESET, _RESTART = range(4)  # What the env was asked.
 _SURELY_FITS = 2**20
@@ -57,20 +57,22 @@ class Stepper:
         self.length, self.total_reward, self.is_counted = 0, 0.0, False  # Of the episode.
         self.is_replaying = False
         self.keeper: Any = None  # If the shard takes snapshots.
-        self.wants_note = self._is_noting = False  # Of the lasting state, at the next reset.
+        # Whether the next reset should note the lasting state, and whether this reset does.
+        self.wants_note = self._is_noting = False
         self.result = PackedResult()  # Each step and reset writes it anew.
         self.cell: Cell | None = None  # Where the client wants this request's observation.
-        self.is_handed_over = False  # Another shard has its env now, with whatever that owns.
+        self.is_handed_over = False  # Another shard now has the env, with whatever the env owns.
         self.checksum = self.count = 0  # Of the episode's results, and of its journal's entries.
-        self._start = b""  # Of the reset that is running.
+        self._start = b""  # The starting state of the reset that is running.
         self._follows_spaces, self._encoded_spaces = not setup.reuse, b""
         self._observation_space = self._action_space = None
-        self._layout = self._info_layout = NO_LAYOUT  # The last ones, which are tried first.
-        self._other_layouts: list[Layout] = []  # Of infos, as a reset's and an ending's may differ.
+        self._layout = self._info_layout = NO_LAYOUT  # The latest layouts, which are tried first.
+        # Other layouts of infos, since a reset's and an ending's may differ.
+        self._other_layouts: list[Layout] = []
 
     def move(self, env: Any, order: Order, then_reset: bool) -> Any:
-        """A step or a reset. Returns its result, or a coroutine for it if the env's own call must
-        be awaited. It raises what the env raises."""
+        """Runs a step or a reset. Returns the result, or a coroutine for it if the env's call must
+        be awaited. Raises what the env raises."""
         if type(order) is Reset:
             return self._go_on(env, _RESET, self._call_reset(env, order))
         returned = env.step(_decode(order) if type(order) is bytes else order)
@@ -89,7 +91,7 @@ class Stepper:
             message = values.printable(str(error))[:4000]
             return self.dropped(f"gave its episode up ({message})", error.cause, "given up")
         kind, message, trace = describe_failure(error, in_call)
-        if kind == "action":  # The env has refused it, and is as it was.
+        if kind == "action":  # The env has refused the action, and is unchanged.
             return m.Failed(0, 0, kind, message)
         return self.failed(kind, message, trace)
 
@@ -102,13 +104,13 @@ class Stepper:
         return m.Failed(0, 0, kind, message, trace)
 
     def dropped(self, message: str, cause: m.Cause, ending: m.Ending) -> m.Failed:
-        """The env is of no more use. `message` goes on from "its call"."""
+        """The reply for an env that is of no more use. `message` completes "its call ..."."""
         failed = self.failed("timeout", message)
         failed.cause, failed.ending = cause, ending
         return failed
 
     def changed_spaces(self, env: Any) -> bytes | None:
-        """Spaces that are still the same objects are taken to be unchanged."""
+        """The encoded spaces if they have changed. The same objects count as unchanged."""
         observation_space = getattr(env, "observation_space", None)
         action_space = getattr(env, "action_space", None)
         if observation_space is self._observation_space and action_space is self._action_space:
@@ -214,7 +216,7 @@ class Stepper:
         event.score = last.event and last.event.score
 
     def _odd_reward(self, reward: Any, terminated: Any, truncated: Any) -> m.Event:
-        """A reward that is no number, or flags that are by agent, travel beside the score."""
+        """Sends a reward that is no number, or flags that are by agent, in an event."""
         flags = (dict(terminated), dict(truncated)) if isinstance(terminated, dict) else ()
         odd = values.encode((reward, *flags))
         check_fits(len(odd))

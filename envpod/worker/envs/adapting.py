@@ -42,7 +42,7 @@ _ACCEPTED = (
 
 
 def is_async(env: Any) -> bool:
-    """For an instance or a class."""
+    """`env` is an instance or a class."""
     if isinstance(env, Plain):
         return env.is_async
     core = env.unwrapped if isinstance(env, gymnasium.Wrapper) else env

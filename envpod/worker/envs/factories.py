@@ -54,7 +54,7 @@ class Maker:
         shared: Iterable[Any] = (),
     ) -> None:
         """`env` is a name, or the callable that `envshard.local` was given. Each instance gets a
-        copy of the kwargs, but for the objects that are `shared` between processes."""
+        copy of the kwargs, except for the objects that are `shared` between processes."""
         self._shared = {id(each): each for each in (*shared, *filter(is_shared, kwargs.values()))}
         found, self.module = _resolve(env, vectorized)  # The module is where the env's code is.
         self.is_async = inspect.iscoroutinefunction(found) or is_async(found)  # As far as is known.
@@ -98,8 +98,9 @@ def _resolve(env: str | Factory, vectorized: bool) -> tuple[Factory, str]:
     if not isinstance(env, str):
         is_skyrl = isinstance(env, type) and is_from(env, "skyrl_gym")
         return partial(skyrl.SkyRL, env) if is_skyrl else env, sources.module_of(env)
-    library, _, name = env.partition(":")
-    module_name, _, name = (library, "", name) if library in _LIBRARIES else env.rpartition(":")
+    module_name, _, name = env.partition(":")
+    if module_name not in _LIBRARIES:  # A library's ids may hold colons.
+        module_name, _, name = env.rpartition(":")
     if module_name:
         found: object = importlib.import_module(module_name)
         for part in name.split("."):
@@ -111,7 +112,7 @@ def _resolve(env: str | Factory, vectorized: bool) -> tuple[Factory, str]:
     is_an_id = any(name in (each.id, each.name) for each in gymnasium.registry.values())
     if module_name and name.isidentifier() and not is_an_id:
         similar = difflib.get_close_matches(name, dir(sys.modules[module_name]), 1)
-        hint = "".join(f"; did you mean {each}?" for each in similar)
+        hint = f"; did you mean {similar[0]}?" if similar else ""
         raise Unservable(f"{module_name} has no {name!r}, and registers no such id{hint}")
     spec = gymnasium.registry.get(name)
     entry = (spec.entry_point or spec.vector_entry_point) if spec else None

@@ -117,7 +117,7 @@ class Share(Env):
 
 
 class EnvPoolShare(Share):
-    """EnvPool ignores the seed of a reset, so it is made again with that seed."""
+    """EnvPool ignores the seed of a reset, so a seeded reset makes a new pool."""
 
     np_random = None
 

@@ -1,1 +1,1 @@
-"""The kinds of host. The protocol's side knows only their interface, in `worker/host.py`."""
+"""The kinds of host. The protocol's side knows only their interface, in `calls/host.py`."""

@@ -18,7 +18,7 @@ T = TypeVar("T", covariant=True)
 
 
 class Build(Protocol[T]):
-    """It makes the first instance."""
+    """Builds the shard, which makes the first instance."""
 
     def __call__(self, factory: adapting.Factory, *, host: Host) -> T: ...
 

@@ -21,7 +21,7 @@ _DONE = types.SimpleNamespace(cancel=lambda: False)  # Breaks the cycle of a cal
 
 
 class _Threads(ThreadPoolExecutor):
-    """Runs the calls of `to_thread`, and remembers whose they are. Cancelling does not end them."""
+    """Runs `to_thread` calls, and remembers each one's slot, since cancelling ends no thread."""
 
     def __init__(self, count: int) -> None:
         super().__init__(count)
@@ -39,10 +39,11 @@ class LoopHost(OverlappingHost):
         super().__init__(settings, vitals, concurrency)
         self._contexts: dict[Instance, Context] = {}
         self._loop = asyncio.new_event_loop()
-        # The default has a handful of threads, behind which calls of `to_thread` would queue.
+        # The default executor has few threads, so calls of `to_thread` would queue.
         self._threads = _Threads(concurrency + 32)
         self._loop.set_default_executor(self._threads)
-        self._ownerless: dict[Future[Any], float] = {}  # Each with the time at which it is stuck.
+        # Calls of `to_thread` that outlived their instance, and from when each counts as stuck.
+        self._ownerless: dict[Future[Any], float] = {}
         self._seconds: dict[Instance, float] = {}
 
     def tidy(self) -> bool:

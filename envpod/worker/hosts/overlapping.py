@@ -33,13 +33,13 @@ class OverlappingHost(Host):
         vitals[v.CONCURRENCY] = concurrency
         self._settings, self._vitals, self._clock = settings, vitals, clock
         self._running: dict[Instance, Call] = {}  # The oldest first.
-        self._abandoned: set[Call] = set()  # They passed their timeout, and have not ended yet.
+        self._abandoned: set[Call] = set()  # Calls that passed their timeout, and have not ended.
         self._finished: deque[tuple[Call, Any]] = deque()
         self._unwanted: deque[Instance] = deque()
         self._is_clearing = False  # A call is running alone, or is waiting to.
         self._alive: set[Instance] = set()  # Made, and not yet closed.
         self._is_crowded = False
-        self._answered: dict[Job, list[ShardSlot]] = {}  # Their replies have not been sent yet.
+        self._answered: dict[Job, list[ShardSlot]] = {}  # Slots whose replies are not yet sent.
         self._timer, self._tidied_at = Timer(settings, clock()), clock()
         self._occupied = 0
 
@@ -140,7 +140,7 @@ class OverlappingHost(Host):
         raise NotImplementedError
 
     def _wait(self, timeout: float) -> None:
-        """Until a call has finished, the connections are ready, or the time has passed."""
+        """Waits until a call has finished, a connection is ready, or the time has passed."""
         raise NotImplementedError
 
     def _on_closed(self, instance: Instance) -> None:
@@ -182,13 +182,13 @@ class OverlappingHost(Host):
     def _time_out(self, now: float) -> None:
         calls = [*self._running.values(), *self._abandoned]
         for call, message in self._timer.tick(now, calls, self._seconds_run):
-            self._give_up(call)  # Again and again, for one that goes on.
+            self._give_up(call)  # At every timeout, for as long as the call goes on.
             if call in self._abandoned:
                 continue
             self._abandoned.add(self._running.pop(call.instance))
             call.then_close = True
             self._alive.discard(call.instance)
-            call.instance.on_closed()  # Nobody should wait for it any longer.
+            call.instance.on_closed()  # Nobody should wait for the instance to close.
             if call.job and call.slot:
                 _abandon(call.slot, message)
                 self._answered.setdefault(call.job, []).append(call.slot)

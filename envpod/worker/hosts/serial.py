@@ -79,7 +79,7 @@ class SerialHost(Host):
             self._close_one()
 
     def _run_calls(self, job: Job, has_replies: bool) -> list[ShardSlot]:
-        """Returns the slots that it got to in this turn."""
+        """Returns the slots whose calls ran in this turn."""
         done: list[ShardSlot] = []
         now, swaps_torch = self._now, torch_random.swaps.are_on
         for at in range(job.next, len(job.slots)):

@@ -80,7 +80,7 @@ class ThreadHost(OverlappingHost):
         global_random.own.set(instance.streams)
         while call := calls.get():
             self._finished.append((call, run_blocking(call.work)))
-            del call  # Otherwise its request's actions would stay in memory until the next call.
+            del call  # Otherwise the request's actions would stay in memory until the next call.
             if not self._is_woken:
                 self._is_woken = True
                 os.write(self._waker, b"!")

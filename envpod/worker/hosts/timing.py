@@ -1,10 +1,10 @@
-"""The one account of time for calls that overlap. Only a call's own time counts towards a timeout.
+"""Times the calls that overlap. Only a call's own time counts towards its timeout.
 
-At each tick a call is charged the time since the last, less what was not its own:
-- A tick that is late counts as two at most. The shard was frozen, or another call blocked it.
-- A call that has run is not charged for the time in which the others ran, down to a tenth. So one
-  that hangs in a loop still times out on a busy shard.
-- Whatever it has run itself counts in any case.
+At each tick a call is charged the time since the last tick, less what was not its own:
+- A late tick counts as two ticks at most: the shard was frozen, or another call blocked it.
+- A call that has run is not charged for the time in which other calls ran. It is still charged a
+  tenth of the tick, so that a call that hangs in a loop times out on a busy shard too.
+- The time in which the call's own code ran always counts.
 """
 
 from collections.abc import Callable, Collection, Coroutine, Iterator
@@ -27,10 +27,11 @@ class Call:
     job: Job | None = None  # None if nobody waits for its result.
     slot: ShardSlot | None = None
     then_close: bool = False
-    handle: Any = None  # The host's own.
-    charged: float = 0.0  # Since `beat`.
-    beat: float | None = None  # Its instance's at the last tick. A new one starts its time again.
-    ran: float | None = None  # What its host said at the last tick.
+    handle: Any = None  # For the host's use, such as the call's task.
+    charged: float = 0.0  # Seconds since `beat`.
+    # The instance's heartbeat at the last tick. A newer one restarts the call's time.
+    beat: float | None = None
+    ran: float | None = None  # The host's `seconds_run` at the last tick.
 
 
 class Timer:
@@ -48,7 +49,7 @@ class Timer:
     def tick(
         self, now: float, calls: Collection[Call], seconds_run: Callable[[Call], float]
     ) -> Iterator[tuple[Call, str]]:
-        """Yields each call that has just passed its timeout, and says which. Its time starts again.
+        """Yields each call that has just passed its timeout, with a message, and restarts its time.
 
         `seconds_run` is a total that grows while the call's own code runs.
         """

@@ -35,7 +35,7 @@ from envpod.worker.lasting.parts import (
     part_for,
 )
 
-_MAX_PARTS = 2000  # The nearest to the env.
+_MAX_PARTS = 2000  # Only the parts nearest to the env are kept.
 _MAX_ENTERED = 256  # The objects in a larger container are taken to be data.
 _LIVE = (
     socket.socket,
@@ -52,11 +52,11 @@ Link = tuple[str, Any, set[Any] | None]
 
 class FirstState:
     def __init__(self) -> None:
-        self.things: dict[str, Any] = {}  # By path, with those that are no parts.
+        self.things: dict[str, Any] = {}  # By path, including objects that are no parts.
         self.paths: dict[int, str] = {}  # By id.
         self.parts: dict[str, Part] = {}
-        self._is_whole = True  # Whether all of its state lies in its parts.
-        self.is_of_new_env = True  # If not, its paths mean nothing to other instances.
+        self._is_whole = True  # Whether all of the env's state lies in the parts.
+        self.is_of_new_env = True  # If False, the paths mean nothing to other instances.
 
     @classmethod
     def of(cls, env: Any, shared: Container[int] = ()) -> "FirstState":
@@ -72,7 +72,7 @@ class FirstState:
             first._name(thing, path)
         for path, thing, changed in links:
             if changed is not None and (part := part_for(thing, path)):
-                # What a `__setstate__` has made anew is linked to nothing.
+                # An object that `__setstate__` has made anew has no link, so it counts as changed.
                 loose = {k for k, v in part.inner() if id(v) not in first.paths and part_for(v, "")}
                 part.dirty, first.parts[path] = changed | loose, part
         return first
@@ -88,8 +88,9 @@ class FirstState:
         return ((part, found) for part in self.parts.values() if (found := part.changes()))
 
     def put_back(self, seeded: Container[bytes]) -> None:
-        """Wholly or not at all, since a reset may need its records to undo what cannot be seen.
-        A generator runs on unless it began in one of the `seeded` states, as a new one would."""
+        """Puts back all changes or none, since a reset may need the env's own records to undo a
+        change that cannot be seen here. A generator is put back only if it began in one of the
+        `seeded` states, as a new instance's would."""
         changes = [*self.changes()]
         (new := FirstState()).walk([("", [each for _, each in changes])], self.paths)
         if self._shows_all() and new._shows_all() and all(part.is_copied for part, _ in changes):
@@ -98,12 +99,14 @@ class FirstState:
                     part.write({}, ())
 
     def has_unseen_mover(self) -> bool:
-        """Whether it holds something that changes as it is used, and that no note can hold."""
+        """Whether the env holds an object that changes with use and fits in no note, such as a
+        Python generator or an SQLite connection."""
         held = (each for _, found in self.changes() for each in found.values())
         return any(_moves_unseen(type(each)) for each in (*self.things.values(), *held))
 
     def walk(self, roots: Iterable[tuple[str, Any]], shared: Container[int] = ()) -> None:
-        # Each has the path of the outermost object that holds it and is no env.
+        # The third field is the holder: the path of the outermost object around the thing that is
+        # no env or container.
         waiting = deque((path, thing, "") for path, thing in roots)
         holders: dict[str, str] = {}
         with_resources = set()
@@ -126,10 +129,12 @@ class FirstState:
                     waiting += ((part.path_of(key), each, holder) for key, each in inner)
             else:
                 self._is_whole &= _is_fixed(kind)
-                with_resources |= {holder} if _is_live(kind) else set()
+                if _is_live(kind):
+                    with_resources.add(holder)
                 waiting += ((f"{path}[{at}]", each, holder) for at, each in _fixed_members(thing))
         self._is_whole &= not waiting
-        # A client's fields go with its connection, and would not fit another.
+        # An object that holds a connection, thread or process is left out, since its fields would
+        # not fit another instance's connection.
         for path in [path for path, by in holders.items() if by and by in with_resources]:
             del self.parts[path]
 
@@ -137,12 +142,12 @@ class FirstState:
         self.things[path], self.paths[id(thing)] = thing, path
 
     def keep_quick(self) -> None:
-        """Before Python 3.13, an object whose dict has been read has slow attributes, which costs
-        CartPole 11%. Most of that goes once that dict has been filled anew."""
+        """Before Python 3.13, reading an object's dict slows its attributes, which costs CartPole
+        11%. Filling the dict anew wins most of that back."""
         if sys.version_info < (3, 13):
             for thing in self.things.values():
                 if not is_from_python(type(thing)) and type(fields := fields_of(thing)) is dict:
-                    # No other thread can run between the two.
+                    # Both calls are made from C, so no other thread can run between them.
                     refill: Any = fields.clear, partial(fields.update, dict(fields))
                     list(map(operator.call, refill))
 
@@ -164,7 +169,7 @@ def is_native(thing: Any) -> bool:
 
 
 def _fixed_members(thing: Any) -> list[tuple[int, Any]]:
-    """Those of a tuple, or the cells of a closure."""
+    """The members of a tuple, or the cells of a closure."""
     members: Any = thing.__closure__ if type(thing) is FunctionType else thing
     if not issubclass(type(members), tuple) or len(members) > _MAX_ENTERED:
         return []
@@ -173,7 +178,7 @@ def _fixed_members(thing: Any) -> list[tuple[int, Any]]:
 
 @by_class
 def _is_iterator(kind: type) -> bool:
-    """Python's own, which move on unseen."""
+    """Whether this is one of Python's own iterators, whose position cannot be read."""
     return hasattr(kind, "__next__") and package_of(kind) in ("builtins", "itertools")
 
 

@@ -17,7 +17,7 @@ _PLAIN = list, dict, set, tuple, deque, bytearray, np.ndarray, np.generic, Simpl
 
 
 def holds_state(value: Any) -> bool:
-    """As opposed to a lock, a connection, code, or a library's helper."""
+    """Whether the value is data, and not a lock, a connection, code, or a library's helper."""
     kind = type(value)
     if kind in SCALARS or kind in generators.KINDS or issubclass(kind, _PLAIN):
         return value is not None
@@ -35,7 +35,8 @@ def left_out(first: FirstState, hooked: Iterable[Any]) -> str | None:
 
 
 def _omitted(thing: Any) -> dict[str, Any]:
-    """A state with other names than the attributes' is trusted to stand for them."""
+    """The attributes that the object's pickle leaves out. A pickled state whose keys are not the
+    attributes' names is trusted to cover them all."""
     fields, reduced = getattr(thing, "__dict__", {}), thing.__reduce_ex__(5)
     if isinstance(reduced, str):
         return {}

@@ -1,6 +1,6 @@
 """Watches the variables of an env's own modules and classes, which no snapshot holds.
 
-Their generators are the exception: each slot has its own state of those.
+Random generators are the exception: each slot has its own state of each, which snapshots hold.
 """
 
 import sys
@@ -23,7 +23,7 @@ from envshard.fingerprint import sources
 class ModuleState:
     def __init__(self, modules: set[str]) -> None:
         self._modules = modules
-        self.changed = ""  # The last variable that was seen to, unless it is a number.
+        self.changed = ""  # The last variable that was seen to change, other than a number.
         self.changes = self.changes_of_numbers = 0
         self._survey()
         self.generators = {p.path: p for p in self._first.parts.values() if type(p) is Generator}
@@ -41,7 +41,8 @@ class ModuleState:
             self._survey()
 
     def look(self) -> None:
-        """A text env's every step waits for this, so it first compares all at once."""
+        """Counts the variables that have changed. A text env's every step waits for this, so one
+        quick comparison of all values comes first."""
         now = chain.from_iterable(self._views)
         is_same = [*map(len, self._views)] == self._lengths and all(map(is_, now, self._held))
         if is_same and not (self._others and any(part.changes() for part in self._others)):
@@ -60,7 +61,7 @@ class ModuleState:
         self._survey()
 
     def first_states(self, salt: object) -> list[Any]:
-        """For a new slot. With no `salt`, they are as the modules have left them."""
+        """The generators' states for a new slot. Without a `salt`, they are as after the import."""
         firsts = [part.first for part in self.generators.values()]
         states = [*map(generators.unpacked, firsts)]
         if not salt:
@@ -69,7 +70,8 @@ class ModuleState:
         return [*map(generators.seeded_state, states, seeds)]
 
     def hand_to(self, states: list[Any]) -> None:
-        """Makes the generators draw from a slot's states, which are stale until it loses them."""
+        """Makes the generators draw from a slot's states. The list `states` is brought up to date
+        only when another slot takes the generators."""
         if states is self._drawing:
             return
         if self._drawing is not None:
@@ -110,7 +112,7 @@ class ModuleState:
 
 
 def _is_table(part: Part) -> bool:
-    """Hashing it for each snapshot would take too long."""
+    """Whether this is a large array, which would take too long to hash for each snapshot."""
     return isinstance(part, Array) and not part.is_copied
 
 
@@ -120,7 +122,8 @@ class _Variables(Items):
 
 
 def worth_watching(own: set[str], env_parts: Iterable[Any]) -> set[str]:
-    """Of an installed package, only the modules of the env's classes, and those that they use."""
+    """The modules to watch. Of an installed package, these are only the modules of the env's
+    classes, and the modules that those use."""
     direct = own & {
         vars(base).get("__module__") for each in env_parts for base in type(each).__mro__
     }
@@ -131,4 +134,5 @@ def worth_watching(own: set[str], env_parts: Iterable[Any]) -> set[str]:
         if type(value) in (ModuleType, FunctionType)
     }
     found = {*sources.not_installed(own), *direct, *own & used}
-    return {name for name in found if name.partition(".")[0] != "gymnasium"}  # It keeps none.
+    # Gymnasium's modules keep no env's state.
+    return {name for name in found if name.partition(".")[0] != "gymnasium"}

@@ -1,7 +1,8 @@
 """A *note* holds what an env has just before a reset and a new instance lacks.
 
-Laid over another instance, it gives that one the env's lasting state, also where the env as a whole
-cannot be pickled. Its numbers need no signature, so they serve a shard with another key.
+Applied to another instance, a note gives that instance the env's lasting state, even if the env as
+a whole cannot be pickled. A note's numbers need no signature, so a shard with another key can still
+use them.
 """
 
 import re
@@ -28,7 +29,7 @@ from envpod.worker.snapshots import pickling
 from envshard.errors import ProtocolError
 from envshard.formats import MALFORMED, values
 
-_MAX_BYTES = 2**22  # Of a note's pickle. Its numbers take as much again.
+_MAX_BYTES = 2**22  # Of a note's pickle. The note's numbers take as much again.
 _MAX_DEPTH, _MAX_COMPARED = 6, 256
 _NUMBERS = type(None), bool, int, float, complex
 
@@ -37,13 +38,15 @@ Change = tuple[str, Any, Any]
 
 
 class Note(msgspec.Struct, array_like=True):
-    """Checkpoints store it, so it only gains fields. A *place* is the path of a part's value."""
+    """Checkpoints store it, so fields may only be added. A *place* is a value's path."""
 
-    places: list[tuple[str, str]]  # Of all the changes, each after the path of its part.
+    places: list[tuple[str, str]]  # For each change: the path of its part, and its place.
     pickled: bytes  # The changes that can be pickled.
-    numbers: list[tuple[str, bytes]]  # Those that hold no text and no object, by the part's path.
-    was_reset: bool = True  # Whether the env had been, before this reset.
-    after: list[tuple[str, str, int]] = []  # The paths, places and digests of all after the reset.
+    # The changes that hold no text and no object, each with its part's path.
+    numbers: list[tuple[str, bytes]]
+    was_reset: bool = True  # Whether the env had been reset before this reset.
+    # The path, place and digest of each change, just after the reset.
+    after: list[tuple[str, str, int]] = []
 
 
 def begin(first: FirstState, was_reset: bool) -> Note:
@@ -68,7 +71,7 @@ def finish(note: Note, first: FirstState) -> bytes:
 
 
 class Laying:
-    """Lays a note over a new instance, and checks what the reset then makes of it."""
+    """Applies a note to a new instance, and checks the instance's state after the reset."""
 
     def __init__(self, body: bytes, is_signed: bool, first: FirstState) -> None:
         try:
@@ -80,7 +83,7 @@ class Laying:
 
     @property
     def needs_a_reset_first(self) -> bool:
-        """An env may make something once, at its first reset, and remember only that it has."""
+        """An env may make something once, at its first reset, and keep only a flag of that."""
         return self._note.was_reset
 
     def lay(self) -> None:
@@ -95,7 +98,8 @@ class Laying:
             part.write(by_part[path], {key for key in held if _place(part, key) in self._unlaid})
 
     def check(self, is_strict: bool) -> None:
-        """Without a signature, the episode's snapshot is of no use either, so all must agree."""
+        """Compares the state with the note's digests. Without a valid signature the episode's
+        snapshot is of no use either, so every place must agree."""
         digests: dict[str, Callable[[], int]] = {}
         for path, place, digest in self._note.after:
             if self._is_signed and not is_strict and place not in self._unlaid:
@@ -126,11 +130,11 @@ _NEEDS_KEY = "a replay does not give it, and only numbers are taken over from an
 
 
 def _changes(first: FirstState, with_generators: bool) -> Iterator[tuple[Part, Any, Any]]:
-    """A generator may have been seeded by chance, so it counts even if it has not changed."""
+    """A generator may have been seeded at random, so it counts even if it has not changed."""
     for part in first.parts.values():
         found = part.now() if with_generators and type(part) is Generator else part.changes()
         for key, value in found.items():
-            if type(value) is not EnvSpec:  # Each wrapper keeps one once it has been asked.
+            if type(value) is not EnvSpec:  # Each wrapper caches a spec once it is asked for one.
                 yield part, key, value
 
 
@@ -139,12 +143,12 @@ def _place(part: Part, key: Any) -> str:
 
 
 def _shown(place: str) -> str:
-    """Wrappers are not the cause."""
+    """The place as errors show it, without the wrappers, which are not the cause."""
     return "its " + re.sub(r"^((env|inner)\.)+|/\d$", "", place)[:200]
 
 
 def _those_that_fit(changes: list[Change], first: FirstState) -> list[Change]:
-    """The smallest first."""
+    """As many changes as fit in a note, the smallest first."""
     sizes = [len(_pickle([each], first) or b"") for each in changes]
     order = sorted(filter(sizes.__getitem__, range(len(sizes))), key=sizes.__getitem__)
     totals = accumulate(sizes[at] for at in order)
@@ -152,7 +156,7 @@ def _those_that_fit(changes: list[Change], first: FirstState) -> list[Change]:
 
 
 def _pickle(changes: list[Change], first: FirstState) -> bytes | None:
-    """None if a copy would lack something of them, or share a folder with its original."""
+    """None if the changes cannot be pickled, are too large, or name a folder of the instance."""
     with suppress(Exception):
         data = pickling.dumps_changes(changes, first.paths)
         folders = owned_resources.has_any() and owned_resources.of_running_instance().folders(data)
@@ -179,7 +183,7 @@ def _lower(first: FirstState, path: str, key: Any, value: Any) -> bytes | None:
 
 
 def _lift(first: FirstState, part: Part, data: bytes) -> Change | None:
-    """It trusts nothing. Text is taken only as the name of something that the env has."""
+    """Decodes an unsigned change. Text is taken only as the name of something that the env has."""
     is_ours, key, form, value = values.decode(data)
     key, held = Key(key) if is_ours else key, part.now()
     old = held.get(key)
@@ -211,7 +215,7 @@ def _is_numeric(value: Any, depth: int = 0) -> bool:
 
 
 def _digest(value: Any, first: FirstState) -> int:
-    """Floats among numbers are left out: many are times, and a note sets them in any case."""
+    """Floats in a numeric value are left out: many are times, and a note sets them anyway."""
     outline = _outline(value, first, not _is_numeric(value), {})
     return xxh3_64_intdigest(repr(outline).encode(errors="backslashreplace"))
 

@@ -21,7 +21,7 @@ SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
 
 _MAX_ITEMS = 10_000  # Of a larger container, only the length is watched.
 _MAX_COPIED_BYTES, _MAX_HASHED_BYTES = 2**18, 2**24
-# Their state is kept in other ways, or is no part of an episode.
+# The state of these classes is kept in other ways, or is no part of an episode.
 _LEFT_ALONE = (
     ("gymnasium", "Space"),
     ("gymnasium", "EnvSpec"),
@@ -40,10 +40,10 @@ def by_class(function: Callable[[Any], T]) -> Callable[[Any], T]:
 
 
 class Key(Enum):
-    """Beside the names of attributes and the keys of dicts."""
+    """The keys of changes that are no attribute's name or dict's key."""
 
-    WHOLE = 0  # All that a part holds, if that has no keys.
-    ORDER = 1  # The list of its keys.
+    WHOLE = 0  # All the content of a part that has no keys.
+    ORDER = 1  # The list of a part's keys.
 
 
 Changes = dict[Any, Any]
@@ -61,18 +61,18 @@ class Part:
 
     @property
     def is_copied(self) -> bool:
-        """Whether it can be put back."""
+        """Whether `first` is a copy, from which the part can be put back."""
         return True
 
     def read(self) -> Any:
         return dict(fields_of(self.thing))
 
     def view(self) -> Any:
-        """The values that it holds, as a collection that stays up to date, if there is one."""
+        """A live view of the part's values, or None if there is no such view."""
         return fields_of(self.thing).values()
 
     def now(self) -> Changes:
-        """All that it holds, in the form of `changes`."""
+        """All that the part holds, in the form of `changes`."""
         held: Changes = self.read()
         return held | {Key.ORDER: [*held]}
 
@@ -85,14 +85,14 @@ class Part:
         return found if has_keys else found | {Key.ORDER: [*now]}
 
     def write(self, changes: Changes, kept: Container[Any]) -> None:
-        """Gives it what it had at first with those changes. The `kept` keys stay as they are."""
+        """Sets the part to its first content plus `changes`. The `kept` keys stay as they are."""
         staying = {key: value for key, value in self.read().items() if key in kept}
         wanted = self.first | changes | staying
         order = wanted.pop(Key.ORDER, wanted)
         self._fill({key: wanted[key] for key in order if key in wanted})
 
     def inner(self) -> list[tuple[Any, Any]]:
-        """The keys and the values of what it held at first, without the scalars."""
+        """The keys and values of the part's first content, without the scalars."""
         return [(key, each) for key, each in self.first.items() if type(each) not in SCALARS]
 
     def path_of(self, key: Any) -> str:
@@ -191,7 +191,7 @@ class Members(Part):
 
 
 class Large(Members):
-    """Most are datasets, which would take too long to copy for each instance."""
+    """A large container. Most are datasets, which would take too long to copy for each instance."""
 
     __slots__ = ()
 
@@ -267,12 +267,12 @@ class Generator(Large):
 
 
 def part_for(thing: Any, path: str) -> Part | None:
-    """None if it cannot change, or if what it holds cannot be seen."""
+    """None if the object cannot change, or if its content cannot be seen."""
     kind: Any = type(thing)
     made = _kind_of_part(kind)
     if made is Array and (thing.dtype.hasobject or not thing.flags.writeable):
         return None
-    with suppress(Exception):  # A container of its own kind may do anything when it is read.
+    with suppress(Exception):  # Reading a subclass of a container may raise anything.
         if made in (Items, Members) and len(thing) > _MAX_ITEMS:
             made = Large
         return made(thing, path) if made else None
@@ -280,7 +280,7 @@ def part_for(thing: Any, path: str) -> Part | None:
 
 
 def _is_name(key: Any) -> bool:
-    """Whether its `repr` is the same in every process."""
+    """Whether the key's `repr` is the same in every process."""
     if type(key) is tuple:
         return all(map(_is_name, key))
     return type(key) in SCALARS or issubclass(type(key), Enum | np.generic)

@@ -41,9 +41,10 @@ class Streams:
     )
 
     def __init__(self) -> None:
-        self.slot: int | None = None  # Whose they are, which also tells whose code is running.
-        self.name, self.begun = "", 0  # Which give the id of that slot's episode.
-        self.heartbeat: Any = None  # That of their instance.
+        # The slot that owns the generators. It also tells whose code is running.
+        self.slot: int | None = None
+        self.name, self.begun = "", 0  # Together they give the id of the slot's episode.
+        self.heartbeat: Any = None  # The instance's heartbeat.
         self.torch = TorchStream()
         self.begin(None)
 
@@ -58,7 +59,7 @@ class Streams:
         self.seed([*origin] if origin else secrets.randbits(63))
 
     def after_construction(self) -> None:
-        """If the constructor has seeded them, all rows would now draw the same numbers."""
+        """Sets the rows apart: a constructor that seeds would make all draw the same numbers."""
         if not self.row:
             return
         for generator in (self._python, self._numpy):
@@ -67,7 +68,7 @@ class Streams:
         self.torch.set_apart(self.row)
 
     def seed(self, seed: int | list[int]) -> None:
-        """A list has one each for `random`, NumPy and torch."""
+        """A list has one seed each for `random`, NumPy and torch."""
         self._seed, self._untouched = seed, values.encode(seed)
         self._python: random.Random | None = None
         self._numpy: np.random.RandomState | None = None
@@ -111,10 +112,10 @@ class Streams:
 
 
 current = [Streams()]
-"""Holds the running slot's, on the serial host, where they serve any thread."""
+"""On the serial host: holds the running slot's generators, which every thread then uses."""
 
 own: ContextVar[Streams] = ContextVar("streams")
-"""Where calls overlap. Tasks and `asyncio.to_thread` calls inherit it."""
+"""Where calls overlap: a call's generators. Tasks and `asyncio.to_thread` calls inherit them."""
 
 
 def running() -> Streams:
@@ -138,7 +139,7 @@ def install() -> None:
 
 
 def _check_hidden_generators() -> None:
-    """Their names are private. If a release moved them, slots would share one unnoticed."""
+    """The generators' names are private. If a release moved one, slots would share it unnoticed."""
     hidden = {"random": (random, "_inst"), "numpy.random": (np.random.mtrand, "_rand")}
     for title, (module, name) in hidden.items():
         if getattr(module.shuffle, "__self__", None) is not getattr(module, name, object()):
@@ -156,7 +157,7 @@ def _stand_in(kind: type, target: Callable[[], Any]) -> Any:
 
         return method
 
-    # The methods come after the instance, whose constructor would call `seed`.
+    # The instance is made before the methods are set, since its constructor calls `seed`.
     stand_in = type(kind.__name__, (kind,), {})()
     for name in [*(name for name in dir(kind) if not name.startswith("_")), "__reduce__"]:
         if callable(getattr(kind, name)):

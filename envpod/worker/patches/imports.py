@@ -1,4 +1,4 @@
-"""Has a say in how modules are imported: from which source, and what is done to them then."""
+"""Hooks into imports: gives an edited module its frozen source, and runs actions afterwards."""
 
 import sys
 from collections.abc import Callable

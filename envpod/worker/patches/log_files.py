@@ -18,7 +18,7 @@ _TEXT = "encoding", "errors", "newline"
 
 _open, _lock = io.open, threading.Lock()
 _holding: ContextVar["Logs | None"] = ContextVar("logs", default=None)
-_constructors = 0  # That are running under `holding`.
+_constructors = 0  # How many are running under `holding`.
 
 
 class _Log(io.FileIO):
@@ -33,7 +33,8 @@ class _Log(io.FileIO):
         return len(data) if self.held is not None or self.is_muted else super().write(data)
 
     def close(self) -> None:
-        if self.held is not None and not self.closed:  # So it is no log.
+        # A file that the constructor closes is no log.
+        if self.held is not None and not self.closed:
             held, self.held = self.held, None
             if self._empties:
                 self.truncate(0)
@@ -47,7 +48,7 @@ class Logs:
 
     @contextmanager
     def holding(self) -> Iterator[None]:
-        """For the time of the constructor."""
+        """Wraps the constructor. The logs that it leaves open stay muted until `release`."""
         token = _holding.set(self)
         _count(1)
         try:
@@ -70,7 +71,8 @@ class Logs:
         log = _Log(path, "w" in mode)
         file = io.TextIOWrapper(io.BufferedWriter(log), line_buffering=buffering == 1, **text)
         file.mode = mode  # type: ignore[misc]
-        self._files.append((weakref.ref(file), log))  # One that is dropped must close at once.
+        # A weak reference, since a file that the env drops must close at once.
+        self._files.append((weakref.ref(file), log))
         return file
 
 

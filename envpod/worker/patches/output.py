@@ -10,7 +10,7 @@ _MAX_LINE, _MAX_UNFINISHED = 2**16, 1024
 
 
 class _Labelled:
-    """A slot's line is written once it is whole, so that those of threads and tasks do not mix."""
+    """Writes a slot's line once it is whole, so that the lines of threads and tasks do not mix."""
 
     def __init__(self, name: str, shard: str) -> None:
         self._name, self._shard = name, shard
@@ -42,7 +42,7 @@ class _Labelled:
         self._stream.flush()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """An env may hold on to its output, which in a snapshot stands for the next shard's."""
+        """An env may hold `sys.stdout`. Its copy gets the stream of the shard that loads it."""
         return getattr, (sys, self._name)
 
     def __getattr__(self, name: str) -> Any:

@@ -34,7 +34,7 @@ class OwnedResources:
             self._forget_removed_folders()
 
     def add_named_folder(self, path: Any) -> None:
-        """One whose name the env chose. A sandbox's are not the env's, nor need all be known."""
+        """Notes a folder whose name the env chose: only the first few, and none of a sandbox's."""
         if len(self._named) < _MAX_NAMED and not _is_ours():
             self._named.append(os.fsdecode(path))
 
@@ -49,16 +49,17 @@ class OwnedResources:
         return any(child.pid == pid for child in self._children)
 
     def folders(self, pickled: bytes) -> list[str]:
-        """Those that still exist, and that the pickle names."""
+        """The folders that still exist, and that the pickle names."""
         self._forget_removed_folders()
         found = [path for path in self._folders if os.fsencode(os.path.basename(path)) in pickled]
         for path in self._named:  # A `Path` is pickled in parts.
-            if all(part in pickled for part in os.fsencode(path).split(b"/")):
-                found += [path] if os.path.isdir(path) else []
+            is_named = all(part in pickled for part in os.fsencode(path).split(b"/"))
+            if is_named and os.path.isdir(path):
+                found.append(path)
         return found
 
     def children(self) -> list[str]:
-        """Those that are running, each as its name and its pid."""
+        """The children that are running, each as its name and its pid."""
         self._children = [child for child in self._children if child.is_running()]
         running = []
         for child in self._children:
@@ -91,7 +92,7 @@ def install(with_any_folder: bool) -> None:
     """Call before the env is imported. An audit hook would miss a spawned process, and its pid."""
     own = of_running_instance
     _after(tempfile, "mkdtemp", lambda path, *_: own().add_folder(path))
-    if with_any_folder:  # A replay would make each copy its own.
+    if with_any_folder:  # Only then can a replay give each copy a folder of its own.
         _after(os, "mkdir", lambda _, path="", *__: own().add_named_folder(path))
     _after(subprocess.Popen, "__init__", _note_child)
     _after(
@@ -103,7 +104,7 @@ def install(with_any_folder: bool) -> None:
 
 
 def keep_scratch_folders_in(folder: str) -> None:
-    """A `TemporaryDirectory` is meant to go with its process, but a killed one cannot see to it."""
+    """Puts each `TemporaryDirectory` in `folder`, which goes even if the worker is killed."""
     make, usual = tempfile.TemporaryDirectory.__init__, tempfile.gettempdir()
 
     @wraps(make)

@@ -3,7 +3,7 @@
 import sys
 from typing import Any
 
-_replaced: dict[int, tuple[Any, Any]] = {}  # By the old one's id: it, and the new one.
+_replaced: dict[int, tuple[Any, Any]] = {}  # By the old function's id: the old and the new.
 
 
 def replace(owner: Any, name: str, new: Any) -> None:

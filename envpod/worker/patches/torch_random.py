@@ -1,4 +1,4 @@
-"""Gives each slot its own state of torch's global generator, which takes no stand-in.
+"""Gives each slot its own state of torch's global generator, which cannot be replaced.
 
 A host swaps the state around each call. That costs as much as a cheap step, and many envs import
 torch and never draw. So the swaps stop if new instances have made some calls without a draw.
@@ -28,7 +28,7 @@ def _read() -> bytes | None:
 
 
 class TorchStream:
-    """One slot's. While it is entered, the generator holds its state."""
+    """One slot's state of torch's generator, which holds that state from `enter` to `leave`."""
 
     def __init__(self) -> None:
         self._seed = 0
@@ -46,7 +46,7 @@ class TorchStream:
             self._put_state()
 
     def set_apart(self, row: int) -> None:
-        """From the other rows, whose constructors have seeded it alike."""
+        """Reseeds by the row, since the constructors of all rows have seeded torch alike."""
         if self._is_envs_own() and self._state:
             _generator().manual_seed(xxh3_64_intdigest(self._state, row))
 
@@ -89,7 +89,7 @@ class TorchStream:
 
 
 class Swaps:
-    """Whether hosts must swap."""
+    """Decides whether hosts must swap torch's state around each call."""
 
     def __init__(self) -> None:
         self.are_on = self.has_seen_use = False
@@ -105,7 +105,7 @@ class Swaps:
         self.are_on = self.has_seen_use or self._calls_left > 0
 
     def look(self) -> None:
-        """Between calls, for a first draw that came after the swaps had stopped."""
+        """Call between env calls, to notice a first draw that came after the swaps had stopped."""
         if not (self.has_seen_use or self._making):
             before, self._last = self._last, _read()
             self.has_seen_use = before is not None and before != self._last
@@ -113,7 +113,7 @@ class Swaps:
 
     @contextmanager
     def overlooking(self) -> Iterator[None]:
-        """For a constructor, which may be making a model whose weights it then loads."""
+        """Ignores a constructor's draws: it may be making a model whose weights it then loads."""
         self._making += 1
         try:
             yield

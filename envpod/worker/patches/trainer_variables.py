@@ -20,11 +20,11 @@ _OF_A_PROCESS = re.compile(r"tempfile|mk[ds]temp|getpid|get_ident|socket|free_po
 _CHANGED_IN_PLACE = re.compile(r"(?<!self\.)\b(\w+)(?:\.(?:append|extend|add|update)\(|\[.*\] = )")
 _MISSING = object()
 
-_lists: list[tuple[list[Any], int]] = []  # Those that were set, with their lengths.
+_lists: list[tuple[list[Any], int]] = []  # The lists that were set, with their lengths.
 
 
 def install(by_module: dict[str, Variables]) -> None:
-    """Call once the env's module is imported, since most trainers set them after that."""
+    """Call once the env's module is imported, since most trainers set variables after that."""
     for name, variables in by_module.items():
         imports.after_import(name, partial(_apply, name, variables))
 
@@ -32,10 +32,11 @@ def install(by_module: dict[str, Variables]) -> None:
 def _apply(name: str, variables: Variables) -> None:
     module, own = sys.modules[name], None
     unsent = {variable for (_, variable), pickled in variables.items() if not pickled}
-    for members, length in _lists:  # The trainer's have this module's entries already.
+    # The trainer's lists already have the entries that this module's import added.
+    for members, length in _lists:
         del members[length:]
     for (owner, variable), pickled in variables.items():
-        with suppress(Exception):  # It may be of a class that only the trainer has.
+        with suppress(Exception):  # The value may be of a class that only the trainer has.
             space = vars(module)[owner] if owner else module
             here = vars(space).get(variable, _MISSING)
             if not pickled or _is_pickled_as(here, pickled):
@@ -54,7 +55,7 @@ def _is_pickled_as(value: Any, pickled: bytes) -> bool:
 
 
 def _merged(here: Any, theirs: Any) -> Any:
-    """In place if it can be, since other modules and default arguments may hold the same object."""
+    """Updates `here` in place if it can, since other modules and default arguments may hold it."""
     kind = type(here)
     if kind is not type(theirs):
         return theirs
@@ -78,7 +79,7 @@ def _merged(here: Any, theirs: Any) -> Any:
 
 
 def _of_this_process(module: Any, unsent: set[str]) -> set[str]:
-    """The variables that tell of the process itself, or of what the module has set up in it."""
+    """The variables that describe this process, or what the module has set up in it."""
     tree, found = ast.parse(sources.read(Path(module.__file__))), set[str]()
     functions = [n for n in ast.walk(tree) if isinstance(n, ast.FunctionDef | ast.AsyncFunctionDef)]
     inside = {id(node) for function in functions for node in ast.walk(function)}
@@ -88,7 +89,8 @@ def _of_this_process(module: Any, unsent: set[str]) -> set[str]:
             found.add(name)
     for function in functions:
         nodes, written = [*ast.walk(function)], _written_by(function)
-        if written.keys() & unsent:  # They belong together, as a cache and its key do.
+        # A function's variables belong together, as a cache and its key do.
+        if written.keys() & unsent:
             found |= written.keys()
         has_calls = any(isinstance(node, ast.Call) for node in nodes)
         for name, text in written.items():
@@ -98,13 +100,14 @@ def _of_this_process(module: Any, unsent: set[str]) -> set[str]:
 
 
 def _written_by(function: ast.AST) -> dict[str, str]:
-    """The variables of modules and classes that it changes, with what it assigns to them."""
+    """The variables of modules and classes that the function changes, with what it assigns."""
     nodes = [*ast.walk(function)]
     declared = {name for node in nodes if isinstance(node, ast.Global) for name in node.names}
     written = dict.fromkeys(_CHANGED_IN_PLACE.findall(ast.unparse(function)), "")
     for target, text in (each for node in nodes for each in _assignments(node)):
         holder, _, name = target.rpartition(".")
-        if name in declared if not holder else holder != "self":
+        is_shared = holder != "self" if holder else name in declared
+        if is_shared:
             written[name] = text
     return written
 

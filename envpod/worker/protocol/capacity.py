@@ -10,9 +10,11 @@ from envpod.worker.calls.jobs import Client
 from envpod.worker.protocol.waitlist import Waitlist
 from envshard.protocol import messages as m
 
-TELLING_SECONDS = 0.02  # Changes that nobody waits for are told together, this often.
-_SECONDS_FOR_A_CLIENT = 0.002  # Or more seldom, so that the cost does not grow with the clients.
-_PUBLISHED, _TOLD = 256, 8  # How many of the largest holders.
+TELLING_SECONDS = 0.02  # Changes of load that nobody waits for are sent together, this often.
+# The interval grows with the waiting clients, so that the cost does not.
+_SECONDS_FOR_A_CLIENT = 0.002
+# How many of the largest holders are published, and sent to a waiting client.
+_PUBLISHED, _TOLD = 256, 8
 
 
 class Capacity:
@@ -32,7 +34,8 @@ class Capacity:
         self._waitlist = Waitlist(settings.former_holders, clock())
         self._usages: list[m.Usage] = []
         self._told_at = 0.0
-        self._waiting: dict[int, Client] = {}  # By mark: the connected ones that have ever waited.
+        # By mark: the connected clients that have ever waited.
+        self._waiting: dict[int, Client] = {}
 
     def room(self, client: Client) -> int:
         free = self._waitlist.left_for(client.mark, self._slots - self.used)
@@ -61,7 +64,7 @@ class Capacity:
         self.has_changed |= self._waitlist.expire(self._clock()) or is_counting_down
 
     def news(self, client: Client) -> list[m.Item]:
-        """Its load, unless that is the one that it was last sent."""
+        """The client's load, unless the client was last sent the same."""
         held = client.held
         usages = self._usages[:_TOLD] if client.mark in self._waitlist else []
         load = m.Load(self.used - held, held + self.room(client), self.draining, usages)
@@ -71,7 +74,7 @@ class Capacity:
         return [load]
 
     def tell_changes(self) -> None:
-        """At most one unread load for each client, so that none piles up for a paused one."""
+        """Sends each client at most one unread load, so that none piles up for a paused client."""
         now = self._clock()
         for mark in self._waitlist.in_reach(self._slots - self.used) if self._waitlist else ():
             if (client := self._waiting.get(mark)) and self._has_more_room(client):

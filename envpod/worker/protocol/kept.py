@@ -1,8 +1,8 @@
 """Keeps gateways' episodes, so that one gateway can go on with another's. It does no I/O.
 
 Invariants:
-- An episode's slot belongs to one client. When it passes on, the others are told first.
-- Each step runs once: whoever adopts an episode asks its last step again, and gets the same reply.
+- An episode's slot belongs to one client. When it passes on, other gateways are told first.
+- Each step runs once: whoever adopts an episode sends its last step again, and gets the same reply.
 """
 
 from collections import OrderedDict
@@ -19,14 +19,14 @@ from envshard.protocol import messages as m
 
 _MOST_BYTES = MAX_MESSAGE_BYTES * 3 // 4  # Of one episode, so that `Found` fits a message.
 _ENDED_BYTES, _OVERHEAD = 2**26, 2**9
-_MOVING_SECONDS = 5.0  # From its closing here until another shard has surely been given it.
+_MOVING_SECONDS = 5.0  # How long a closed episode may take to reach another shard.
 _OFFERING_SECONDS, _MOST_OFFERED = 0.5, 4096
 
 _versions = count(1)
 
 
 class Kept:
-    """One episode. Its parts mean nothing to the shard."""
+    """One kept episode. The shard stores its parts, and never reads them."""
 
     def __init__(self, name: bytes, client: Client, slot: ShardSlot | None) -> None:
         self.name, self.client, self.slot = name, client, slot
@@ -34,12 +34,12 @@ class Kept:
         self.size = self.step = self.version = 0
         self.touched = 0.0
         self.is_answering = self.repeats = False
-        self.has_run = False  # The step of that number.
+        self.has_run = False  # Whether step number `step` has run.
         self.step_seq = 0
         self.step_reply: Any = None  # Set once the slot has gone on to another request.
 
     def see(self, seq: int, order: Any) -> None:
-        """Call with each request to its slot, before that is admitted."""
+        """Call with each request to the episode's slot, before the request is admitted."""
         slot = self.slot
         if slot is None or slot.reply is None or seq <= slot.seq:
             return
@@ -94,7 +94,8 @@ class KeptEpisodes:
             self._moved[kept.name] = self._clock()
 
     def sweep(self) -> list[Kept]:
-        """Offers the orphans to all gateways. Returns those that have waited too long."""
+        """Offers the orphaned episodes to all gateways, and returns those that have waited too
+        long."""
         now = self._clock()
         while self._moved and next(iter(self._moved.values())) < now - _MOVING_SECONDS:
             self._moved.popitem(last=False)
@@ -144,7 +145,8 @@ class KeptEpisodes:
         return kept
 
     def _keep_running(self, client: Client, request: m.Keep) -> Kept | None:
-        if (slot := client.slots.get(request.slot)) is None:  # Another has adopted it.
+        # Another gateway has adopted the episode.
+        if (slot := client.slots.get(request.slot)) is None:
             return None
         replaced = None
         if slot.kept is None:

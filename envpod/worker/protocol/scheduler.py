@@ -78,9 +78,9 @@ class Scheduler:
         client = job.client
         try:
             return job.admit(slots, orders, numbers)
-        finally:  # Those that it took before it met a mistake must be answered too.
+        finally:  # The slots that the job took before an error must be answered too.
             if job.slots:
-                # Each slot is in one job at most. The others' slots have been closed.
+                # An open slot is in one job at most, so the surplus jobs have only closed slots.
                 if len(client.jobs) > 2 * len(client.slots) + _SPARE_JOBS:
                     client.jobs = [each for each in client.jobs if each.has_calls_left()]
                 client.jobs.append(job)
@@ -89,7 +89,7 @@ class Scheduler:
                     self._waiting.append(client)
 
     def _next_turn(self) -> int:
-        """Which of those that wait goes next, or -1."""
+        """The position of the waiting client that goes next, or -1."""
         if not self._host.is_full:
             for at, client in enumerate(self._waiting):
                 if client.peer is None or not client.peer.congested:
@@ -98,7 +98,8 @@ class Scheduler:
 
 
 def _orders(request: Frame) -> list[Order]:
-    # Records lie in the socket's buffer, so they are decoded now. Others may be malformed.
+    # Records lie in the socket's buffer, so they are decoded now. Other actions may be malformed,
+    # and are decoded in their call.
     if request.layout is not NO_LAYOUT:
         orders = request.layout.unpack(request.data, request.records_at, request.count)
     else:

@@ -45,8 +45,8 @@ class Connection(Peer):
             self._watch()
 
     def ping(self) -> None:
-        """It keeps a proxy from ending the stream of a trainer that is busy elsewhere, and tells a
-        client that waits for its turn that the stream is sound."""
+        """A ping keeps a proxy from ending the stream of a trainer that is busy elsewhere, and
+        tells a client that waits for its turn that the stream is alive."""
         if self.client and not self.stream.unsent:
             self.stream.send_control(websocket.PING, b"")
             self._watch()
@@ -79,7 +79,7 @@ class Connection(Peer):
             self.hang_up()
 
     def _watch(self) -> None:
-        """A client that does not read is not read from, so what is kept for it stays bounded."""
+        """Stops reading from a client that does not read, so its unsent replies stay bounded."""
         self.congested, events = self.stream.unsent > _CONGESTED_BYTES, READ
         if self.stream.unsent:
             events = WRITE | (0 if self.congested else events)

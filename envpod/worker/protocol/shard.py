@@ -54,7 +54,8 @@ class Shard:
         self._instances = Instances(factory, settings, host)
         self._clients: dict[str, Client] = {}
         self._counts = Counts(vitals)
-        self._disowned: list[Any] = []  # Kept, so that their finalizers do not run.
+        # Envs that were handed over. They are held so that their finalizers do not run.
+        self._disowned: list[Any] = []
         first = self._instances.take(values.EMPTY_DICT)
         host.run(first, first.describe_to(served))
         host.discard(first)  # Some emulators allow only one instance, which must be a client's.
@@ -98,7 +99,7 @@ class Shard:
         now = self._clock()
         for client in list(self._clients.values()):
             if client.peer is None and now >= client.expires:
-                # Its new connection may have waited, unread, behind one long env call.
+                # The client's new connection may have waited, unread, behind one long env call.
                 client.chances -= 1
                 if client.chances < 0:
                     self._end_lease(client)
@@ -156,7 +157,7 @@ class Shard:
             client.newest_slot = max(client.newest_slot, request.slot)
             granted = request.slot in client.slots
             if not granted:
-                client.load = None  # Its idea of the load was wrong.
+                client.load = None  # The client's idea of the load was wrong.
             replies.append(m.Opened(request.slot, granted))
         elif isinstance(request, m.Close):
             slot, confirm = client.slots.get(request.slot), isinstance(request, m.CloseAndConfirm)
@@ -197,7 +198,7 @@ class Shard:
             slot.closed, runner = True, slot.runner
             self._kept.on_closed(slot)
             client.mapped.clear()  # The slot's vector may have ended.
-            if runner.is_handed_over:  # Closing it would end what its copy now owns.
+            if runner.is_handed_over:  # Closing the env would end what its copy now owns.
                 self._disowned.append(runner.instance.env)
                 runner.instance.env = runner.instance.first = None
             is_whole = runner.instance.env is not None and not (abandoned or slot.in_call)
@@ -216,7 +217,7 @@ class Shard:
         self._release(client, abandoned=True)
 
     def _release(self, client: Client, abandoned: bool) -> None:
-        """The client is forgotten, unless it has episodes that another may adopt."""
+        """Closes the client's slots and forgets it, unless others may adopt its episodes."""
         for number in [number for number, slot in client.slots.items() if not slot.kept]:
             self._close(client, number, abandoned)
         if client.slots:

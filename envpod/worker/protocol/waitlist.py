@@ -24,12 +24,13 @@ class Waitlist:
     """A client is known by its mark."""
 
     def __init__(self, former_holders: Mapping[int, int], now: float) -> None:
-        """Those whose episodes died with the last worker go ahead of any newcomer."""
+        """Clients whose episodes died with the last worker go ahead of any newcomer."""
         self._places = {
             client: _Place(count, _FIRST, 0, now + _RETURN_SECONDS)
             for client, count in former_holders.items()
         }
-        self._order = sorted((_FIRST, client) for client in self._places)  # Of those with a count.
+        # The tickets of the clients that want slots of this shard, in order.
+        self._order = sorted((_FIRST, client) for client in self._places)
 
     def __len__(self) -> int:
         return len(self._places)
@@ -42,7 +43,7 @@ class Waitlist:
         return sum(place.backlog for place in self._places.values())
 
     def join(self, client: int, wait: m.Wait, most: int, now: float) -> None:
-        """No more than `most` slots are kept for it, since it may not take more."""
+        """Keeps at most `most` slots for the client, since it may not take more."""
         if wait.count or wait.backlog:
             backlog, until = max(wait.count, wait.backlog), now + _WAIT_SECONDS
             self.leave(client)
@@ -73,7 +74,7 @@ class Waitlist:
         return bool(lapsed)
 
     def left_for(self, client: int, free: int) -> int:
-        """How many of the free slots those ahead of it do not want."""
+        """How many free slots the clients ahead of this one do not want."""
         for other in self.in_reach(free):
             if other == client:
                 break
@@ -81,7 +82,7 @@ class Waitlist:
         return max(0, free)
 
     def in_reach(self, free: int) -> Iterator[int]:
-        """The first in line, for each of whom some of the free slots are left."""
+        """The clients at the front of the line, for as long as free slots are left for them."""
         for _, client in self._order:
             if free <= 0:
                 return

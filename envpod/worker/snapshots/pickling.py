@@ -32,9 +32,9 @@ _MAX_PATH = 16
 _ADDRESS = re.compile(rb"\x8a\x06.{5}[\x55\x56\x7f]", re.DOTALL)  # As `id` gives, when pickled.
 _SEARCHED_BYTES = 2**16
 
-_VARYING = np.void, TemporaryDirectory  # They need care only at times.
+_VARYING = np.void, TemporaryDirectory  # Only some of their instances need a reducer.
 _HOOKS = "__reduce_ex__", "__reduce__", "__getstate__"
-# How these pickle their objects says nothing about an env's folders and processes.
+# The pickling hooks of these packages say nothing about an env's folders and processes.
 _LIBRARIES = {"envpod", "envshard", "gymnasium", "numpy", "pandas", "pydantic", "scipy", "torch"}
 
 _sent_classes: dict[tuple[str, str], type] = {}
@@ -43,18 +43,19 @@ _module_generators: dict[str, Any] = {}
 _sandboxes: ContextVar[list[Sandbox]] = ContextVar("sandboxes")
 
 Links = Callable[[Container[int]], Any]
-"""Given the ids of the pickled objects, it gives a second value, which may refer to those."""
+"""Takes the ids of the pickled objects, and returns a second value that may refer to them."""
 
 
 class Pickled(msgspec.Struct):
     data: bytes = b""
-    holds_code: bool = False  # As it must for a lambda.
+    holds_code: bool = False  # Such as a lambda's.
     holds_own_code: bool = False  # The env's, and not a library's.
     hooked: list[Any] = []  # The objects that say how they are pickled.
-    functions: list[Any] = []  # Those whose code it holds.
-    is_doubtful: bool = False  # It has an address, or a set whose copy would have another order.
-    gap: str | None = None  # Some state that its copy would lack.
-    sandboxes: list[Sandbox] = []  # It has only their places in this list.
+    functions: list[Any] = []  # The functions whose code the pickle holds.
+    # The pickle has an address, or a set whose copy would have another order.
+    is_doubtful: bool = False
+    gap: str | None = None  # Names some state that a copy would lack.
+    sandboxes: list[Sandbox] = []  # The pickle has only their indexes in this list.
 
 
 def note_sent_classes() -> None:
@@ -109,7 +110,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.arrays: list[Any] = []
         self.sharing: arrays.Sharing | None = None
         self.copied: Container[int] | None = ()  # The ids of constants to copy. None is all.
-        self.constants: dict[int, list[Any]] = {}  # By the id of each that it named: its parts.
+        # By the id of each named constant: its mutable parts.
+        self.constants: dict[int, list[Any]] = {}
         self._made, self._hands_over, self.file = made, hands_over, file
         self._storages: dict[tuple[int, Any], Any] = {}
 
@@ -121,7 +123,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return (each for _, each in self.memo.copy().values())
 
     def entangled_constants(self) -> set[int]:
-        """Those of which the env also holds a mutable part. They are copied along with it."""
+        """The constants of which the env also holds a mutable part. They must be copied with it."""
         held = {*map(id, self.objects())} if self.constants else set()
         return {key for key, parts in self.constants.items() if not held.isdisjoint(map(id, parts))}
 
@@ -167,7 +169,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             quick.code[id(obj)] = obj, reduced
         elif obj.__module__ != "builtins":
             self._made.holds_code = True
-            self._made.functions += [obj] if isinstance(obj, FunctionType) else []
+            if isinstance(obj, FunctionType):
+                self._made.functions.append(obj)
             self._made.holds_own_code |= obj.__module__ in _own_modules
         return reduced
 
@@ -182,7 +185,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             first = self._storages.setdefault((obj._cdata, obj.dtype), obj)
             return NotImplemented if first is obj else (_same, (first,))
         if name[0].partition(".")[0] == "pandas" and name[1] in ("DataFrame", "Series"):
-            # They share memory only until a write, which their copies would not know.
+            # They share memory only until a write, but their copies would go on sharing it.
             return obj.copy().__reduce_ex__(pickle.HIGHEST_PROTOCOL)
         kind: Any = type(obj)
         is_usual = not (kind in self.dispatch_table or _has_own_hooks(kind) or kind in _VARYING)
@@ -235,7 +238,7 @@ def dumps(value: Any, hands_over: bool = False, links: Links | None = None) -> P
         sets = (each for _, each in memo.values() if type(each) is set)
         made.is_doubtful |= any([*{*[*each]}] != [*each] for each in sets)
         made.gap = _variables_apart(made.functions, memo)
-    if links:  # Its objects are in the memo, but those of the links' keys may be new.
+    if links:  # The value's objects are in the memo, but the objects in the links' keys may be new.
         linker = _Pickler(made, hands_over)
         linker.memo = memo
         made.data += linker.dumps(links(memo))
@@ -243,7 +246,7 @@ def dumps(value: Any, hands_over: bool = False, links: Links | None = None) -> P
 
 
 def _variables_apart(functions: list[Any], pickled: Container[int]) -> str | None:
-    """The copy of a function has variables of its own, even if its original shared them."""
+    """Names a variable that a function shares, and of which its copy would get its own."""
     unique = {id(each): each for each in functions}.values()
     users = Counter(id(cell) for each in unique for cell in each.__closure__ or ())
     for each in unique:
@@ -283,7 +286,7 @@ def loads(data: bytes, sandboxes: list[Sandbox]) -> list[Any]:
 
 
 def dumps_changes(value: Any, paths: dict[int, str]) -> bytes:
-    """The objects whose ids have `paths` are only named."""
+    """An object whose id is in `paths` is pickled as its path."""
     data = _ChangePickler(made := Pickled(), paths).dumps(value)
     if made.holds_code:
         raise pickle.PicklingError("it would bring its code to a shard that may have other code")
@@ -295,7 +298,7 @@ def loads_changes(data: bytes, things: dict[str, Any]) -> Any:
 
 
 def dumps_unhooked(value: Any) -> bytes:
-    """Without the objects that say how they are pickled. It is not for loading."""
+    """Pickles all but the objects that say how they are pickled. The result cannot be loaded."""
     return _UnhookedPickler(Pickled()).dumps(value)
 
 
@@ -377,8 +380,8 @@ def _is_pickled_by_default(kind: Any) -> bool:
 
 
 def _alike(obj: Any, reduce: Callable[[Any], Any] | None) -> Any:
-    """For an object that is pickled as all of its class are."""
-    if "<locals>" not in type(obj).__qualname__:  # Each instance may have made its own.
+    """Reduces an object, and tells the quick pickler to treat all of its class alike."""
+    if "<locals>" not in type(obj).__qualname__:  # Each env may have made a local class of its own.
         quick.by_class[type(obj)] = reduce
     return reduce(obj) if reduce else NotImplemented
 
@@ -442,7 +445,7 @@ def _temporary_directory(fields: dict[str, Any]) -> Any:
 
 
 def _fill_atari(env: Any, state: tuple[Any, ...]) -> None:
-    fields, emulator, *history = state  # Those of release 0.3.0 have no history.
+    fields, emulator, *history = state  # Snapshots of release 0.3.0 have no history.
     _fill(env, fields)
     if any(history):
         atari.catch_up(env.ale, history[0], emulator)

@@ -1,6 +1,6 @@
-"""Pickles an env that is made only of what the exact pickler has already seen and let pass.
+"""Pickles an env that is made only of classes that the exact pickler has found to be simple.
 
-A text env is pickled with every result, and most need none of the exact pickler's care.
+A text env is pickled with every result, and most text envs need none of the exact pickler's checks.
 """
 
 import pickle
@@ -13,7 +13,7 @@ by_class: dict[type, Callable[[Any], Any] | None] = {}
 """The classes whose instances are all pickled alike, each with its reducer if it needs one."""
 
 code: dict[int, tuple[Any, Any]] = {}
-"""By their ids: the classes and functions that are only named, each with its reduction."""
+"""By their ids: the classes and functions that are pickled by name, each with its reduction."""
 
 singular: set[int] = set()
 """The ids of objects that are not pickled as others of their class are."""
@@ -29,6 +29,6 @@ class Pickler(pickle.Pickler):
             return code[key][1]
         if (kind := type(obj)) in by_class and key not in singular:
             return reduce(obj) if (reduce := by_class[kind]) else NotImplemented
-        if kind is np.ndarray and obj.base is None:  # It shares its memory with no other.
+        if kind is np.ndarray and obj.base is None:  # The array is no view of another.
             return NotImplemented
         raise NeedsCare

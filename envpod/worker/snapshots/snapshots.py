@@ -34,7 +34,7 @@ _encode = msgspec.msgpack.Encoder().encode
 _PYTHON = "{}.{}".format(*sys.version_info)
 
 FindGap = Callable[[list[Any]], str | None]
-"""Given the objects that say how they are pickled, it names some state that they leave out."""
+"""Takes the objects that say how they are pickled, and names some state that they leave out."""
 
 
 class SnapshotError(Exception):
@@ -62,27 +62,28 @@ class Unshareable(SnapshotError):
 
 
 class Progress(msgspec.Struct, array_like=True):
-    """What a slot holds beside its env. Checkpoints store it, so it only gains fields."""
+    """What a slot holds beside its env. Checkpoints store it, so fields may only be added."""
 
     streams: bytes
     checksum: int
     count: int
     _unused: bool = False
-    tally: tuple[int, float, bool] = 0, 0.0, False  # The episode's, for the metrics.
+    # The episode's length, its return, and whether the metrics have counted it.
+    tally: tuple[int, float, bool] = 0, 0.0, False
     modules: dict[str, bytes] = {}  # The slot's states of the generators of the env's modules.
 
 
 class _Snapshot(msgspec.Struct, array_like=True):
-    """It only gains fields too."""
+    """Checkpoints store it, so fields may only be added."""
 
     code: str | None
-    holds_code: bool  # Some of the env's own.
+    holds_code: bool  # Whether the pickle holds some of the env's own code.
     is_compressed: bool
     pickled: bytes
     state: Progress
     fingerprint: str | None = None
-    python: str | None = None  # Set if it holds any bytecode.
-    folders: list[str] = []  # Those that go to the copy of an env that is not replayable.
+    python: str | None = None  # Set if the pickle holds any bytecode.
+    folders: list[str] = []  # The folders that pass to the copy of an env that is not replayable.
     sandboxes: list[tuple[box.Spec, bytes]] = []  # Each with the digest of its root blob.
     blobs: list[bytes] = []  # Only in the checkpoints of a 0.3.0 client on a 0.4.0 shard.
 
@@ -91,7 +92,7 @@ class Blobs:
     """The blobs of one slot's sandboxes, between its env and its client."""
 
     def __init__(self, arriving: Iterable[bytes] = ()) -> None:
-        self.known: set[bytes] = set()  # The digests of those that the client holds.
+        self.known: set[bytes] = set()  # The digests of the blobs that the client holds.
         self.arriving: dict[bytes, bytes] = {}  # For the snapshot that is about to be loaded.
         self.receive(arriving)
 
@@ -102,10 +103,11 @@ class Blobs:
 class Snapshots:
     def __init__(self, settings: Settings, code: Code) -> None:
         self._is_auto = settings.snapshots == "auto"
-        self.cost = 0.0  # The seconds that one takes. A single slow one may be chance.
+        self.cost = 0.0  # The seconds that a snapshot takes. A single slow one may be chance.
         self._costs = deque([0.0], 3)
         self._signer = lru_cache(maxsize=8)(self._new_signer)
-        self._culprits: dict[str, str] = {}  # By the error, since one takes long to find.
+        # The attribute that caused each error, which takes long to find.
+        self._culprits: dict[str, str] = {}
         self._key, self._env = settings.snapshot_key.encode(), settings.env
         self._kwargs, self._code = values.encode_sorted(settings.kwargs), code
         self._stored_kwargs = values.encode_sorted(as_stored(settings.kwargs))
@@ -153,7 +155,7 @@ class Snapshots:
         return self._sign(body, kwargs, "note") + body
 
     def read_note(self, data: bytes, kwargs: bytes) -> tuple[bytes, bool]:
-        """Its body, and whether that is signed with this shard's key."""
+        """Returns the note's body, and whether it is signed with this shard's key."""
         return self._verify(data, kwargs, "note")
 
     def _compress(self, env: Env, pickled: bytes) -> bytes:
@@ -233,7 +235,7 @@ class Snapshots:
 def _save_sandboxes(
     sandboxes: list[Sandbox], held: Blobs
 ) -> tuple[list[tuple[box.Spec, bytes]], list[bytes]]:
-    """Returns what the snapshot says of each, and the blobs that the client lacks."""
+    """Returns each sandbox's spec and root, and the blobs that the client lacks."""
     described, digests, fresh = [], set[bytes](), dict[bytes, bytes]()
     for sandbox in sandboxes:
         room = blobs.MAX_FRESH_BYTES - sum(map(len, fresh.values()))

@@ -1,4 +1,4 @@
-"""Loads the pickle of any release. It names our classes and functions where they were then."""
+"""Loads the pickles of any release, which name our classes and functions by their old modules."""
 
 import io
 import pickle
@@ -30,7 +30,7 @@ class _Unpickler(pickle.Unpickler):
 
 
 def load_all(data: bytes, things: dict[str, Any] | None = None) -> list[Any]:
-    """Each value that was dumped. `things` are the objects that it only names."""
+    """Returns each value that was dumped. `things` has the objects that were pickled as paths."""
     unpickler, found = _Unpickler(file := io.BytesIO(data)), []
     unpickler.things = things or {}
     while file.tell() < len(data):

@@ -40,7 +40,7 @@ def package_of(kind: type) -> str:
 
 
 def fields_of(thing: Any) -> Any:
-    """It runs none of the object's own code, which a proxy would take for a use."""
+    """Reads `__dict__` without running the object's code, which a proxy would count as a use."""
     try:
         return object.__getattribute__(thing, "__dict__")
     except AttributeError:
@@ -48,7 +48,8 @@ def fields_of(thing: Any) -> Any:
 
 
 def read_signature(function: Any) -> inspect.Signature:
-    if sys.version_info >= (3, 14):  # It would evaluate names that only type checkers import.
+    # The default format would evaluate names that only type checkers import.
+    if sys.version_info >= (3, 14):
         from annotationlib import Format
 
         return inspect.signature(function, annotation_format=Format.FORWARDREF)
@@ -56,7 +57,7 @@ def read_signature(function: Any) -> inspect.Signature:
 
 
 def signature_of(function: Any) -> inspect.Signature:
-    """A method's is worked out once for its class, since that takes longer than a cheap reset."""
+    """A method's signature is cached, since reading one takes longer than a cheap reset."""
     if isinstance(function, MethodType) and isinstance(function.__func__, FunctionType):
         return _bound_signature(function.__func__)
     try:
@@ -87,7 +88,8 @@ class Plain(Env):
 
     library: ClassVar[str | None] = None
     can_reuse: ClassVar[bool] = True
-    takes_drawn_seeds: ClassVar[bool] = True  # If False, it gets only seeds that the caller chose.
+    # If False, the env gets only seeds that the caller chose.
+    takes_drawn_seeds: ClassVar[bool] = True
     may_overlap = True  # Whether calls of several instances may run at once.
 
     def __init__(self, inner: Any) -> None:
@@ -106,7 +108,7 @@ class Plain(Env):
 
     @property
     def core(self) -> Any:
-        """Where its `np_random` is, if it has one."""
+        """The object that holds the env's `np_random`, if there is one."""
         return self.inner
 
     @property
@@ -126,7 +128,7 @@ class Plain(Env):
         if accepts(self.inner.reset, "seed"):
             given["seed"] = seed
         result = self.inner.reset(**given)
-        # One in the style of Gym before 0.26 takes no seed, and gives only its observation.
+        # An env in the style of Gym before 0.26 takes no seed, and returns only an observation.
         is_pair = isinstance(result, tuple | list) and len(result) == 2
         is_old = "seed" not in given and not (is_pair and isinstance(result[1], dict))
         return (result, {}) if is_old and not inspect.isawaitable(result) else result

@@ -12,7 +12,7 @@ def make(env_id: str, /, **kwargs: Any) -> "Gem":
 
 class Gem(Spaceless):
     library = "gem"
-    can_reuse = False  # Its `rg:` envs change their data after a number of resets.
+    can_reuse = False  # GEM's `rg:` envs change their data after a number of resets.
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
         return self.inner.reset(seed=seed, **options or {})

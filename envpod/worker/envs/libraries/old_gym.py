@@ -1,6 +1,6 @@
 """Envs with the interface of Gym before 0.26, as TextWorld's and ALFWorld's have.
 
-Their four results become five in the runner, as any env's do.
+`calls/stepper.py` turns a step's four results into five, as it does for any env.
 """
 
 from typing import Any

@@ -34,7 +34,7 @@ def _part(name: str) -> Any:
 
 class OpenEnv(Spaceless):
     library = "openenv"
-    can_reuse = False  # Its own server makes an instance for each session.
+    can_reuse = False  # OpenEnv's own server makes an instance for each session.
 
     def __init__(self, inner: Any, action_class: Any = None, observation_class: Any = None) -> None:
         super().__init__(inner)
@@ -198,7 +198,7 @@ def _class_of(env: Any, base: str, given: Any, annotation: str) -> Any:
 def _dump(model: Any, **how: Any) -> Any:
     try:
         return model.model_dump(mode="json", **how)
-    except ValueError:  # It holds what JSON cannot, such as an array.
+    except ValueError:  # The model holds what JSON cannot, such as an array.
         return model.model_dump(**how)
 
 

@@ -20,7 +20,7 @@ class Questions(Spaceless):
     _is_endless = False  # For snapshots of release 0.3.0, which lack it.
 
     def __init__(self, inner: Any, is_endless: bool) -> None:
-        """It `is_endless` if nobody chose its size. A question is made from its index alone."""
+        """A dataset `is_endless` if nobody chose its size: any index then gives a question."""
         super().__init__(inner)
         self._is_endless = is_endless
 
@@ -28,7 +28,7 @@ class Questions(Spaceless):
         return {"takes_rows": True}
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
-        """The question is the row in `options`, or that of its `index`, or else the seed's."""
+        """The row is `options` itself, or the one at its `index`, or else the one at the seed."""
         options, size = options or {}, len(self.inner)
         if "question" in options:
             self._row = {name: each for name, each in options.items() if name != ANY_QUESTION}

@@ -69,7 +69,7 @@ class TextArena(Spaceless):
 
 
 def _what_is_new(before: str, whole: str, unread: list[Any], state: Any) -> str:
-    """Most wrappers add to a transcript. Others put the latest board in place of the last one."""
+    """Most wrappers add to a transcript. Others put the latest board in place of the last board."""
     if whole.startswith(before):
         return whole[len(before) :].lstrip("\n") if before else whole
     parts = []

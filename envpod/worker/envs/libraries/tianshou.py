@@ -7,10 +7,10 @@ from envshard.formats import REWARDS
 
 
 class Agents(Plain):
-    """Its reward is a list, which no vector batches. So that goes in the info, beside the sum."""
+    """No vector can batch a list of rewards, so it goes in the info and the reward is its sum."""
 
     library = "tianshou"
-    observation_space = None  # Its observations are not in the space that it has.
+    observation_space = None  # The env's observations are not in the space that it declares.
 
     @property
     def core(self) -> Any:

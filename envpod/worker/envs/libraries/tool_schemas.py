@@ -17,7 +17,8 @@ _FOREIGN = {("PIL.Image", "Image"): "image", ("torch", "Tensor"): "tensor"}
 
 
 def source(method: Callable[..., Any]) -> dict[str, Any] | None:
-    """Its docstring and type hints, from which TRL makes a schema of its own. None if it cannot."""
+    """The method's docstring and type hints, for TRL to make its own schema from. None if a hint
+    cannot be described."""
     try:
         hints = {name: _as_written(hint) for name, hint in _hints(method).items()}
     except LookupError:
@@ -50,12 +51,13 @@ def schema(name: str, method: Callable[..., Any]) -> dict[str, Any]:
         if key not in hints:
             raise Unservable(f"the argument {key!r} of the tool {name} has no type hint")
         own = _json_schema(hints[key])
-        definitions |= own.pop("$defs", {})  # References to them start at the root.
+        definitions |= own.pop("$defs", {})  # References to definitions start at the schema's root.
         properties[key] = own | {"description": texts.get(key, "")}
         if parameter.default is parameter.empty:
             required.append(key)
     parameters = {"type": "object", "properties": properties, "required": required}
-    parameters |= {"$defs": definitions} if definitions else {}
+    if definitions:
+        parameters["$defs"] = definitions
     return tool_schema(name, summary.strip(), parameters)
 
 

@@ -93,14 +93,15 @@ def _methods(made: Any) -> dict[str, Any]:
 
 
 def _log_failure(tool: str, error: Exception) -> None:
-    """Most are a model's mistakes. The first of each kind is an error, which `local` shows too."""
+    """Most failures are a model's mistakes. The first of each kind is logged as an error, so that
+    `local` shows it too."""
     level = logging.WARNING if (tool, type(error)) in _failures_seen else logging.ERROR
     _failures_seen.add((tool, type(error)))
     log.log(level, "the tool %s raised %s: %r", tool, type(error).__name__, str(error)[:1000])
 
 
 def _in_colour(result: Any) -> Any:
-    """An image travels as its array, which for one with a palette holds no colours."""
+    """Converts an image with a palette to RGB, since only an image's array is sent."""
     if isinstance(result, list):
         return [
             each | {"image": _in_colour(each["image"])} if _is_image_block(each) else each

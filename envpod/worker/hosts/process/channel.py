@@ -39,7 +39,7 @@ class Task(Enum):
 
 
 class Heartbeat(NamedTuple):
-    """From an instance in a call: its time starts again, under this activity's timeout."""
+    """Sent in a call: the call's time starts again, under this activity's timeout."""
 
     activity: float
 
@@ -52,8 +52,8 @@ class Channel:
     def __init__(
         self, sock: socket.socket, shared: mmap | None = None, cpu: int | None = None
     ) -> None:
-        """With a `cpu`, a read that waits wakes there. Both ends then stay on one CPU, where the
-        kernel would scatter them, and leave some CPUs idle and others with a queue."""
+        """With a `cpu`, a read that waits wakes on that CPU, so both ends stay there. The kernel
+        would scatter them, and leave some CPUs idle and others with a queue."""
         self.shared, self._cpu = shared, cpu
         self.socket = sock
         self._unread = bytearray()
@@ -99,7 +99,8 @@ def flatten_order(order: Any) -> Any:
 
 
 def flatten(reply: PackedResult | m.SlotReply, shared: mmap | None) -> Any:
-    """A large observation goes through shared memory, and its size stands in its place."""
+    """Makes a reply cheap to pickle. A large observation goes through shared memory, and the
+    message has only its size."""
     if not isinstance(reply, PackedResult):
         return reply
     names = reply.layout.name, reply.info_layout.name

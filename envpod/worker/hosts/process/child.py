@@ -50,7 +50,7 @@ def run(channel: Channel, begin: Begin, maker: Maker, served: Served) -> None:
 
 
 class _Heartbeat:
-    """In place of an instance's heartbeat. It tells the worker, which times the call."""
+    """Stands in for an instance's heartbeat, and sends it to the worker, which times the call."""
 
     def __init__(self, channel: Channel) -> None:
         self.told_at, self._activity, self._channel = 0.0, v.CALLING, channel
@@ -70,7 +70,7 @@ class _Child:
         self._instance = instances.take(begin.kwargs)
         self._instance.heartbeat = self._heartbeat = _Heartbeat(channel)
         global_random.current[0] = streams = self._instance.streams
-        imports.after_import("torch", streams.torch.enter)  # Nobody else draws here.
+        imports.after_import("torch", streams.torch.enter)  # No other slot draws here.
         self._counts = Counts(v.attach())
         self._runner: Runner
         self._cpu_seconds, self._reaped_at = process_time(), monotonic()
@@ -126,7 +126,8 @@ class _Child:
             return NeedsLoop()
         except ENV_ERRORS as error:
             return Reported(start_failure(error))
-        # A factory that sets a variable before it imports its env must be the one to import it.
+        # If the factory has set environment variables, the env's import may depend on them. The
+        # worker must then leave the import to each instance.
         return self._served.description, os.environ == variables
 
     def _take(self, message: Ordered) -> tuple[Any, bool]:
@@ -162,7 +163,7 @@ class _Child:
 
 
 def _reap_orphans() -> None:
-    """The children that the env started itself are for it to wait for."""
+    """Reaps only orphans. The env waits for the children that it started itself."""
     own = owned_resources.of_running_instance()
     for pid in processes.children(os.getpid()):
         if not own.has_child(pid):

@@ -18,9 +18,10 @@ _GENERATORS = random.Random, np.random.Generator, np.random.RandomState
 
 
 def are_sound() -> bool:
-    """A fork would lack the import's threads and GPU context. It would share the position of each
-    open file, and draw the same numbers as its siblings from each generator."""
-    if not (pid := os.fork()):  # Libraries that can be forked, such as OpenBLAS, stop theirs now.
+    """Whether forks are safe. A fork lacks the import's threads and GPU context, shares the
+    position of each open file, and draws the same numbers as its siblings from each generator."""
+    # A fork makes fork-safe libraries, such as OpenBLAS, stop their threads.
+    if not (pid := os.fork()):
         os._exit(0)
     os.waitpid(pid, 0)
     worker = psutil.Process()

@@ -20,10 +20,10 @@ from envpod.worker.hosts.timing import Call
 from envshard import processes
 from envshard.net.poller import MAX_EVENTS, READ, new_poller
 
-_GRACE_SECONDS = 2.0  # For a call whose slot has been closed, until its process is killed.
+_GRACE_SECONDS = 2.0  # How long a closed slot's call may go on before its process is killed.
 _ENDING_SECONDS = 0.002  # Between looks at processes that are being ended.
-_IDLE_WEIGHING_SECONDS = 1.0
-_WEIGHING_SECONDS = 0.05
+_IDLE_CHECK_SECONDS = 1.0  # Between checks of the memory of instances that are in no call.
+_CHECK_SECONDS = 0.05  # Between checks of the others.
 
 
 class ProcessHost(OverlappingHost):
@@ -34,15 +34,15 @@ class ProcessHost(OverlappingHost):
         self._processes, self._poller = started, new_poller()
         self._limit = settings.instance_bytes
         self._instances: dict[int, IsolatedInstance] = {}  # By their process's `fileno`.
-        self._calls: dict[Instance, Call] = {}  # Those that wait for their process.
+        self._calls: dict[Instance, Call] = {}  # Calls that wait for their process.
         self._graces: dict[Call, float] = {}
-        self._looked_at = self._weighed_all_at = 0.0
+        self._looked_at = self._checked_all_at = 0.0
 
     def new_instance(self, *arguments: Any) -> Instance:
         return IsolatedInstance(*arguments)
 
     def take_turn(self, jobs: list[Job]) -> None:
-        """With one call at a time, a quick one is waited for, so that replies share a write."""
+        """With a concurrency of 1, waits for each quick call, so that replies share a write."""
         deadline = monotonic() + TURN_SECONDS
         super().take_turn(jobs)
         while self.concurrency == len(self._running) == 1:
@@ -59,14 +59,14 @@ class ProcessHost(OverlappingHost):
 
     def tidy(self) -> bool:
         now = monotonic()
-        if self._processes.is_ending_some or now > self._looked_at + _WEIGHING_SECONDS:
+        if self._processes.is_ending_some or now > self._looked_at + _CHECK_SECONDS:
             self._looked_at = now
             self._look_at_processes(now)
         return super().tidy()
 
     def close(self) -> None:
         super().close()
-        while self._instances:  # Those whose calls timed out.
+        while self._instances:  # Instances whose calls timed out.
             self._wait(_ENDING_SECONDS)
             self.tidy()
         self._processes.look_after_import()
@@ -80,12 +80,12 @@ class ProcessHost(OverlappingHost):
         if self._processes.is_ending_some:
             most = _ENDING_SECONDS
         elif self._calls:
-            most = min(most, _WEIGHING_SECONDS)
+            most = min(most, _CHECK_SECONDS)
         timeout = 0 if self._finished else min(timeout, most)
         for fd, _ in self._poller.poll(timeout, MAX_EVENTS):
             if instance := self._instances.get(fd):
                 self._receive(instance, socket.MSG_DONTWAIT)
-        if self._calls and not self._running:  # Before serving, nothing else looks.
+        if self._calls and not self._running:  # Before serving, `tidy` is not called.
             self._look_at_processes(monotonic())
 
     def _start(self, call: Call) -> None:
@@ -127,7 +127,7 @@ class ProcessHost(OverlappingHost):
         elif not instance.ended:
             try:
                 instance.process.channel.send(message)
-            except OSError:  # It has died, or has not read for a long time.
+            except OSError:  # The process has died, or has not read for a long time.
                 self._end(instance, None, is_between_calls=True)
 
     def _start_process(self, instance: IsolatedInstance) -> None:
@@ -156,12 +156,12 @@ class ProcessHost(OverlappingHost):
 
     def _is_too_large(self, instance: IsolatedInstance, call: Call) -> bool:
         """A quick call has had no time to grow by much."""
-        return (
-            bool(self._limit) and monotonic() > call.began + QUICK_SECONDS and self._weigh(instance)
-        )
+        if not self._limit or monotonic() <= call.began + QUICK_SECONDS:
+            return False
+        return self._end_if_too_large(instance)
 
-    def _weigh(self, instance: IsolatedInstance) -> bool:
-        """Ends it if it is over the limit. Returns whether it is."""
+    def _end_if_too_large(self, instance: IsolatedInstance) -> bool:
+        """Returns whether the instance is over the memory limit."""
         if instance.process and self._limit and instance.process.holds_more_than(self._limit):
             message = f"passed the instance memory of {self._settings.instance_memory}"
             self._end(instance, Ended(message, "memory", "final"))
@@ -169,14 +169,14 @@ class ProcessHost(OverlappingHost):
         return False
 
     def _end(self, instance: Any, why: Ended | None, is_between_calls: bool = False) -> None:
-        """With no `why` it has died, and its exit code will tell how."""
+        """Without a `why`, the process has died, and its exit code will tell how."""
         if instance.ended:
             return
         is_between_calls |= instance not in self._calls
         crash = Ended("", "shard", "before") if is_between_calls else Ended("", "crash", "retry")
         instance.ended = why or crash
         if instance not in self._calls:
-            instance.env = None  # So that it is not kept for another episode.
+            instance.env = None  # So that the instance is not kept for another episode.
         self._poller.unregister(instance.process.fileno)
         self._processes.end(instance.process)
 
@@ -186,11 +186,11 @@ class ProcessHost(OverlappingHost):
         for call in [call for call, until in self._graces.items() if now > until]:
             self._give_up(call)
         if self._limit:
-            if is_everyones_turn := now > self._weighed_all_at + _IDLE_WEIGHING_SECONDS:
-                self._weighed_all_at = now
+            if checks_all := now > self._checked_all_at + _IDLE_CHECK_SECONDS:
+                self._checked_all_at = now
             for instance in self._instances.values():
-                if not instance.ended and (is_everyones_turn or instance in self._calls):
-                    self._weigh(instance)
+                if not instance.ended and (checks_all or instance in self._calls):
+                    self._end_if_too_large(instance)
 
     def _on_gone(self, process: Process) -> None:
         instance = self._instances.pop(process.fileno)

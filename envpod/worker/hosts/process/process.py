@@ -1,7 +1,7 @@
 """Starts the processes of instances, and ends each with all that it has left behind.
 
 An instance adopts its own orphans, and the worker adopts those of an instance that has ended. So
-any child of the worker that it does not know is a leftover.
+any child that the worker does not know is a leftover.
 """
 
 import mmap
@@ -56,7 +56,7 @@ class Process:
                 self.interrupt()
 
     def holds_more_than(self, limit: int) -> bool:
-        """With its descendants, and without the pages that it still shares with the worker."""
+        """Counts the descendants too, but not the pages that are still shared with the worker."""
         tree = procfs.running([self.pid, *processes.descendants(self.pid)])
         return procfs.hold_more_than(tree, limit, procfs.PRIVATE)
 
@@ -66,7 +66,8 @@ class Processes:
         self._maker, self._served, self._is_async = maker, served, is_async
         self._running: dict[int, Process] = {}  # Until each is reaped.
         self._reaped: list[Process] = []  # Their descendants may still run.
-        self._removing: dict[int, Process] = {}  # By the pid of what removes its folder.
+        # By the pid of the command that removes the folder.
+        self._removing: dict[int, Process] = {}
         self._ending = 0
         self._cpu, settings = None, served.settings
         if settings.cpu is not None and (settings.concurrency or 1) == 1 and not is_async:
@@ -119,7 +120,7 @@ class Processes:
                 os.killpg(process.pid, signal.SIGKILL)
 
     def reap(self) -> Iterator[Process]:
-        """Yields those that are now gone, whether they were ended or have died."""
+        """Yields the processes that are now gone, whether they were ended or have died."""
         with suppress(ChildProcessError):
             while (ended := os.waitpid(-1, os.WNOHANG))[0]:
                 self._spared.discard(ended[0])
@@ -137,7 +138,7 @@ class Processes:
 
     @contextmanager
     def _on_any_cpu(self) -> Iterator[None]:
-        """A worker with a CPU of its own stays there, but what it starts must not be bound."""
+        """Unbinds the worker from its CPU meanwhile, so that a new process is not bound to it."""
         if self._cpu is not None:
             os.sched_setaffinity(0, _all_cpus())
         try:
@@ -154,11 +155,12 @@ class Processes:
         return bool(leftovers)
 
     def _begin_removing(self, process: Process) -> bool:
-        """A full folder may take seconds, for which the other instances must not wait."""
+        """Returns whether a command is removing the folder. A full folder may take seconds, and the
+        other instances must not wait."""
         try:
             os.rmdir(process.folder)
         except OSError:
-            with suppress(OSError):  # Then it goes with the worker's.
+            with suppress(OSError):  # The folder is then removed with the worker's.
                 command = [*processes.REMOVE, process.folder]
                 self._removing[os.posix_spawn(command[0], command, os.environ)] = process
                 return True
@@ -193,5 +195,5 @@ class Processes:
 
 @cache
 def _all_cpus() -> list[int]:
-    """As they were before the worker was bound to one."""
+    """The CPUs that were allowed before the worker was bound to one."""
     return sorted(os.sched_getaffinity(0))

@@ -40,7 +40,7 @@ def _ask(message: Any) -> Generator[Any, Any, Any]:
 
 
 class IsolatedInstance(Instance):
-    """Its `env` tells only whether there is one, and whether that can be reused."""
+    """Here `env` tells only whether the process has an env, and whether that can be reused."""
 
     __slots__ = ("ended", "process")
 
@@ -51,11 +51,11 @@ class IsolatedInstance(Instance):
 
     async def describe_to(self, served: Any) -> None:
         if isinstance(answer := await _ask(Task.DESCRIBE), Exception):
-            self.env = _NOT_REUSABLE  # It may have made one, which is then to be closed.
+            self.env = _NOT_REUSABLE  # The process may have made an env, which must be closed.
             raise answer
         self.env, (description, may_import) = _NOT_REUSABLE, answer
         if may_import and description.module:
-            with suppress(Exception):  # So that the instances need not each import it.
+            with suppress(Exception):  # So that forked instances need not each import the module.
                 importlib.import_module(description.module)
         served.adopt(description)
 
@@ -71,7 +71,7 @@ class RemoteRunner(Runner):
     def __init__(self, instance: Instance, counts: Counts, setup: Setup, served: Served) -> None:
         super().__init__(instance, counts, setup, served)
         self._setup = setup
-        self._told: Instance | None = None  # The instance that has had the setup.
+        self._told: Instance | None = None  # The instance that was sent the setup.
 
     async def run_as_task(self, order: Order, then_reset: bool) -> PackedResult | m.SlotReply:
         instance: Any = self.instance

@@ -27,7 +27,7 @@ class _Region:
     low: int
     high: int
     arrays: list[Any]
-    holder: Any = None  # What gives the same memory in a copy, if the env holds such a thing.
+    holder: Any = None  # The env's object that owns this memory, if it is no array.
 
     @cached_property
     def buffer(self) -> Any:
@@ -47,7 +47,7 @@ class _Field:
 
 
 class Sharing:
-    """Which of a pickle's arrays share memory. It is false if none do."""
+    """Which of a pickle's arrays share memory. The object is false if none do."""
 
     def __init__(self, arrays: list[Any], pickled: Callable[[], Iterable[Any]]) -> None:
         """`pickled` gives every object that the pickle holds."""
@@ -68,7 +68,8 @@ class Sharing:
         if at < 0 or not view.size or high > (region := self._regions[at]).high:
             return NotImplemented
         if isinstance(base := _root(view), np.ndarray) and base.dtype.hasobject:
-            if base is view:  # Its bytes are addresses, so its views are rebuilt from it.
+            # An array of objects holds addresses, so its views are rebuilt from the array.
+            if base is view:
                 return NotImplemented
             if base.dtype != view.dtype:
                 return operator.getitem, (base, _column_of(base, view))
@@ -76,7 +77,7 @@ class Sharing:
             return restore_objects, (base, start, view.shape, view.strides)
         place = view.shape, view.dtype, region.buffer, _address(view) - region.low, view.strides
         if type(view) is np.ndarray and view.flags.writeable:
-            return np.ndarray, place  # Earlier releases can load this too.
+            return np.ndarray, place  # The usual view needs no function of ours.
         fields = {} if isinstance(view, np.memmap) else getattr(view, "__dict__", {})
         return restore_view, (type(view), place, view.flags.writeable, fields)
 
@@ -142,12 +143,12 @@ def _held_by_others(views: list[Any], pickled: Callable[[], Iterable[Any]]) -> I
 
 
 def _root(view: Any) -> Any:
-    """The object that owns its memory."""
-    while (
-        base := view.obj if type(view) is memoryview else getattr(view, "base", None)
-    ) is not None:
+    """The object that owns the view's memory."""
+    while True:
+        base = view.obj if type(view) is memoryview else getattr(view, "base", None)
+        if base is None:
+            return view
         view = base
-    return view
 
 
 def _address(view: Any) -> int:

@@ -10,7 +10,7 @@ from functools import cache
 from typing import Any
 
 _CALLS_BETWEEN_STATES = 64
-_TRIES_TO_STICK = 200  # Each takes with the chance 1 - repeat_action_probability.
+_TRIES_TO_STICK = 200  # Each try succeeds with the chance 1 - repeat_action_probability.
 _NOOP = "act", 0, 1.0
 
 Call = tuple[Any, ...]
@@ -39,7 +39,7 @@ def catch_up(ale: Any, history: History, state: bytes) -> None:
     new_state, (earlier, repeated, calls) = sys.modules["ale_py"].ALEState, history
     for action in repeated:
         for _ in range(_count_tries(ale.getFloat("repeat_action_probability"))):
-            if ale.game_over():  # It would ignore the action.
+            if ale.game_over():  # The emulator would ignore the action.
                 ale.reset_game()
             ale.act(*action[1:])
         ale.restoreState(new_state(earlier))
@@ -51,7 +51,7 @@ def catch_up(ale: Any, history: History, state: bytes) -> None:
 
 
 def _count_tries(stickiness: float) -> int:
-    """After so many, the chance that the emulator has not taken an action is under 1e-12."""
+    """After so many tries, the chance that the emulator has not taken an action is under 1e-12."""
     return next((n for n in range(1, _TRIES_TO_STICK) if stickiness**n < 1e-12), _TRIES_TO_STICK)
 
 

@@ -1,4 +1,4 @@
-"""Keeps an env's constants themselves, so that `self.tile is GRASS` holds in a copy too.
+"""Keeps the identity of an env's constants, so that `self.tile is GRASS` holds in a copy too.
 
 A constant is a small object that the env's own modules or classes hold, directly or in their lists,
 dicts and objects.
@@ -24,7 +24,7 @@ _names: dict[int, str] = {}  # By the constant's id.
 
 
 def note(namespaces: dict[str, Any]) -> Iterable[int]:
-    """Each is a dict or a class. Returns the ids of all constants."""
+    """Each namespace is a dict or a class. Returns the ids of all constants."""
     for prefix, space in namespaces.items():
         for name, value in _search(prefix, space if type(space) is dict else dict(vars(space))):
             _constants[name] = value
@@ -41,7 +41,7 @@ def forget(value: Any) -> None:
 
 
 def restore(name: str, pickled: bytes) -> Any:
-    """The pickle is for a shard on which that name holds something else."""
+    """Returns this shard's constant, or the pickled one if `name` holds something else here."""
     saved, here = unpickling.load_all(pickled)[0], _constants.get(name)
     return here if objects.of(saved) == objects.of(here) else saved
 
@@ -65,7 +65,7 @@ def _search(prefix: str, space: dict[str, Any]) -> Iterator[tuple[str, Any]]:
 
 
 def _may_be_constant(kind: Any) -> bool:
-    """A class that says how it is pickled, as a logger's does, is left to that."""
+    """A class that says how it is pickled, as a logger's does, is left to its own hooks."""
     if kind in (object, SimpleNamespace):
         return True
     if not kind.__flags__ & _HEAP_TYPE or issubclass(kind, type | Enum):

@@ -19,7 +19,7 @@ def reduce(file: "io.TextIOWrapper[Any]") -> Any:
     is_on_disk = not isinstance(file.buffer, io.BytesIO) and isinstance(name, str | os.PathLike)
     if is_on_disk and file.writable():
         raise pickle.PicklingError(f"a copy's writes would not reach the open file {name}")
-    position = file.tell()  # It raises if the file is being read by `next`.
+    position = file.tell()  # Raises if the file is being read by `next`.
     try:
         file.seek(0)
         lines = file.readlines()
