@@ -1,4 +1,4 @@
-"""Eleven sets of shards, each with its trainers, suffer their faults side by side."""
+"""Thirteen sets of shards, each with its trainers, suffer their faults side by side."""
 
 import ctypes
 import gc
@@ -15,7 +15,14 @@ from itertools import takewhile
 import psutil
 
 from tests.soak.places import Place
-from tests.soak.trainers import DuelTrainer, EpisodeTrainer, TerminalTrainer, VectorTrainer
+from tests.soak.trainers import (
+    DuelTrainer,
+    EpisodeTrainer,
+    HttpTrainer,
+    LiveTrainer,
+    TerminalTrainer,
+    VectorTrainer,
+)
 from tests.support.dice import DICE_OR_GYMNASIUM
 from tests.support.envs import ANY, any_env, normalized_rewards
 from tests.support.shards import Shards, wait_until
@@ -86,6 +93,8 @@ def make_sets(shards, players):
         Set(shards, [f"{STATEFUL}:Duel"], 2, lambda urls: [DuelTrainer(urls, 4)]),
         Set(shards, [ANY], 1, crowd),
         Set(shards, [TERMINAL], 2, lambda urls: [TerminalTrainer(urls, 4)]),
+        Set(shards, [TERMINAL, "--sandbox-runtime", "gvisor"], 2, lambda u: [LiveTrainer(u, 1)]),
+        Set(shards, [ANY], 2, lambda urls: [HttpTrainer(urls, 4, shards)]),
         Set(shards, [DICE_OR_GYMNASIUM, *isolated], 2, both),
         Set(shards, [DICE_OR_GYMNASIUM, *isolated], 1, both, is_spared=True),
     ]
@@ -169,6 +178,6 @@ def soak(faults, seed, players=16, minutes=math.inf):
         for place in (place for each in sets for place in each.places):
             wait_until(lambda server=place.server: not server.metric("slots_used"), 70)
             place.proxy.close()
-    stats = sum((Counter(vars(trainer.pool.stats)) for trainer in trainers), Counter())
+        stats = sum((trainer.stats for trainer in trainers), Counter())
     steps = sum(trainer.steps.total() for trainer in trainers)
     return {"faults": dict(done), "steps": steps, "stats": stats, "samples": samples}

@@ -5,8 +5,11 @@ import random
 import signal
 import threading
 from collections import Counter
+from contextlib import suppress
+from types import SimpleNamespace
 
 import gymnasium
+import httpx
 import numpy as np
 from gymnasium.vector import SyncVectorEnv
 
@@ -14,6 +17,7 @@ import envshard
 from envshard import aio
 from tests.support.compare import assert_same
 from tests.support.envs import Dice
+from tests.support.shards import free_port
 
 SEEDS, LENGTH, ENVS = 50, 20, 8
 
@@ -31,6 +35,10 @@ class Trainer:
     @property
     def has_all_shards(self):
         return self.pool is not None and len(self.pool.shards) == len(self.urls)
+
+    @property
+    def stats(self):
+        return Counter(vars(self.pool.stats))
 
 
 class NativeShares:
@@ -161,3 +169,81 @@ class DuelTrainer(EpisodeTrainer):
 class TerminalTrainer(DuelTrainer):
     async def _go_on(self, episode):
         return (await episode.call("bash", "echo $RANDOM >>log; cat log")).splitlines()
+
+
+class LiveTrainer(DuelTrainer):
+    """The pieces exist only in the memory of a background process."""
+
+    COMMAND = """[ -p in ] || {
+        mkfifo in out; while read <in; do all+="$RANDOM "; echo $all >out; done &
+    }; echo >in; cat out"""
+
+    async def _go_on(self, episode):
+        return (await episode.call("bash", self.COMMAND)).split()
+
+
+class HttpTrainer(Trainer):
+    """Its players retry, as HTTP clients do. In place of a restore, its gateway is replaced."""
+
+    has_all_shards = True  # Only the gateway knows.
+
+    def __init__(self, urls, players, shards):
+        super().__init__(urls)
+        self._shards, self._port, self._replaced = shards, free_port(), 0
+        self.steps.update(dict.fromkeys(range(players), 0))
+        self._start_gateway()
+
+    @property
+    def stats(self):
+        return Counter(gateways=self._replaced, lost=self._gateway.metric("gateway_lost_total"))
+
+    def run(self):
+        async def play_all():
+            async with httpx.AsyncClient(
+                base_url=self._gateway.url, timeout=120, trust_env=False
+            ) as self._http:
+                await asyncio.gather(self._replace(), *map(self._play, list(self.steps)))
+
+        asyncio.run(play_all())
+
+    def _start_gateway(self):
+        # An episode whose id never reached its player must expire before the soak's last check.
+        places = [SimpleNamespace(url=url) for url in self.urls]
+        self._gateway = self._shards.gateway(places, "--idle", 45, port=self._port).ready()
+
+    async def _replace(self):
+        while not self.stop.is_set():
+            if self.wants_restore:
+                self._gateway.process.send_signal(
+                    [signal.SIGKILL, signal.SIGTERM][self._replaced % 2]
+                )
+                await asyncio.to_thread(self._gateway.process.wait, 60)
+                self._shards.forget(self._gateway)
+                await asyncio.to_thread(self._start_gateway)
+                self._replaced, self.wants_restore = self._replaced + 1, False
+            await asyncio.sleep(0.05)
+
+    async def _post(self, path, key="", **body):
+        async with asyncio.timeout(120):
+            while True:
+                with suppress(httpx.TransportError):
+                    reply = await self._http.post(path, json=body, headers={"Idempotency-Key": key})
+                    if reply.status_code != 503:
+                        assert reply.is_success, reply.text
+                        return reply.json()
+                await asyncio.sleep(0.1)
+
+    async def _play(self, player):
+        while not self.stop.is_set():
+            seed = (player + self.steps[player]) % SEEDS
+            begun = await self._post(
+                "/v1/episodes", seed=seed, kwargs={"id": "Dice", "length": LENGTH}
+            )
+            assert begun["observation"] == EXPECTED[seed][0]
+            for turn in range(LENGTH):
+                result = await self._post(
+                    f"/v1/episodes/{begun['id']}/step", str(turn), action=turn
+                )
+                assert (*result.values(),)[:3] == EXPECTED[seed][turn + 1]
+                self.steps[player] += 1
+                await asyncio.sleep(0.15)
