@@ -19,7 +19,7 @@ from envshard.cli.actions import AsJson
 from envshard.cli.running import as_text, console, one_line
 from envshard.deploy import changes, manifests, packing
 from envshard.deploy.logs import PodLogs
-from envshard.deploy.manifests import Wishes
+from envshard.deploy.manifests import DeployFlags
 from envshard.deploy.pods import read_shards
 from envshard.deploy.rollout import Rollout
 from envshard.env_settings import EnvSettings
@@ -91,7 +91,7 @@ def deploy(
         raise ValueError(f"--sandbox-{next(iter(stated['sandbox']))} needs --sandbox")
     stated["env"] = {"id": env, **stated["env"]}
     tries_reset = settings.replayable and not no_trial_reset  # A reset may have effects too.
-    wishes = Wishes(
+    given = DeployFlags(
         stated,
         tries_reset,
         shards,
@@ -115,12 +115,12 @@ def deploy(
     if dry_run:
         for file in package.files:
             _say(f"  {file}")
-        made = manifests.shard_set(namespace, name, manifests.spec(name, package, wishes, {}))
+        made = manifests.shard_set(namespace, name, manifests.spec(name, package, given, {}))
         print(yaml.safe_dump(made, sort_keys=False), end="")
         return
     api = KubernetesApi()
     namespace = namespace or api.credentials.namespace
-    Rollout(api, namespace, name, _say).deploy(package, wishes)
+    Rollout(api, namespace, name, _say).deploy(package, given)
     print(f"k8s://{namespace}/{name}")
 
 

@@ -16,7 +16,7 @@ _MAX_NAME = 52
 
 
 @dataclass(frozen=True)
-class Wishes:
+class DeployFlags:
     """The flags of one deploy. The `stated` fields of the spec are always written. Any other field
     keeps its value in the set unless its flag is given."""
 
@@ -63,31 +63,31 @@ def shard_set(namespace: str | None, name: str, spec: Object) -> Object:
     return {"apiVersion": API_VERSION, "kind": "EnvShardSet", "metadata": metadata, "spec": spec}
 
 
-def spec(name: str, package: Package, wishes: Wishes, former: Object) -> Object:
+def spec(name: str, package: Package, flags: DeployFlags, former: Object) -> Object:
     code: Object = {"digest": package.digest, "configMaps": _part_names(name, package)}
     # With the release in the spec, a deploy from a later release is an edit, at which the operator
     # gives the set its new image.
     code["release"] = RELEASE
     if package.requirements:
         code["requirements"] = package.requirements
-    if wishes.tries_reset:
+    if flags.tries_reset:
         code["trialReset"] = True
-    given = {"image": wishes.image, "snapshotKeySecret": wishes.snapshot_key_secret}
-    fields = former | wishes.stated | _size(wishes, former) | _without_nones(given) | {"code": code}
+    given = {"image": flags.image, "snapshotKeySecret": flags.snapshot_key_secret}
+    fields = former | flags.stated | _size(flags, former) | _without_nones(given) | {"code": code}
     amounts = {
-        "requests": (wishes.cpu, wishes.memory),
-        "limits": (wishes.cpu_limit, wishes.memory_limit),
+        "requests": (flags.cpu, flags.memory),
+        "limits": (flags.cpu_limit, flags.memory_limit),
     }
     for kind, (cpu, memory) in amounts.items():
         if asked := _without_nones({"cpu": cpu, "memory": memory}):
             resources = fields.get("resources", {})
             fields["resources"] = resources | {kind: resources.get(kind, {}) | asked}
-    if wishes.tls is not None:
+    if flags.tls is not None:
         fields["tls"] = (
-            former.get("tls", {}) | {"enabled": True} if wishes.tls else {"enabled": False}
+            former.get("tls", {}) | {"enabled": True} if flags.tls else {"enabled": False}
         )
-    if wishes.gateway is not None:
-        fields["gateway"] = former.get("gateway", {}) | {"enabled": wishes.gateway}
+    if flags.gateway is not None:
+        fields["gateway"] = former.get("gateway", {}) | {"enabled": flags.gateway}
     return _without_nones(fields | {"env": _without_nones(fields["env"])})
 
 
@@ -108,12 +108,12 @@ def config_maps(owner: Object, package: Package) -> list[Object]:
     ]
 
 
-def _size(wishes: Wishes, former: Object) -> Object:
-    if wishes.max_shards is not None:
-        bounds = {"maxShards": wishes.max_shards} | _without_nones({"minShards": wishes.shards})
+def _size(flags: DeployFlags, former: Object) -> Object:
+    if flags.max_shards is not None:
+        bounds = {"maxShards": flags.max_shards} | _without_nones({"minShards": flags.shards})
         return {"shards": None, "autoscale": former.get("autoscale", {}) | bounds}
-    if wishes.shards is not None or not (former.get("shards") or "autoscale" in former):
-        return {"shards": wishes.shards or 1, "autoscale": None}
+    if flags.shards is not None or not (former.get("shards") or "autoscale" in former):
+        return {"shards": flags.shards or 1, "autoscale": None}
     return {}
 
 

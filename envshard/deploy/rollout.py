@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from envshard.deploy import changes, manifests
 from envshard.deploy.logs import PodLogs
-from envshard.deploy.manifests import Object, Wishes
+from envshard.deploy.manifests import DeployFlags, Object
 from envshard.deploy.packing import Package
 from envshard.deploy.pods import read_shards
 from envshard.errors import EnvShardError, Unavailable
@@ -40,11 +40,11 @@ class Rollout:
         self._api, self._namespace, self._name, self._say = api, namespace, name, say
         self._path, self._target = f"{sets_path(namespace)}/{name}", f"k8s://{namespace}/{name}"
 
-    def deploy(self, package: Package, wishes: Wishes) -> None:
-        written = self._retrying(partial(self._begin, package, wishes))
+    def deploy(self, package: Package, flags: DeployFlags) -> None:
+        written = self._retrying(partial(self._begin, package, flags))
         is_uploaded = False
         try:
-            self._check_nothing_was_dropped(written, wishes)
+            self._check_nothing_was_dropped(written, flags)
             self._retrying(partial(self._upload, written, package))
             is_uploaded = True
             self._wait(written, package)
@@ -66,20 +66,20 @@ class Rollout:
         with suppress(OSError, ValueError):
             self._retrying(partial(self._replace_spec, written, written["spec"], None))
 
-    def _begin(self, package: Package, wishes: Wishes) -> Any:
+    def _begin(self, package: Package, flags: DeployFlags) -> Any:
         former = self._read()
         labels = former["metadata"].get("labels", {}) if former else manifests.MADE_BY_DEPLOY
         if not manifests.MADE_BY_DEPLOY.items() <= labels.items():
             raise ValueError(
                 f"{self._target} was not made by `envshard deploy`; choose another --name"
             )
-        spec = manifests.spec(self._name, package, wishes, former["spec"] if former else {})
+        spec = manifests.spec(self._name, package, flags, former["spec"] if former else {})
         user = self._user()
         if former:
             planned = self._replace_spec(former, spec, None, query="?dryRun=All")["spec"]
             for change in changes.describe(former["spec"], planned):
                 self._say(f"  {change}")
-            if not wishes.replace:
+            if not flags.replace:
                 self._check_harm(former, planned, user)
             fallback = former["spec"] if _works(former) else _fallback(former)
             # Going back must not undo encryption.
@@ -94,10 +94,10 @@ class Rollout:
         self._say(f"{'updated' if is_change else 'kept' if former else 'made'} {self._target}")
         return written
 
-    def _check_nothing_was_dropped(self, written: Object, wishes: Wishes) -> None:
+    def _check_nothing_was_dropped(self, written: Object, flags: DeployFlags) -> None:
         """The API server leaves out the fields that its CRD lacks, and does not refuse them."""
-        spec, stated = written["spec"], wishes.stated
-        asked = {"code": True, "tls": wishes.tls, "sandbox": stated.get("sandbox"), **stated["env"]}
+        spec, stated = written["spec"], flags.stated
+        asked = {"code": True, "tls": flags.tls, "sandbox": stated.get("sandbox"), **stated["env"]}
         for name in ("code", "tls", "sandbox", "isolation", "kwargsJson"):
             if asked.get(name) and name not in spec | spec["env"]:
                 raise Unavailable(f"the cluster's EnvShard has no {name}; upgrade its chart")

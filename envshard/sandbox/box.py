@@ -15,7 +15,7 @@ from typing import Any, Self, final
 from envshard.sandbox import archives, site, tree
 from envshard.sandbox.inside.messages import FIXED_TIME, Exceeded, Finished, Item
 from envshard.sandbox.machine import Machine
-from envshard.sandbox.runtimes import root, warden
+from envshard.sandbox.runtimes import fork_server, root
 from envshard.sandbox.spec import Command, as_user, checked
 from envshard.sandbox.spec import Spec as Spec  # Pickles of 0.4.0 name `box.Spec`.
 
@@ -193,7 +193,7 @@ def check_seconds(name: str, value: Any) -> None:
 
 def _check_user(user: str) -> None:
     if site.current.runtime == "native" and not {*user.split(":")} <= {"", "0", "root"}:
-        warden.require_range(f"the user {user!r}")
+        fork_server.require_range(f"the user {user!r}")
 
 
 @contextmanager

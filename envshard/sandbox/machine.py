@@ -19,7 +19,7 @@ from envshard.sandbox.images.config import Config, Health
 from envshard.sandbox.inside.messages import IDLE, Finished, Layout, Order
 from envshard.sandbox.network import proxy
 from envshard.sandbox.runtime import Files, Runtime
-from envshard.sandbox.runtimes import root, warden
+from envshard.sandbox.runtimes import fork_server, root
 from envshard.sandbox.runtimes.gvisor import Gvisor
 from envshard.sandbox.runtimes.jail import Jail
 from envshard.sandbox.spec import Command, Gap, Network, Processes, Spec
@@ -58,7 +58,7 @@ class Machine:
             )
         if spec.image:
             if spec.has_owners and not is_gvisor:
-                warden.require_range("an image")
+                fork_server.require_range("an image")
             spec.digest = spec.digest or cache.pin(spec.image)
             image = cache.use(spec.image, spec.digest)
             self._opened.callback(image.release)
@@ -74,7 +74,7 @@ class Machine:
             owners = image.lacking_owners() if spec.image else {}
             self._runtime = Gvisor(layout, owners, (live, top, stored) if live else None)
         else:
-            self._runtime = Jail(warden.current(), layout)
+            self._runtime = Jail(fork_server.current(), layout)
         self._opened.callback(self._runtime.close)
         self._tree = tree.Tree(self._runtime)
         self.history = history.History(self._tree)

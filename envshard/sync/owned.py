@@ -68,6 +68,8 @@ class OwnedSlots:
         if not settled():
             self.session.wait(settled, is_last=False)
             self.check_open()
+        if self.owner.is_unsettled:
+            self.owner.is_unsettled = any(slot.is_busy for slot in self.owner.slots.values())
 
     def call(self, indices: Sequence[int], request: Callable[[int], Call]) -> list[Any]:
         self.check_open()

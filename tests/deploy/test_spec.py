@@ -3,7 +3,7 @@ import yaml
 from typer.testing import CliRunner
 
 from envshard.cli.main import app
-from envshard.deploy.manifests import Wishes, name_for, spec
+from envshard.deploy.manifests import DeployFlags, name_for, spec
 from envshard.deploy.packing import Package
 from tests.support.projects import write
 
@@ -35,8 +35,8 @@ def test_a_set_is_named_after_its_env(env, name):
 )
 def test_a_set_keeps_its_size_and_what_others_added_unless_told_otherwise(former, flags, size):
     others = {"podTemplate": {"spec": {}}, "image": "own:1", "slotsPerClient": 3}
-    wishes = Wishes({"env": {"id": "e"}, "slotsPerClient": None}, **flags)
-    found = spec("n", Package(b"x", [], None), wishes, former | others)
+    flags = DeployFlags({"env": {"id": "e"}, "slotsPerClient": None}, **flags)
+    found = spec("n", Package(b"x", [], None), flags, former | others)
     assert found.pop("code")["configMaps"] == ["n-code-2d711642b726-0"]
     assert found == {"env": {"id": "e"}, "podTemplate": {"spec": {}}, "image": "own:1", **size}
 

@@ -183,7 +183,7 @@ def simulate(seed, fault_rate, bombs=(), env=Walk, **settings):
             hurt(world)
 
     with ExitStack() as patches:
-        for module in ("answers", "runner", "keeper", "instance"):
+        for module in ("answers", "runner", "saver", "instance"):
             patches.enter_context(patch(f"envpod.worker.calls.{module}.monotonic", ticks.__next__))
         patches.enter_context(patch("envpod.worker.calls.budget._ENV_TIME_FOR_ONE", 3))
         patches.enter_context(patch("envshard.core.history.log._MAX_BYTES", 3000))

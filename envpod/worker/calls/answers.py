@@ -109,11 +109,9 @@ async def _replay(runner: Stepper, env: Env, request: m.Replay) -> m.SlotReply:
         if isinstance(entry, m.LoadSnapshot):
             raise ProtocolError(_NO_SNAPSHOTS)
         if isinstance(entry, Reset) and entry.note:
-            if not runner.keeper:
+            if not runner.saver:
                 raise ProtocolError(_NO_SNAPSHOTS)
-            await runner.keeper.reset_as_noted(
-                entry, partial(_move, runner, env), request.is_strict
-            )
+            await runner.saver.reset_as_noted(entry, partial(_move, runner, env), request.is_strict)
         elif not isinstance(entry, Call):
             await _move(runner, env, entry)
         elif entry.raised:

@@ -6,7 +6,7 @@ from envpod.worker.calls import answers
 from envpod.worker.calls.budget import Budget
 from envpod.worker.calls.counts import Counts
 from envpod.worker.calls.instance import Instance
-from envpod.worker.calls.keeper import Keeper
+from envpod.worker.calls.saver import Saver
 from envpod.worker.calls.served import Served
 from envpod.worker.calls.stepper import Order, Setup, Stepper
 from envpod.worker.envs.libraries.base import resolved
@@ -31,8 +31,8 @@ class Runner(Stepper):
         self._snapshot_budget = self._note_budget = Budget()
         self._is_eager, self._untimed, self._untimed_left = False, 0, 0
         if served.snapshots:
-            self.keeper = keeper = Keeper(instance, counts, served, setup.reuse)
-            self._snapshot_budget, self._note_budget = keeper.snapshot_budget, keeper.note_budget
+            self.saver = saver = Saver(instance, counts, served, setup.reuse)
+            self._snapshot_budget, self._note_budget = saver.snapshot_budget, saver.note_budget
             self.wants_note = True
         # The slot's states of the generators that the env's modules have, if they have any.
         salt = setup.origin or setup.label if setup.reuse else setup.label
@@ -45,7 +45,7 @@ class Runner(Stepper):
             self._served.modules.hand_to(self._module_states)
         if env is None or not self._is_ready or type(order) in _ASKED:
             return self._run_other(order, then_reset)
-        began = 0.0 if self.keeper is None or self._untimed_left else monotonic()
+        began = 0.0 if self.saver is None or self._untimed_left else monotonic()
         checksum, count = self.checksum, self.count
         try:
             outcome = self.move(env, order, then_reset)
@@ -63,8 +63,8 @@ class Runner(Stepper):
     def renew(self) -> None:
         """Replaces the instance with a new one, whose env is not yet made."""
         self.instance = self.instance.twin()
-        if self.keeper:
-            self.keeper.instance = self.instance
+        if self.saver:
+            self.saver.instance = self.instance
 
     async def _finish_move(
         self, pending: Any, order: Order, began: float, checksum: int, count: int
@@ -77,14 +77,14 @@ class Runner(Stepper):
 
     async def _run_other(self, order: Order, then_reset: bool) -> Any:
         """Runs an order that is no step or reset, or a slot's first order."""
-        began, kind, keeper = monotonic(), type(order), self.keeper
-        if kind is m.Save and keeper:
+        began, kind, saver = monotonic(), type(order), self.saver
+        if kind is m.Save and saver:
             if order.is_whole:
-                keeper.blobs.known = set()
+                saver.blobs.known = set()
             snapshot = self._take()
             self.is_handed_over = not (self.replayable or snapshot.problem)
             return m.Saved(0, 0, snapshot)
-        if kind is m.Replay and keeper and m.LoadSnapshot in map(type, order.entries[:1]):
+        if kind is m.Replay and saver and m.LoadSnapshot in map(type, order.entries[:1]):
             return await self._load(order.entries[0])
         try:
             env = await self._get_ready(kind is m.Replay)
@@ -100,9 +100,9 @@ class Runner(Stepper):
             env = await instance.make(served, is_replay or self._is_continued)
         elif self._is_spare:
             instance.put_back(served.description.seeded)
-        if self.keeper and not self._is_ready:
-            self.keeper.meet(env)
-            self._is_eager = self.keeper.is_eager
+        if self.saver and not self._is_ready:
+            self.saver.meet(env)
+            self._is_eager = self.saver.is_eager
         if not is_replay:
             instance.logs.release()
         self._is_ready, self._is_spare = not is_replay, False
@@ -118,7 +118,7 @@ class Runner(Stepper):
     def _with_snapshot(
         self, reply: PackedResult | m.SlotReply, order: Order, began: float
     ) -> PackedResult | m.SlotReply:
-        if self.keeper is None:
+        if self.saver is None:
             return reply
         if isinstance(reply, PackedResult):
             if self._untimed_left:
@@ -139,21 +139,21 @@ class Runner(Stepper):
         is_due = self._snapshot_budget.spend(count * seconds, count, count * size)
         is_quick = seconds < _QUICK_SECONDS and not (self._is_eager or is_reset)
         self._untimed = self._untimed_left = _SAMPLED_EVERY - 1 if is_quick else 0
-        return (self._is_eager and self.keeper.can_afford(is_reset)) or is_due
+        return (self._is_eager and self.saver.can_afford(is_reset)) or is_due
 
     def _take(self) -> m.Snapshot:
         tally, streams = (self.length, self.total_reward, self.is_counted), self.instance.streams
         state = Progress(streams.save(), self.checksum, self.count, False, tally)
-        taken: m.Snapshot = self.keeper.snapshot(state)
-        self._is_eager = self.keeper.is_eager
+        taken: m.Snapshot = self.saver.snapshot(state)
+        self._is_eager = self.saver.is_eager
         return taken
 
     async def _load(self, entry: Any) -> m.SlotReply:
-        self.keeper.blobs.receive(entry.blobs)
+        self.saver.blobs.receive(entry.blobs)
         if not entry.data:
             return m.Replayed(0, 0, 1, self.checksum)
         try:
-            state = await self.keeper.load(entry.data)
+            state = await self.saver.load(entry.data)
         except SnapshotError as error:
             return self.failed("request", str(error))
         except ENV_ERRORS as error:

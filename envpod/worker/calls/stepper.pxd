@@ -12,7 +12,7 @@ cdef object Reset, PLAIN_RESET
 cdef Layout EMPTY_DICT, NO_LAYOUT
 
 cdef class Stepper:
-    cdef public object instance, keeper, cell
+    cdef public object instance, saver, cell
     cdef public uint64_t checksum
     cdef readonly Counts counts
     cdef readonly PackedResult result

@@ -56,7 +56,7 @@ class Stepper:
         streams.begin(setup.origin, 0 if setup.reuse else setup.label)
         self.length, self.total_reward, self.is_counted = 0, 0.0, False  # Of the episode.
         self.is_replaying = False
-        self.keeper: Any = None  # If the shard takes snapshots.
+        self.saver: Any = None  # If the shard takes snapshots.
         # Whether the next reset should note the lasting state, and whether this reset does.
         self.wants_note = self._is_noting = False
         self.result = PackedResult()  # Each step and reset writes it anew.
@@ -141,7 +141,7 @@ class Stepper:
         self.instance.streams.begun = self._begun if self.is_replaying else self._begun + 1
         self._is_noting = self.wants_note and not self.is_replaying
         if self._is_noting:
-            self.keeper.begin_note()
+            self.saver.begin_note()
             self.wants_note = False
         if reset is not PLAIN_RESET:
             if reset.start:
@@ -168,7 +168,7 @@ class Stepper:
         self._pack(returned[0], returned[1])
         self.result.start, self.result.start_checksum = self._start, self.checksum
         changed = self.changed_spaces(env) if self._follows_spaces else None
-        note = self.keeper.finish_note() if self._is_noting else None
+        note = self.saver.finish_note() if self._is_noting else None
         self.result.event = m.Event(spaces=changed, note=note) if changed or note else None
 
     def _after_step(self, returned: Any) -> bool:

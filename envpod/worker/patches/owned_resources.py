@@ -16,7 +16,7 @@ import psutil
 
 from envpod.worker.patches import global_random, rebinding
 from envshard.sandbox import Sandbox
-from envshard.sandbox.runtimes.warden import WardenProcess
+from envshard.sandbox.runtimes.fork_server import ForkServerProcess
 
 _PRUNED_EVERY, _MAX_NAMED = 256, 16
 
@@ -128,7 +128,7 @@ def _is_ours() -> bool:
 
 
 def _note_child(_: None, child: "subprocess.Popen[Any]", *__: Any) -> None:
-    if not isinstance(child, WardenProcess):
+    if not isinstance(child, ForkServerProcess):
         of_running_instance().add_child(child.pid)
 
 

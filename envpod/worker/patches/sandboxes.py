@@ -9,7 +9,7 @@ from envpod.settings import Settings
 from envpod.worker.patches import global_random, owned_resources
 from envshard.fingerprint.own_code import OwnCode
 from envshard.sandbox import Sandbox, site
-from envshard.sandbox.runtimes import warden
+from envshard.sandbox.runtimes import fork_server
 
 log = logging.getLogger("envpod")
 
@@ -31,7 +31,7 @@ class ShardSite(site.Site):
         """Raises if this machine cannot make a sandbox."""
         Sandbox().close()
         if self.images and self.runtime == "native":
-            warden.require_range("an image")
+            fork_server.require_range("an image")
 
     def hidden(self) -> list[Path]:
         return self._own_code.paths()

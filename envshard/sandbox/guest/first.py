@@ -12,7 +12,7 @@ from contextlib import suppress
 from envshard import procfs
 from envshard.procfs import Process
 from envshard.sandbox.guest.freezing import Freezer
-from envshard.sandbox.inside import first, linux, messages, process_tree, walls
+from envshard.sandbox.inside import first, linux, messages, namespaces, process_tree
 from envshard.sandbox.inside.messages import Layout
 
 _SPARE_DISK = 2**26  # Room beyond the limit, so that a poll can find the limit passed.
@@ -35,13 +35,15 @@ class First(first.First):
     def count_all_as_changed(self) -> None:
         self._listing.count_all_as_changed()
 
-    def _build(self, layout: Layout) -> tuple[walls.Walls, process_tree.ProcessTree, None]:
+    def _build(
+        self, layout: Layout
+    ) -> tuple[namespaces.Namespaces, process_tree.ProcessTree, None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, signal.valid_signals() - {signal.SIGCHLD})
         linux.call("unshare", linux.NEW_MOUNTS)
         linux.mount("proc", "/proc", "proc")
         size = layout.disk + max(_SPARE_DISK, layout.disk // 8)
         linux.mount("tmpfs", layout.folder, "tmpfs", 0, f"size={size}")
-        walls.prepare(layout)
+        namespaces.prepare(layout)
         os.chdir(layout.folder)
         (image,) = layout.layers
         linux.mount(
@@ -49,14 +51,18 @@ class First(first.First):
         )
         for path in layout.shown:
             linux.bind_read_only(image + path, f"root{path}")
-        walls.mount_devices(layout, has_range=True)
+        namespaces.mount_devices(layout, has_range=True)
         linux.mount("proc", "root/proc", "proc")
         linux.bind_read_only("root/proc/sys", "root/proc/sys")
         for name in ("fd", "task"):
             linux.mount("tmpfs", f"root/proc/1/{name}", "tmpfs", linux.READ_ONLY)
         root, mounts = f"{layout.folder}/root", _mounts_with_root("root")
-        tops = walls.changed_files(layout) | {b"shm": f"{root}/dev/shm"}
-        return walls.Walls(mounts, mounts, mounts, tops, root), ProcessTree(layout.folder), None
+        tops = namespaces.changed_files(layout) | {b"shm": f"{root}/dev/shm"}
+        return (
+            namespaces.Namespaces(mounts, mounts, mounts, tops, root),
+            ProcessTree(layout.folder),
+            None,
+        )
 
 
 class ProcessTree(process_tree.ProcessTree):
@@ -104,13 +110,13 @@ class ProcessTree(process_tree.ProcessTree):
 
 def _mounts_with_root(folder: str) -> int:
     """A new mount namespace with `folder` as its root. This process stays in the old one."""
-    namespaces = os.open("/proc/self/ns", os.O_RDONLY)
-    own = os.open("mnt", os.O_RDONLY, dir_fd=namespaces)
+    own_folder = os.open("/proc/self/ns", os.O_RDONLY)
+    own = os.open("mnt", os.O_RDONLY, dir_fd=own_folder)
     linux.call("unshare", linux.NEW_MOUNTS)
-    made = os.open("mnt", os.O_RDONLY, dir_fd=namespaces)
+    made = os.open("mnt", os.O_RDONLY, dir_fd=own_folder)
     linux.make_root(folder)
     linux.enter(own)
-    for fd in (namespaces, own):
+    for fd in (own_folder, own):
         os.close(fd)
     return made
 

@@ -16,7 +16,7 @@ from contextlib import suppress
 from typing import Any
 
 from envshard.sandbox.guest.first import First
-from envshard.sandbox.inside import linux, messages, warden
+from envshard.sandbox.inside import fork_server, linux, messages
 from envshard.sandbox.inside.messages import GUEST_FOLDER, GUEST_IMAGE, Owners
 
 # The requests that wait until their descriptor, which is their first argument, is ready.
@@ -81,14 +81,14 @@ class Relay:
 
     def start(self, job: tuple[Any, ...], fds: list[int]) -> None:
         if not os.fork():
-            warden.reset_signals()
+            fork_server.reset_signals()
             for number in (0, 1):
                 os.dup2(os.open(os.devnull, os.O_RDWR), number)
             if job[0] == "first":
                 linux.call("unshare", linux.NEW_PIDS)
                 if os.fork():
                     os._exit(0)
-            warden.work(job, fds, First)
+            fork_server.work(job, fds, First)
 
     def pair(self) -> list[int]:
         return [each.detach() for each in socket.socketpair()]

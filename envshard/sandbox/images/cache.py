@@ -23,7 +23,7 @@ from envshard.errors import SandboxError
 from envshard.sandbox import site
 from envshard.sandbox.images import config, layers, names, skopeo
 from envshard.sandbox.inside.messages import CANNOT_STAND_ALONE, Owners
-from envshard.sandbox.runtimes import warden
+from envshard.sandbox.runtimes import fork_server
 
 MAX_IMAGE_BYTES = 10 * 2**30
 MAX_CACHE_BYTES = 20 * 2**30
@@ -88,7 +88,7 @@ def _record_of(image: str, digest: str) -> Path:
 
 
 def _pull(image: str, digest: str | None) -> str:
-    path, top = None, warden.make_own(_cache())
+    path, top = None, fork_server.make_own(_cache())
     for name in ("records", "layers", "blobs"):
         (top / name).mkdir(exist_ok=True)
     try:
@@ -180,7 +180,7 @@ def _remove_unused(records: dict[Path, _Record]) -> int:
 
 def _remove(folder: Path) -> None:
     if folder.exists():
-        warden.current().do(("remove", str(folder)))
+        fork_server.current().do(("remove", str(folder)))
 
 
 def _size_of(layer: Path) -> int:
@@ -201,7 +201,7 @@ def _locked(path: Path, kind: int = fcntl.LOCK_EX) -> Iterator[None]:
 
 def _cache() -> Path:
     home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-    return _cache_in(home, not warden.current().why_no_range)
+    return _cache_in(home, not fork_server.current().why_no_range)
 
 
 @cache

@@ -1,4 +1,4 @@
-"""Reads an image's layer, for the warden to write."""
+"""Reads an image's layer, for the fork server to write."""
 
 import os
 import posixpath
@@ -10,7 +10,7 @@ from pathlib import Path
 
 from envshard.sandbox.archives import TAR_KINDS
 from envshard.sandbox.inside.messages import Contents, Item, Owners
-from envshard.sandbox.runtimes import warden
+from envshard.sandbox.runtimes import fork_server
 
 if sys.version_info >= (3, 14):
     import tarfile
@@ -27,7 +27,7 @@ _ATTRIBUTE = "SCHILY.xattr."
 
 def unpack(archive: Path, folder: Path, is_flat: bool, most_bytes: int, owners: Owners) -> int:
     """Returns the bytes written. With no range of ids, the files' owners go into `owners`."""
-    size, has_owners = 0, not warden.current().why_no_range
+    size, has_owners = 0, not fork_server.current().why_no_range
 
     def items() -> Iterator[tuple[Item, Contents]]:
         nonlocal size
@@ -44,7 +44,7 @@ def unpack(archive: Path, folder: Path, is_flat: bool, most_bytes: int, owners: 
                         item = item._replace(owner=None, attributes={})
                     yield item, contents
 
-    warden.current().feed(("unpack", str(folder), is_flat), (), items())
+    fork_server.current().feed(("unpack", str(folder), is_flat), (), items())
     return size
 
 

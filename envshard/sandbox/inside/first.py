@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from envshard import procfs
-from envshard.sandbox.inside import files, launch, messages, process_tree, walls
+from envshard.sandbox.inside import files, launch, messages, namespaces, process_tree
 from envshard.sandbox.inside.limits import Disk, Limits
 from envshard.sandbox.inside.listing import Listing
 from envshard.sandbox.inside.messages import IDLE, Exceeded, Finished, Layout, Order, WithFds
@@ -45,10 +45,10 @@ class First:
     def start(self, fields: tuple[Any, ...]) -> WithFds:
         """Returns the mount namespace and the tests' user namespace, which file jobs enter."""
         self._layout = layout = Layout(*fields)
-        self._walls, self._processes, disk = self._build(layout)
-        self._listing = Listing(tops := self._walls.tops)
+        self._namespaces, self._processes, disk = self._build(layout)
+        self._listing = Listing(tops := self._namespaces.tops)
         self._limits = Limits(layout, self._listing, self._processes, tops[b"shm"], disk)
-        return WithFds(None, [os.dup(self._walls.mounts), os.dup(self._walls.tests)])
+        return WithFds(None, [os.dup(self._namespaces.mounts), os.dup(self._namespaces.tests)])
 
     def run(self, fields: tuple[Any, ...], *of_tests: int) -> tuple[Any, ...]:
         order, limits, processes = Order(*fields), self._limits, self._processes
@@ -62,7 +62,7 @@ class First:
         try:
             if not (pid := processes.fork(order.pid, _GAP if earlier else 1)):
                 most = self._layout.processes
-                launch.become(order, self._walls, ends, most, [*of_tests], bool(earlier))
+                launch.become(order, self._namespaces, ends, most, [*of_tests], bool(earlier))
         finally:
             for fd in ends:
                 os.close(fd)
@@ -102,7 +102,7 @@ class First:
 
     def keep(self, path: bytes, data: bytes) -> None:
         top, _, name = path.partition(b"/")
-        with open(f"{self._walls.tops[top]}/{os.fsdecode(name)}", "wb") as file:
+        with open(f"{self._namespaces.tops[top]}/{os.fsdecode(name)}", "wb") as file:
             file.write(data)
 
     def background(self) -> tuple[dict[int, str], list[str]]:
@@ -141,7 +141,7 @@ class First:
 
     def address_of(self, host: str) -> str:
         """The host's address in the sandbox's /etc/hosts, or else the host itself."""
-        lines = files.read_lines(f"{self._walls.root}/etc/hosts")
+        lines = files.read_lines(f"{self._namespaces.root}/etc/hosts")
         rows = (line.partition("#")[0].lower().split() for line in lines)
         return next((row[0] for row in rows if host in row[1:]), host)
 
@@ -149,10 +149,12 @@ class First:
         kind = socket.AF_INET6 if ":" in address else socket.AF_INET
         return WithFds(None, [socket.socket(kind).detach()])
 
-    def _build(self, layout: Layout) -> tuple[walls.Walls, process_tree.ProcessTree, Disk | None]:
-        walls.prepare(layout)
+    def _build(
+        self, layout: Layout
+    ) -> tuple[namespaces.Namespaces, process_tree.ProcessTree, Disk | None]:
+        namespaces.prepare(layout)
         disk = Disk(layout.folder)
-        return walls.build(layout), process_tree.ProcessTree(), disk
+        return namespaces.build(layout), process_tree.ProcessTree(), disk
 
     def _answer(self, sock: socket.socket) -> None:
         (name, *arguments), fds = messages.receive(sock)

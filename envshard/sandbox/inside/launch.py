@@ -8,7 +8,7 @@ from typing import NoReturn
 
 from envshard.sandbox.inside import linux, users
 from envshard.sandbox.inside.messages import SCRIPT, SHELLS, Order
-from envshard.sandbox.inside.walls import Walls
+from envshard.sandbox.inside.namespaces import Namespaces
 
 _NICENESS = 10  # Commands give way to their shard.
 _SPARE_PROCESSES = 16  # Beyond the limit, so that a poll can find the limit passed.
@@ -18,7 +18,7 @@ _OWN = 3  # The descriptor of a long command, or of the program to run.
 
 def become(
     order: Order,
-    walls: Walls,
+    namespaces: Namespaces,
     outputs: list[int],
     most_processes: int,
     of_tests: list[int],
@@ -40,7 +40,7 @@ def become(
             # /proc.
             linux.bind_read_only(SCRIPT, SCRIPT)
         if not (of_tests and linux.IS_GUEST):
-            linux.enter(walls.tests if of_tests else walls.commands)
+            linux.enter(namespaces.tests if of_tests else namespaces.commands)
         # Close our descriptors before any path is followed, since a link could reach them in /proc.
         if of_tests[1:]:
             os.dup2(of_tests[1], _OWN, inheritable=False)
@@ -48,7 +48,7 @@ def become(
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         linux.confine(is_test=bool(of_tests))
         signal.pthread_sigmask(signal.SIG_SETMASK, [])
-        _run(order, walls.has_own_proc, walls.has_range, bool(of_tests[1:]))
+        _run(order, namespaces.has_own_proc, namespaces.has_range, bool(of_tests[1:]))
     except (OSError, OverflowError) as error:
         code = 127 if isinstance(error, FileNotFoundError) else code
         os.write(2, f"{error}\n".encode(errors="replace"))

@@ -4,7 +4,7 @@ import os
 import stat
 from collections.abc import Iterator
 
-from envshard.sandbox.inside import files, walls
+from envshard.sandbox.inside import files, namespaces
 from envshard.sandbox.inside.messages import CANNOT_STAND_ALONE, OPAQUE, Contents, Item, Stream
 
 _DELETED, _EMPTIED = b".wh.", b".wh..wh..opq"
@@ -14,10 +14,10 @@ def unpack(folder: str, stream: Stream, is_flat: bool) -> None:
     """With `is_flat`, the folder already holds the earlier layers, and no overlay stacks them."""
     os.makedirs(folder, exist_ok=True)
     os.chown(folder, 0, 0)
-    # In the warden's user namespace, an owner in the layer could be the shard's user.
-    users = walls.new_users()
+    # In the fork server's user namespace, an owner in the layer could be the shard's user.
+    users = namespaces.new_users()
     os.chroot(folder)
-    walls.become_root(users)
+    namespaces.become_root(users)
     files.put(_without_deletions(stream, is_flat), (0, 0), is_exact=True)
 
 

@@ -1,10 +1,10 @@
-"""The warden's jobs that run gVisor's runsc."""
+"""The fork server's jobs that run gVisor's runsc."""
 
 import os
 import socket
 from typing import Any, NoReturn
 
-from envshard.sandbox.inside import linux, messages, walls
+from envshard.sandbox.inside import linux, messages, namespaces
 from envshard.sandbox.inside.messages import GUEST_CODE, GUEST_IMAGE, Layout
 
 _NICENESS = 10  # Sandboxes give way to their shard.
@@ -31,16 +31,20 @@ def run(
     os.chown(f"{folder}/state", 0, 0)
     for each in (own, image):
         os.makedirs(f"{each.folder}/root")
-        walls.mount_read_only(each)
+        namespaces.mount_read_only(each)
     root = f"{own.folder}/root"
     linux.mount(f"{image.folder}/root", root + GUEST_IMAGE, "", linux.BIND | linux.RECURSIVE)
     linux.mount(_PACKAGE, root + GUEST_CODE, "", linux.BIND)
     linux.mount(folder, _BUNDLE, "", linux.BIND | linux.RECURSIVE)
-    fds = [os.open("/proc/self/ns/mnt", os.O_RDONLY), walls.new_users(), os.pidfd_open(os.getpid())]
+    fds = [
+        os.open("/proc/self/ns/mnt", os.O_RDONLY),
+        namespaces.new_users(),
+        os.pidfd_open(os.getpid()),
+    ]
     with open("/proc/self/oom_score_adj", "wb") as file:
         file.write(b"1000")
     os.nice(_NICENESS)
-    walls.become_root(fds[1])
+    namespaces.become_root(fds[1])
     linux.end_with_parent()
     messages.send(answers, (None, None), fds)
     for number, fd in enumerate((stdin, stdout, log)):
@@ -52,7 +56,7 @@ def run(
 def checkpoint(program: str, mounts: int, users: int) -> None:
     runsc, (heard, said) = os.open(program, os.O_RDONLY), os.pipe()
     linux.enter(mounts)
-    walls.become_root(users)
+    namespaces.become_root(users)
     words = "checkpoint", "--leave-running", "--compression=none", _SAVED, _NAME
     outputs = [(os.POSIX_SPAWN_DUP2, said, 2)]
     pid = os.posix_spawn(f"/proc/self/fd/{runsc}", [*_RUNSC, *words], {}, file_actions=outputs)

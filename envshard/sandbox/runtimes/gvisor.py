@@ -11,7 +11,7 @@ from pathlib import Path
 from envshard.errors import SandboxError
 from envshard.sandbox.inside.messages import GUEST_CODE, GUEST_FOLDER, GUEST_IMAGE, Layout, Owners
 from envshard.sandbox.runtime import Listener
-from envshard.sandbox.runtimes import platform, root, warden
+from envshard.sandbox.runtimes import fork_server, platform, root
 from envshard.sandbox.runtimes.jail import Jail
 from envshard.sandbox.runtimes.line import Line
 from envshard.sandbox.runtimes.pages import Pages
@@ -82,7 +82,7 @@ class Gvisor(Jail):
         self._opened.close()
 
     def _make_bundle(self) -> None:
-        warden.make_own(self._folder.parent)
+        fork_server.make_own(self._folder.parent)
         for name in ("saved", *(f"points{at}" for at in (GUEST_CODE, GUEST_FOLDER, GUEST_IMAGE))):
             (self._folder / name).mkdir(parents=True)
         program = f"{GUEST_CODE}/sandbox/runtimes/start.py"
@@ -112,12 +112,12 @@ class Gvisor(Jail):
         own = Layout(f"{layout.folder}/guest", *paths, [], 0, 0, 0)
         layouts = [tuple(own), tuple(layout._replace(folder=f"{layout.folder}/image"))]
         (stdin, requests), (answers, stdout) = os.pipe(), os.pipe()
-        line, self._warden = Line(requests, answers), warden.current("gvisor")
+        line, self._fork_server = Line(requests, answers), fork_server.current("gvisor")
         try:
             job = "runsc", layout.folder, self._runsc, layouts, is_restored
-            *self._namespaces, process = fds = self._warden.do(job, [stdin, stdout]).fds
+            *self._namespaces, process = fds = self._fork_server.do(job, [stdin, stdout]).fds
         except OSError as error:
-            raise warden.explain(error) from None
+            raise fork_server.explain(error) from None
         finally:
             os.close(stdin)
             os.close(stdout)
@@ -147,12 +147,12 @@ class Gvisor(Jail):
             self._is_frozen = False
 
     def _checkpoint(self) -> None:
-        answers = self._warden.start(("checkpoint", self._runsc), self._namespaces)
+        answers = self._fork_server.start(("checkpoint", self._runsc), self._namespaces)
         try:
-            self._warden.result(answers)
+            self._fork_server.result(answers)
         except KeyboardInterrupt:  # The next checkpoint must not overlap this one.
             with suppress(OSError, SandboxError):
-                self._warden.result(answers)
+                self._fork_server.result(answers)
             raise
         finally:
             os.close(answers)

@@ -18,7 +18,7 @@ from envshard.sandbox.inside.messages import (
     WithFds,
 )
 from envshard.sandbox.runtime import Background, Change, Listener, Status
-from envshard.sandbox.runtimes import warden
+from envshard.sandbox.runtimes import fork_server
 from envshard.sandbox.runtimes.jobs import ENDED, Jobs
 
 
@@ -121,7 +121,7 @@ class Jail:
         return self.jobs.connect(fd, address, port, seconds)
 
     def close(self) -> None:
-        """All commands have ended when this returns. The warden then removes the files."""
+        """All commands have ended when this returns. The fork server then removes the files."""
         for fd in (self.files.mounts, self.users):
             self.jobs.close(fd)
         with suppress(OSError, SandboxError):
@@ -140,7 +140,7 @@ class Jail:
         except BaseException as error:
             self.jobs.close(self._main)
             self.jobs.close(self._aside)
-            raise warden.explain(error) if isinstance(error, OSError) else error from None
+            raise fork_server.explain(error) if isinstance(error, OSError) else error from None
 
     @contextmanager
     def _view(self, made: WithFds) -> Iterator[View]:

@@ -1,4 +1,4 @@
-"""Sends jobs to a process that forks for each: a warden, or the relay in gVisor."""
+"""Sends jobs to a process that forks for each: a fork server, or the relay in gVisor."""
 
 import socket
 from abc import ABC, abstractmethod
@@ -18,7 +18,7 @@ Job = tuple[Any, ...]
 
 
 class Jobs(ABC):
-    """With a warden, each descriptor is this process's. With gVisor, each is the relay's."""
+    """With a fork server, each descriptor is this process's. With gVisor, each is the relay's."""
 
     def start(self, job: Job, fds: Sequence[int] = ()) -> int:
         """Returns the socket on which the job answers."""

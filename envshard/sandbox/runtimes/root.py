@@ -11,7 +11,7 @@ from pathlib import Path
 
 from envshard.sandbox import site
 from envshard.sandbox.inside.messages import DEVICES, Contents, Item
-from envshard.sandbox.runtimes import warden
+from envshard.sandbox.runtimes import fork_server
 
 WORKSPACE = "/workspace"
 
@@ -77,9 +77,9 @@ def top_layer(has_image: bool, has_network: bool) -> Path:
     name = "system" if not has_image else "networked" if has_network else "image"
     if not (folder := site.current.folder / name).exists():
         parts = _ALWAYS | (_WITH_A_NETWORK if name == "networked" else {})
-        new = warden.make_own(folder.parent) / secrets.token_hex(8)
+        new = fork_server.make_own(folder.parent) / secrets.token_hex(8)
         items = _items(parts if has_image else parts | _of_this_machine())
-        warden.current().feed(("unpack", str(new), False), (), items)
+        fork_server.current().feed(("unpack", str(new), False), (), items)
         with suppress(OSError):  # Another process was quicker.
             new.rename(folder)
     return folder

@@ -1,4 +1,4 @@
-"""Starts a warden or gVisor's guest, without the packages' own `__init__`, which import much."""
+"""Starts a fork server or gVisor's guest, without the packages' slow `__init__` files."""
 
 import os
 import sys
@@ -10,11 +10,11 @@ if __name__ == "__main__":
         sys.modules[name] = package = ModuleType(name)
         package.__path__ = [folder := os.path.dirname(folder)]
 
-    # A warden imports `relay` too, and so writes the bytecode that the read-only guest cannot.
+    # A fork server imports `relay` too, and so writes the bytecode that the read-only guest cannot.
     from envshard.sandbox.guest import relay
-    from envshard.sandbox.inside import warden
+    from envshard.sandbox.inside import fork_server
 
     if sys.argv[1] == "guest":
         relay.main()
     else:
-        warden.main(has_own_pids=sys.argv[1] == "native")
+        fork_server.main(has_own_pids=sys.argv[1] == "native")

@@ -2,7 +2,7 @@
 
 There are three user namespaces, each inside the one before:
 
-1. The warden's maps the range of ids and the shard's user.
+1. The fork server's maps the range of ids and the shard's user.
 2. The tests' maps only the range of ids.
 3. The commands' maps the same ids. From it, the tests' processes cannot be traced, nor their mounts
    reached through /proc.
@@ -26,7 +26,7 @@ _HARMLESS = linux.NO_SET_ID | linux.NO_DEVICES | linux.NO_PROGRAMS
 _OTHERS = {"net": linux.NEW_NETWORK, "ipc": linux.NEW_IPC, "uts": linux.NEW_NAME}
 
 
-class Walls(NamedTuple):
+class Namespaces(NamedTuple):
     mounts: int  # The commands' mount namespace.
     tests: int  # The namespaces that a test and a command enter last.
     commands: int
@@ -36,7 +36,7 @@ class Walls(NamedTuple):
     has_range: bool = True
 
 
-def build(layout: Layout) -> Walls:
+def build(layout: Layout) -> Namespaces:
     """Call as the first process of a PID namespace. That process's root is then the sandbox's."""
     tops = {
         name: f"/proc/self/fd/{os.open(path, linux.FOLDER)}"
@@ -67,7 +67,7 @@ def build(layout: Layout) -> Walls:
     has_own_proc = _mount_proc()
     linux.make_root("root")
     mounts, tops[b"shm"] = os.open("/proc/self/ns/mnt", os.O_RDONLY), "/dev/shm"
-    return Walls(mounts, tests, commands, tops, "", has_own_proc, has_range)
+    return Namespaces(mounts, tests, commands, tops, "", has_own_proc, has_range)
 
 
 def changed_files(layout: Layout) -> dict[bytes, str]:

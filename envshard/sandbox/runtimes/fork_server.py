@@ -1,4 +1,4 @@
-"""Starts this process's wardens, and gives them jobs."""
+"""Starts this process's fork servers, and gives them jobs."""
 
 import os
 import select
@@ -26,18 +26,18 @@ _HINTS = {
 }
 
 
-class WardenProcess(subprocess.Popen[bytes]):
+class ForkServerProcess(subprocess.Popen[bytes]):
     """Has its own class so that a worker can tell it from an env's child, which bars a snapshot."""
 
 
-class Warden(Jobs):
+class ForkServer(Jobs):
     def __init__(self, runtime: str) -> None:
         if sys.platform != "linux":
             raise SandboxError("a sandbox needs Linux")
         self._control, theirs = socket.socketpair()
         program = Path(__file__).with_name("start.py")
         with theirs:
-            self._process = WardenProcess(
+            self._process = ForkServerProcess(
                 [sys.executable, "-I", "-S", str(program), runtime],
                 stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
@@ -99,13 +99,13 @@ class Warden(Jobs):
         return None
 
 
-def current(runtime: str = "native") -> Warden:
-    """This process's warden for the runtime. A fork of the holder starts its own."""
-    lock, wardens = _of(os.getpid())
+def current(runtime: str = "native") -> ForkServer:
+    """This process's fork server for the runtime. A fork of the holder starts its own."""
+    lock, fork_servers = _of(os.getpid())
     with lock:
-        if not (runtime in wardens and wardens[runtime].is_alive):
-            wardens[runtime] = Warden(runtime)
-        return wardens[runtime]
+        if not (runtime in fork_servers and fork_servers[runtime].is_alive):
+            fork_servers[runtime] = ForkServer(runtime)
+        return fork_servers[runtime]
 
 
 def require_range(what: str) -> None:
@@ -125,7 +125,7 @@ def explain(error: OSError) -> SandboxError:
 def make_own(folder: Path) -> Path:
     """Makes a folder that only we can enter, since it holds set-id programs.
 
-    It gets our group, which the warden's user namespace maps.
+    It gets our group, which the fork server's user namespace maps.
     """
     folder.mkdir(parents=True, exist_ok=True)
     os.chown(folder, -1, os.getegid())
@@ -133,7 +133,7 @@ def make_own(folder: Path) -> Path:
     return folder
 
 
-def _end(control: socket.socket, process: WardenProcess, holder: int) -> None:
+def _end(control: socket.socket, process: ForkServerProcess, holder: int) -> None:
     if os.getpid() == holder:
         control.shutdown(socket.SHUT_WR)  # A fork may have it open too.
         process.wait()
@@ -141,5 +141,5 @@ def _end(control: socket.socket, process: WardenProcess, holder: int) -> None:
 
 
 @cache
-def _of(pid: int) -> tuple[threading.Lock, dict[str, Warden]]:
+def _of(pid: int) -> tuple[threading.Lock, dict[str, ForkServer]]:
     return threading.Lock(), {}

@@ -31,7 +31,7 @@ _RARER_NOTES = 5  # Beside snapshots, notes are needed only if a snapshot fails.
 _SLOW_SECONDS = 0.1
 
 
-class Keeper:
+class Saver:
     def __init__(
         self, instance: Instance, counts: Counts, served: Served, is_episode: bool
     ) -> None:

@@ -1,8 +1,9 @@
-"""The warden: a process that forks for each job that needs power over the range of ids.
+"""The fork server: a process that forks for each job that needs power over the range of ids.
 
-A holder has one warden for each runtime. The native warden is the first process of a PID namespace
-that contains all its sandboxes, so they end with it. runsc must be in the PID namespace of the
-/proc that it sees, so gVisor's warden makes none, and runsc asks to be killed with its parent.
+A holder has one fork server for each runtime. The native fork server is the first process of a PID
+namespace that contains all its sandboxes, so they end with it. runsc must be in the PID namespace
+of the /proc that it sees, so gVisor's fork server makes none, and runsc asks to be killed with its
+parent.
 """
 
 import gc
@@ -16,7 +17,7 @@ from contextlib import suppress
 from typing import Any, NoReturn
 
 from envshard import user_ids
-from envshard.sandbox.inside import files, layers, linux, messages, runsc, users, walls
+from envshard.sandbox.inside import files, layers, linux, messages, namespaces, runsc, users
 from envshard.sandbox.inside.first import First
 from envshard.sandbox.inside.messages import Layout, WithFds
 
@@ -71,7 +72,7 @@ def _enter(has_own_pids: bool) -> str:
             os.closerange(0, 2**31 - 1)
             os.wait()
             os._exit(0)
-    linux.set_name(b"envshard-warden")
+    linux.set_name(b"envshard-forker")
     return problem
 
 
@@ -114,7 +115,7 @@ def work(job: tuple[Any, ...], fds: list[int], first: type[First] = First) -> No
 def _go_in(mounts: int, tests: int) -> None:
     """Enters a sandbox but not its PID namespace, so no command can see or signal this process."""
     linux.enter(mounts)
-    walls.become_root(tests)
+    namespaces.become_root(tests)
     os.close(mounts)
     os.close(tests)
 
@@ -166,14 +167,14 @@ def _new_mounts(make: Callable[[], None]) -> WithFds:
 def _mounts_for_tests(size: int, mounts: int) -> WithFds:
     def make() -> None:
         linux.enter(mounts)
-        walls.enter_for_tests(size)
+        namespaces.enter_for_tests(size)
 
     return _new_mounts(make)
 
 
 def _after_tests(mounts: int) -> None:
     linux.enter(mounts)
-    walls.leave_tests()
+    namespaces.leave_tests()
 
 
 def _unpack(folder: str, is_flat: bool, pipe: int) -> None:
@@ -187,7 +188,7 @@ _JOBS: dict[str, Callable[..., Any]] = {
     "get": _get,
     "open": _open,
     "stat": _stat,
-    "untouched": lambda fields: _new_mounts(lambda: walls.enter_untouched(Layout(*fields))),
+    "untouched": lambda fields: _new_mounts(lambda: namespaces.enter_untouched(Layout(*fields))),
     "for tests": _mounts_for_tests,
     "after tests": _after_tests,
     "unpack": _unpack,
