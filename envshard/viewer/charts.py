@@ -20,12 +20,12 @@ class Dot(NamedTuple):
     x: float
     y: float
     label: str
-    query: dict[str, Any]  # For its episodes.
+    query: dict[str, Any]  # The filter that lists the dot's episodes.
 
 
 class Series(NamedTuple):
     style: str
-    runs: list[list[Dot]]  # A line joins the dots of each.
+    runs: list[list[Dot]]  # A line joins the dots of each run.
 
 
 @dataclass
@@ -82,7 +82,7 @@ def draw(width: float, curves: list[Curve]) -> list[Chart]:
 
 
 def _runs(curve: Curve, starts: list[float]) -> list[list[float]]:
-    """A line ends where only other codes ran."""
+    """Splits the curve's points at the times when only other versions of the code ran."""
     runs: list[list[float]] = []
     before = -2
     for start in curve.points:
@@ -113,7 +113,8 @@ def _lay_out(
         return round(BOTTOM - (BOTTOM - TOP) * share, 1)
 
     def dot(start: float, value: float, count: float, query: dict[str, Any]) -> Dot:
-        of = f" over {count:,.0f} episode{'s' * (count != 1)}" if count else ""
+        noun = "episode" if count == 1 else "episodes"
+        of = f" over {count:,.0f} {noun}" if count else ""
         label = f"{value:.4g}{of}, {datetime.fromtimestamp(start):{form}}"
         when = {"since": start, "until": start + width}
         return Dot(x(start + width / 2), y(value), label, query | when)
@@ -129,7 +130,7 @@ def _lay_out(
 
 
 def _levels(low: float, high: float) -> list[float]:
-    """Round numbers that enclose both."""
+    """Round numbers for the axis, which enclose `low` and `high`."""
     rough = max(high - low, 1e-300) / 4 if high > low else 0.25
     unit = 10.0 ** math.floor(math.log10(rough))
     step = next(unit * factor for factor in (1, 2, 2.5, 5, 10) if unit * factor >= rough)

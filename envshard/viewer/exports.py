@@ -54,12 +54,14 @@ def env_of(episode: RecordedEpisode) -> EnvInfo:
 
 
 def observations_of(episode: RecordedEpisode, replayer: Replayer | None) -> list[Any]:
-    """Format 1 left large arrays out. No export passes those off as empty."""
+    """Format 1 left large arrays out. This gets them by a replay, or raises ValueError."""
     if not any(map(episode.may_lack, episode.turns)):
         return episode.observations or []
-    if why := episode.why_not_replayable() or (not replayer and "pass --env"):
-        raise ValueError(f"observations of the episode {episode.id} were left out; {why}")
-    assert replayer
+    why = episode.why_not_replayable()
+    if why or not replayer:
+        raise ValueError(
+            f"observations of the episode {episode.id} were left out; {why or 'pass --env'}"
+        )
     return replayer.observations(episode)
 
 
@@ -91,17 +93,20 @@ def _trajectory(episode: RecordedEpisode, observations: list[Any], out: Path) ->
     header = episode.file.header
     agent = {"name": header.client, "version": "unknown"}
     tools = shown.as_json(env_of(episode).tools)
-    return {
+    trajectory = {
         "schema_version": "ATIF-v1.8",
         "session_id": episode.id,
         "agent": agent | {"tool_definitions": tools} if tools else agent,
         "steps": steps,
         "extra": shown.as_json(_facts(episode)),
-    } | ({} if has_ended(episode) else {"notes": f"It was cut short: {episode.ending}."})
+    }
+    if not has_ended(episode):
+        trajectory["notes"] = f"It was cut short: {episode.ending}."
+    return trajectory
 
 
 def _exact(value: Any) -> str:
-    """The page would round and shorten an array."""
+    """The value in full. `shown.show` would round and shorten an array."""
     return "" if value is None else shown.as_text(value)
 
 

@@ -1,4 +1,4 @@
-"""Works out what the page shows of a table. An answer is kept for its next page, or a zoom."""
+"""Works out the page's figures from a table. Results are cached, for paging and zooming."""
 
 import math
 from dataclasses import dataclass
@@ -22,14 +22,14 @@ class Sums(NamedTuple):
     episodes: float
     lost: float
     errors: float
-    scored: float  # Those that the next two are of.
+    scored: float  # How many episodes `returns` and `lengths` are summed over.
     returns: float
     lengths: float
 
 
 @dataclass
 class Curve:
-    """Of one code of an env. Its points are by their starts."""
+    """The episodes of one version of an env's code. A point's key is the time it starts at."""
 
     code: str
     points: dict[float, Sums]
@@ -46,7 +46,7 @@ class Figures:
         self.tasks = lru_cache(_KEPT)(self._sum_tasks)
 
     def select(self, wanted: Filter) -> Array:
-        """Places in the table, in order."""
+        """The indices of the table's rows that match, in order."""
         rows, started = self._matching(replace(wanted, since=None, until=None))
         return rows[slice(*started.searchsorted(_span(wanted)))]
 
@@ -91,7 +91,8 @@ class Figures:
             fits &= table["total_reward"] >= wanted.min_return
         if wanted.max_return is not None:
             fits &= table["total_reward"] <= wanted.max_return
-        return (rows := np.flatnonzero(fits)), table["started"][rows]
+        rows = np.flatnonzero(fits)
+        return rows, table["started"][rows]
 
     def _split_by_code(self, wanted: Filter) -> list[tuple[str, Array, Array]]:
         table, rows = self.table, self.select(wanted)
@@ -101,7 +102,7 @@ class Figures:
         return [(table.names[c], table["started"][own], self._values(own)) for c, own in parts]
 
     def _values(self, rows: Array) -> Array:
-        """A line for each of `Sums`."""
+        """An array of `[fields of Sums, rows]`."""
         table = self.table
         ending, counts = table["ending"][rows], table["counts"][rows]
         scores = (np.where(counts, table[name][rows], 0) for name in ("total_reward", "length"))
@@ -115,7 +116,7 @@ class Figures:
         return rows[order_by(self.table[by][rows], is_descending)]
 
     def _sum_groups(self, wanted: Filter) -> tuple[Columns, Array]:
-        """The members of each are a span of the second array. Forks count for nothing."""
+        """Returns the groups' columns, and their members' rows. Forks' returns are left out."""
         table, rows = self.table, self.select(wanted)
         rows = rows[table["family"][rows] != 0]
         rows = rows[np.lexsort((table["family"][rows], table["pool"][rows]))]
@@ -133,7 +134,7 @@ class Figures:
         return firsts | spans | figures, rows
 
     def _sum_tasks(self, wanted: Filter) -> Columns:
-        """`equal` is a share of the `groups`, which are those with two scores or more."""
+        """`groups` counts groups with two scores or more. `equal` is their share with no spread."""
         table, rows = self.table, self.select(wanted)
         rows = rows[table["task"][rows] != 0]
         tasks, size = table["task"][rows], len(table.names)

@@ -28,7 +28,7 @@ class Filter(msgspec.Struct, frozen=True):
 
 
 class Query:
-    """A field that cannot be understood counts as empty, and has its problem."""
+    """A field that cannot be parsed counts as empty, and `problems` says why."""
 
     def __init__(self, given: Mapping[str, str]) -> None:
         self.given = {name: text for name, text in given.items() if text.strip()}
@@ -46,11 +46,11 @@ class Query:
         self.step: int | None = fields.get("step")
 
     def link(self, **changes: Any) -> str:
-        """To its first page, unless they name another."""
+        """This query with the changes. It leads to the first page, unless they name another."""
         return _as_query(self.given | {"page": None} | changes)
 
     def filter_link(self, **changes: Any) -> str:
-        """For another view of the same episodes."""
+        """Only the filter's fields, with the changes: for another view of the same episodes."""
         return _as_query(
             {name: self.given.get(name) for name in Filter.__struct_fields__} | changes
         )

@@ -10,7 +10,7 @@ from envshard.viewer.replaying import Replayer, repeat
 
 
 class Frames:
-    """It keeps those of the latest episode, and replays only as far as it is asked."""
+    """Keeps the latest episode's frames, and replays only up to the frame that is asked for."""
 
     def __init__(self, replayer: Replayer | None) -> None:
         self._replayer, self._id = replayer, ("", 0)
@@ -22,7 +22,7 @@ class Frames:
         return _has_own(episode) or self._replays(episode)
 
     def get(self, episode: RecordedEpisode, number: int) -> bytes:
-        """As PNG, after that many of its own steps."""
+        """The frame after `number` of the episode's own steps, as PNG."""
         if not (0 <= number <= episode.length and self.has_any(episode)):
             raise KeyError(f"the episode {episode.id} has no frame {number}")
         if _has_own(episode):
@@ -43,7 +43,7 @@ class Frames:
         return self._made[number]
 
     def _replays(self, episode: RecordedEpisode) -> bool:
-        """Never a tool class, whose calls may do anything."""
+        """Whether a replay gives frames. A tool class is never replayed: it may do anything."""
         env = episode.file.header.env
         if not self._replayer or stored.tools_of(env) or episode.why_not_replayable():
             return False

@@ -20,7 +20,7 @@ def plain(text: str) -> str:
 
 
 def terminal(text: str) -> Markup:
-    """With its colours. A line that was written over, as a progress bar is, stays too."""
+    """Terminal output, with its colours. Overwritten lines, as of a progress bar, stay."""
     if (excess := len(text) - _CHARACTERS) > 0:
         half = _CHARACTERS // 2
         text = f"{text[:half]}\n[{excess:,} characters are not shown]\n{text[-half:]}"
@@ -30,13 +30,13 @@ def terminal(text: str) -> Markup:
     styled, pieces, at = Text.from_ansi(text), [], 0
     for start, end, style in styled.spans:
         pieces.append(escape(plain(styled.plain[at:start])))
-        words = plain(styled.plain[start : (at := end)])
+        words, at = plain(styled.plain[start:end]), end
         pieces.append(Markup('<span class="{}">{}</span>').format(_classes(style), words))
     return Markup("").join([*pieces, plain(styled.plain[at:])])
 
 
 def marked(text: str, other: str | None) -> Markup:
-    """With a mark on the words in which it differs from the other."""
+    """Highlights the words in which `text` differs from `other`."""
     if other is None or text == other or len(text) > _CHARACTERS or re.search("[\x1b\r]", text):
         return terminal(text)
     own, others = (re.split(r"(\W)", each) for each in (text, other))
@@ -47,7 +47,7 @@ def marked(text: str, other: str | None) -> Markup:
 
 
 def _count_equal(one: list[str], other: list[str]) -> int:
-    """From their starts."""
+    """The length of the two lists' common prefix."""
     return sum(takewhile(bool, map(eq, one, other)))
 
 

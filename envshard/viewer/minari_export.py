@@ -46,7 +46,7 @@ def to_minari(episodes: Episodes, out: Path, replayer: Replayer | None) -> int:
             env = env_of(some[0])
             spec = replayer.spec if replayer else _registered_spec(env, some[0].kwargs)
             out.mkdir()
-            # Minari 0.5.3 keeps pictures whole, and later ones only if they are told to.
+            # Releases of Minari after 0.5.3 store pictures as JPEG, unless told not to.
             both = env.observation_space, env.action_space
             storage = MinariStorage.new(out / "data", *both, spec, **exact)
             name = re.sub(r"[^\w-]|-v\d+$", "", out.name) or "recording"
@@ -64,7 +64,7 @@ def to_minari(episodes: Episodes, out: Path, replayer: Replayer | None) -> int:
 
 
 def _registered_spec(env: EnvInfo, kwargs: dict[str, Any]) -> Any:
-    """Only of what is registered already, since a file must not choose what is imported."""
+    """None unless the id is registered already: a file must not choose what is imported."""
     if (spec := gymnasium.registry.get(env.id)) is None:
         return None
     spec, given = copy.deepcopy(spec), env.kwargs | kwargs
@@ -109,7 +109,7 @@ def _stacked(space: Any, each: list[Any]) -> Any:
 
 
 def _column(each: list[Any]) -> Any:
-    """None stands for a step that lacks the value. It becomes NaN among numbers, and else text."""
+    """None marks a step that lacks the value. It becomes NaN among numbers, and "" otherwise."""
     present = [one for one in each if one is not None]
     if present and all(isinstance(one, dict) for one in present):
         keys = dict.fromkeys(key for one in present for key in one)
@@ -143,7 +143,7 @@ def _fits_a_float(array: Any) -> bool:
 
 
 def _as_name(key: Any) -> str:
-    """HDF5 takes a name for a path."""
+    """HDF5 reads a name as a path, so a slash, "." and "" are escaped."""
     name = _as_text(key).replace("/", "%2F")
     return f'"{name}"' if name in ("", ".") else name
 

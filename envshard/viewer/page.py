@@ -41,7 +41,7 @@ def create_app(recording: Recording, token: str, replayer: Replayer | None = Non
     def guarded(answer: Answer) -> Answer:
         def guard(request: Request) -> Response:
             arguments = dict(request.path_params)
-            # Under another name, a web page whose address was pointed here could read it.
+            # Against DNS rebinding, by which another site's script could read this page.
             if request.url.hostname not in _LOOPBACK:
                 return _text("This page answers only as localhost.", 403)
             if not hmac.compare_digest(arguments.pop("token", "").encode(), token.encode()):

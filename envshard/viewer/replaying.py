@@ -34,7 +34,7 @@ class Difference(NamedTuple):
 
 class Replayer:
     def __init__(self, env_or_target: str, kwargs: dict[str, Any], recorded: set[str]) -> None:
-        """`kwargs` and the `recorded` envs are the recording's. A target has its own kwargs."""
+        """`recorded` has the recording's env ids. A target ignores `kwargs`: it has its own."""
         self.given, self.is_local = env_or_target, "://" not in env_or_target
         if self.is_local:
             self.pool = envshard.local(env_or_target, shards=1, kwargs=kwargs, record=False)
@@ -50,7 +50,7 @@ class Replayer:
             raise
 
     def is_for(self, episode: RecordedEpisode) -> bool:
-        """A folder may hold several envs. A name that it lacks is taken to be a mended one's."""
+        """A folder may hold several envs. An env that is none of them is tried on every episode."""
         return self._name not in self._recorded or episode.file.header.env.id == self._name
 
     def close(self) -> None:
@@ -58,7 +58,7 @@ class Replayer:
 
     @contextmanager
     def opened(self, episode: RecordedEpisode) -> Iterator[Any]:
-        """A fresh env where the episode began. Nothing is checked, so that it may differ."""
+        """A fresh env at the episode's start. Code and checksum go unchecked, so it may differ."""
         recorded, kwargs = episode.at_step(0), episode.kwargs
         (slot,) = recorded.slots
         if self.is_local:
@@ -69,7 +69,7 @@ class Replayer:
             yield env
 
     def find_difference(self, episode: RecordedEpisode) -> Difference | None:
-        """The first. Infos are not compared, since they often hold times."""
+        """The first difference. Infos are not compared, since they often hold times."""
         try:
             with self.opened(episode) as env:
                 for _ in repeat(env, episode):
@@ -81,7 +81,7 @@ class Replayer:
         return None
 
     def observations(self, episode: RecordedEpisode) -> list[Any]:
-        """With what was left out. Raises ValueError unless they are the recorded ones."""
+        """The whole observations, by a replay. Raises ValueError if the replay differs."""
         found: list[Any] = []
         with self.opened(episode) as env:
             for recorded, now in repeat(env, episode):
@@ -101,7 +101,8 @@ class NotRepeated(ValueError):
 
 def repeat(env: Any, episode: RecordedEpisode) -> Iterator[tuple[Turn, Turn]]:
     """Each turn as it was recorded, and as it goes now. Raises NotRepeated where they differ."""
-    step, before = 0, 0 if episode.first_step == 0 else None
+    step = 0
+    before = 0 if episode.first_step == 0 else None
     for recorded, now in _play(env, episode):
         step += recorded.is_step
         if found := _compare(episode, recorded, now, before):
@@ -112,7 +113,8 @@ def repeat(env: Any, episode: RecordedEpisode) -> Iterator[tuple[Turn, Turn]]:
 
 def _play(env: Any, episode: RecordedEpisode) -> Iterator[tuple[Turn, Turn]]:
     first, *later = episode.turns
-    is_known = episode.first_step == 0  # Or its latest result may have been that of a call.
+    # A copy that begins later may have a call's result in place of its first observation.
+    is_known = episode.first_step == 0
     yield first, replace(first, seen=env.call(OBSERVATION)) if is_known else first
     for turn in later:
         if turn.has_failed:
@@ -144,7 +146,7 @@ def _compare(
     }
     if isinstance(recorded.order, Call):
         pairs[f"the result of {recorded.order.name}"] = recorded.observation, seen
-    elif not (may_lack and recorded.observation is None):
+    elif not (recorded.lacks_observation or (may_lack and recorded.observation is None)):
         thinned = _without_large_arrays(seen) if may_lack else seen
         pairs["the observation"] = recorded.observation, thinned
     for what, pair in pairs.items():
@@ -171,7 +173,7 @@ def _shown(one: Any, other: Any) -> tuple[str, str]:
 
 
 def _without_large_arrays(value: Any) -> Any:
-    """As format 1 stored it."""
+    """The value as format 1 stored it."""
     if isinstance(value, dict):
         return {key: _without_large_arrays(each) for key, each in value.items()}
     if type(value) in (list, tuple):

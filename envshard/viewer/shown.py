@@ -27,7 +27,7 @@ class Block(NamedTuple):
 
 
 def show(value: Any) -> list[Block]:
-    """In its own order. A label is a message's role, or a field's name."""
+    """Blocks in the value's own order. A label is a message's role, or a field's name."""
     if (picture := as_picture(value)) is not None:
         return [Block("picture", png=as_png(picture))]
     if isinstance(value, np.ndarray):
@@ -49,11 +49,11 @@ def show(value: Any) -> list[Block]:
             else Block("text", values.printable(each["text"]))
             for each in found
         ]
-    return [Block("text", as_text(value))]  # It only looked like one of those forms.
+    return [Block("text", as_text(value))]  # `to_content` failed on the value.
 
 
 def as_picture(value: Any) -> Any:
-    """A grey frame is one too, and a stack of those lies side by side. None for anything else."""
+    """A colour or grey frame, or a stack of grey frames laid side by side. Otherwise None."""
     if content.is_picture(value):
         return value
     if not (isinstance(value, np.ndarray) and value.dtype == np.uint8):
@@ -114,7 +114,7 @@ def _field(value: Any) -> list[Block]:
 
 
 def _is_tool_result(value: Mapping[Any, Any]) -> bool:
-    """In MCP's form, with nothing else to show."""
+    """Whether it is a tool's result in MCP's form, with no other field to show."""
     own = {"tool_name", "result", "error"}
     return value.keys() >= own and not any(as_json(value[key]) for key in value.keys() - own)
 

@@ -1,6 +1,6 @@
 """All of a folder's episodes, without their steps, as columns in memory.
 
-Every view is worked out from these, so a file needs no index and no sums, whatever its format.
+Every view is worked out from them, so a file needs no index and no sums, whatever its format.
 """
 
 import math
@@ -27,17 +27,17 @@ _ROW = np.dtype(
     [
         *((name, "i8") for name in ("key", "family", "length")),
         *((name, "f8") for name in ("started", "seconds", "total_reward")),
-        *((name, "i4") for name in _NAMED),  # Each is a place in `Table.names`.
+        *((name, "i4") for name in _NAMED),  # Each is an index into `Table.names`.
         ("ending", "i1"),
         *((name, "?") for name in ("has_steps", "has_score", "is_whole")),
     ]
 )
-_LATEST = 1e11  # Of a time that a calendar can show.
+_LATEST = 1e11  # The latest timestamp that is shown as a date.
 _decode_details = lru_cache(maxsize=4096)(msgspec.json.Decoder(stored.Details).decode)
 
 
 class Table:
-    """In the order in which they began. `total_reward` is NaN where there is no score."""
+    """Episodes in the order in which they began. `total_reward` is NaN if there is no score."""
 
     def __init__(self, rows: list[Array], names: list[str], is_live: bool, version: str) -> None:
         self.names, self.is_live, self.version = names, is_live, version
@@ -55,7 +55,7 @@ class Table:
         return len(self["key"])
 
     def describe(self, at: int) -> dict[str, Any]:
-        """With the names that a `RecordedEpisode` has."""
+        """One row, with the field names of a `RecordedEpisode`."""
         row = {name: column[at].item() for name, column in self._columns.items()}
         row |= {name: self.names[row[name]] for name in _NAMED}
         return row | {
@@ -71,8 +71,8 @@ class Follower:
 
     def __init__(self, recording: Recording) -> None:
         self._recording, self._parts = recording, dict[File, _Part]()
-        self._numbers: dict[str, int] = defaultdict(count().__next__)
-        self._numbers[""]  # So that 0 stands for none.
+        # Each new name gets the next number. 0 stands for no name.
+        self._numbers: dict[str, int] = defaultdict(count(1).__next__, {"": 0})
         self._state: object = None
 
     def table(self) -> Table:

@@ -43,7 +43,7 @@ def own_steps(episode: RecordedEpisode) -> list[Step]:
 
 
 def all_steps(recording: Recording, episode: RecordedEpisode) -> list[Step | None]:
-    """Each at its number. A fork has its parent's first, and None stands for an unknown one."""
+    """Steps by their numbers, with None for an unknown one. A fork begins with its parent's."""
     found: dict[int, Step] = {}
     seen, stop = {episode.id}, None
     while True:
@@ -81,7 +81,7 @@ def opening(episode: RecordedEpisode) -> Any:
 
 
 def code_to_open(step: Step, folder: Path, env_or_target: str | None) -> str:
-    """It takes the step again, from just before it."""
+    """Python code that opens the episode just before the step, and takes the step again."""
     episode, env = step.episode, step.episode.file.header.env
     before = max(step.number - (episode.first_step or 0) - 1, 0)
     more = ", kwargs=episode.shard_kwargs" if episode.shard_kwargs else ""

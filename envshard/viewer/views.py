@@ -18,7 +18,7 @@ from envshard.viewer.table import Array, Follower, Table
 
 ROWS, STEPS = 50, 100  # On one page.
 
-_MOST_MEMBERS = 32  # Of a group, that are compared or shown in a row.
+_MOST_MEMBERS = 32  # How many of a group's members are compared, or shown in its row.
 
 Context = dict[str, Any]
 
@@ -129,10 +129,9 @@ def _pages(total: int, size: int, wanted: int) -> Pages:
 
 
 def _sorted_page(columns: Columns, query: Query, usual: str, usual_order: str) -> Context:
-    by, order = (
-        (query.sort, query.order or "asc") if query.sort in columns else (usual, usual_order)
-    )
-    assert by
+    by, order = usual, usual_order
+    if query.sort and query.sort in columns:
+        by, order = query.sort, query.order or "asc"
     rows: Array = order_by(columns[by], order == "desc")
     pages = _pages(len(rows), ROWS, query.page)
     some = {name: column[pages.of(rows)].tolist() for name, column in columns.items()}
@@ -141,15 +140,17 @@ def _sorted_page(columns: Columns, query: Query, usual: str, usual_order: str) -
 
 
 def _step_among(query: Query, first: int, count: int) -> int | None:
-    """Its place among them."""
-    if query.step is None or first <= query.step < first + count:
-        return None if query.step is None else query.step - first
+    """The index of the query's step among `count` steps that are numbered from `first`."""
+    if query.step is None:
+        return None
+    if first <= query.step < first + count:
+        return query.step - first
     query.problems["step"] = f"It has the steps {first:,} to {max(first, first + count - 1):,}."
     return None
 
 
 def _chosen(members: Sequence[RecordedEpisode], query: Query) -> list[RecordedEpisode]:
-    """Unless the reader names others, the best and the worst."""
+    """The two members to compare: the best and the worst, unless the query names others."""
     scored = [e for e in members if e.total_reward is not None and not math.isnan(e.total_reward)]
     ranked = sorted(scored, key=lambda each: -(each.total_reward or 0))
     by_id = {each.id: each for each in members}

@@ -85,6 +85,17 @@ def test_every_earlier_call_is_replayed_and_a_stopped_rollout_has_its_score(tmp_
     assert [each.total_reward for each in envshard.recording.open(tmp_path)] == [1, 0, 1, 0]
 
 
+def test_a_call_within_the_first_episode_is_replayed_once_also_in_a_copy(tmp_path):
+    with envshard.local(Curriculum, shards=1, record=tmp_path) as pool:
+        env = pool.env()
+        env.reset(seed=0)
+        env.call("harder", 2)
+        restored = pool.restore(env.save())
+        env.step(1)
+        restored.step(1)
+    assert run_cli("replay", tmp_path, f"{GAMES}:Curriculum").stdout == "2 played, 0 different\n"
+
+
 def test_replay_keeps_what_an_env_wrote_from_the_terminal(sums):
     first = next(iter(envshard.recording.open(sums)))
     ran = run_cli("replay", sums, f"{GAMES}:OtherCalculator", "--episode", first.id)

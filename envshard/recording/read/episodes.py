@@ -48,7 +48,7 @@ class RecordedEpisode:
 
     @property
     def shard_kwargs(self) -> dict[str, Any]:
-        """Those that its shards were started with."""
+        """The kwargs that the episode's shards were started with."""
         with self.file.reading():
             return dict(values.decode(self.file.header.env.kwargs))
 
@@ -174,9 +174,10 @@ class RecordedEpisode:
                 values.decode(e or values.NONE) for e in (start.observation, start.info)
             )
             found = [Turn(b"", None, False, observation, info=info, checksum=start.checksum)]
+            found[0].lacks_observation = not start.observation
             steps, tools = 0, stored.tools_of(self.file.header.env)
             for turn in (turn for entry in entries[1:] for turn in turns.read(entry, tools)):
-                if turn.is_step and steps == self.length:  # It has gone on since it was listed.
+                if turn.is_step and steps == self.length:  # Written since the row was read.
                     break
                 found.append(turn)
                 steps += turn.is_step

@@ -1,6 +1,6 @@
 """Reads one pool's file. Whatever is wrong with it comes out as a ValueError.
 
-It is opened for each query, since a folder may have more files than a process may keep open.
+The file is opened for each query, since a folder may have more files than a process may keep open.
 """
 
 import sqlite3
@@ -59,7 +59,7 @@ class File:
             self.version: int = version
 
     def live_until(self) -> float:
-        """When its writer counts as gone, unless it writes again."""
+        """The time at which the writer counts as gone, unless it writes again."""
         with self.reading():
             ((written, is_closed),) = self.query("SELECT written, is_closed FROM recording")
             return 0.0 if is_closed else float(written + _SILENT_SECONDS)
@@ -68,7 +68,7 @@ class File:
         return time.time() < self.live_until()
 
     def shared(self, digest: int | None) -> dict[str, Any] | None:
-        """Options or kwargs."""
+        """The options or kwargs that are stored under this digest."""
         if digest is None:
             return None
         with self.reading():
@@ -85,9 +85,9 @@ class File:
             return file.execute(statement, arguments).fetchall()
 
     def scan(self, columns: str, by: str, after: int, report: Report) -> Iterator[list[Any]]:
-        """The episodes whose unique column `by` is above `after`, some at a time, with that first.
+        """Yields lists of rows `(by, *columns)` whose unique column `by` is above `after`.
 
-        If the file is damaged on the way, those behind the damage come too, from its end backwards.
+        At damage, the scan goes on backwards from the file's end, to get the rows behind it.
         """
         statement = (
             f"SELECT {by}, {columns} FROM episodes WHERE {by} > ? AND {by} < ? ORDER BY {by}"

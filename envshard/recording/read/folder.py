@@ -78,7 +78,7 @@ class Recording:
 
     @contextmanager
     def noting(self, file: File) -> Iterator[None]:
-        """Damage ends what is inside, and is reported."""
+        """If the file proves damaged, this leaves the `with` block and reports the damage."""
         try:
             yield
         except Unreadable as error:

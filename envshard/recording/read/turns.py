@@ -15,11 +15,11 @@ from envshard.formats.recordings import Records
 
 @dataclass
 class Turn:
-    """A step, a call, or one of those that failed."""
+    """A step or a call, which may have failed."""
 
     order: bytes | Call
-    action: Any  # For a call, as the action that would call a tool of that name.
-    is_step: bool  # The call of a tool is one too.
+    action: Any  # For a call, {"tool": NAME, "arguments": {...}}.
+    is_step: bool  # A call of a tool counts as a step.
     seen: Any = None  # The observation, which may still be compressed.
     reward: Any = None
     terminated: bool = False
@@ -27,9 +27,10 @@ class Turn:
     info: Any = None
     checksum: int | None = None  # Of the episode's results up to here.
     error: str | None = None
-    odd_score: bytes = b""  # As it travelled, if the reward is no number.
+    odd_score: bytes = b""  # The encoded score, if the reward is not a plain number.
     has_failed: bool = False  # It gave no result, and a replay leaves it out.
     printed: str = ""  # The error's traceback, or the output of the tests that gave a reward.
+    lacks_observation: bool = False  # A start from a checkpoint that held no observation.
 
     @property
     def observation(self) -> Any:
@@ -37,7 +38,7 @@ class Turn:
 
 
 class _Compressed(NamedTuple):
-    """A long episode's frames would not fit in memory otherwise."""
+    """A value that stays compressed until it is used, so that a long episode fits in memory."""
 
     layout: bytes
     block: bytes

@@ -41,7 +41,7 @@ class Batch:
         self.order = self.indices.astype(np.uint16 if is_small else np.int64).argsort(kind="stable")
 
     def stretches(self) -> Iterator[Stretch]:
-        """In the order in which they began. No note about a slot falls inside one of its own."""
+        """Stretches in the order in which they began. A note about a slot ends its stretch."""
         if not (count := len(order := self.order)):
             return iter(())
         rewards = self._scores["reward"].copy()
@@ -70,7 +70,7 @@ class Batch:
         return nanoseconds[firsts.searchsorted(positions, "right") - 1] / 1e9
 
     def start(self, position: int, reset: Reset, prologue: list[Any] | None) -> stored.Start:
-        """Of the episode that began with this row."""
+        """The first entry of the episode that began with the row at `position`."""
         state, checksum = self._starts[position]
         lead = Reset(seed=reset.seed, drawn=reset.drawn, start=state)
         seen = (

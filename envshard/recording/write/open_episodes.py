@@ -7,7 +7,7 @@ import msgspec
 
 from envshard.formats import recordings as stored
 
-_LARGEST_GROUP = 256  # Of those that are only recognised by their seed.
+_LARGEST_GROUP = 256  # Only for a group that is recognised by its seed.
 
 
 class OpenEpisode(msgspec.Struct, eq=False):
@@ -43,7 +43,7 @@ class Group(msgspec.Struct, eq=False):
 
 
 class OpenEpisodes:
-    """All of a pool's, from all its owners."""
+    """All of a pool's open episodes, from its vectors and single envs alike."""
 
     def __init__(self, every: int) -> None:
         self.changed: dict[int, OpenEpisode] = {}  # Since the last write, by their keys.
@@ -52,7 +52,7 @@ class OpenEpisodes:
         self._groups: dict[Hashable, Group] = {}
 
     def begin(self, key: int, now: float, place: tuple[str, str]) -> OpenEpisode:
-        """For an episode that is in no group."""
+        """Begins an episode that is in no group."""
         has_steps = int(self._count % self._every == 0)
         self._count += 1
         episode = self.changed[key] = OpenEpisode(
@@ -86,7 +86,7 @@ class OpenEpisodes:
         return episode
 
     def share(self, data: bytes) -> int:
-        """A task's options may be large, and all of its episodes have the same."""
+        """Stores the data once, under its digest: a task's episodes have the same large options."""
         self.shared[digest := stored.digest_of(data)] = data
         return digest
 

@@ -20,7 +20,7 @@ from envshard.recording.write.writer import Writer
 log = logging.getLogger("envshard")
 
 _BATCH_SECONDS = 0.4
-_IDLE_SECONDS = 2  # It writes this often while nothing happens, to show that it is alive.
+_IDLE_SECONDS = 2  # An idle recorder writes this often, to show readers that it is alive.
 _MAX_BATCH_BYTES = 2**30
 
 
@@ -33,7 +33,7 @@ class Recorder:
         self._record, self._folder, self._core = record, Path(record.folder), core
         self._client, self._started, self._written = client, time.time(), 0.0
         self._lock, self._closing = threading.RLock(), threading.Event()
-        self._captures: dict[Capture, None] = {}  # Those that have slots, or something to be read.
+        self._captures: dict[Capture, None] = {}  # An ordered set of the captures in use.
         self._readers: dict[Capture, Tracks | Shares] = {}
         self._episodes = OpenEpisodes(record.every)
         self._writer: Writer | None = None  # The file is made with the first episode.

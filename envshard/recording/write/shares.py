@@ -12,12 +12,14 @@ from envshard.recording.write.open_episodes import OpenEpisode, OpenEpisodes
 
 
 class _Share:
+    """The rows of one slot. Each array has an item for each row."""
+
     def __init__(self, opened: notes.Opened, now: float) -> None:
         self.number, self.place = opened.number, ("", "")
         self.begun, self.lengths = np.ones(opened.width, int), np.zeros(opened.width, int)
         self.totals, self.started = np.zeros(opened.width), np.full(opened.width, now)
-        self.is_resetting = np.zeros(opened.width, bool)  # Its next step is a reset.
-        self.is_partial = np.zeros(opened.width, bool)  # It began before a checkpoint.
+        self.is_resetting = np.zeros(opened.width, bool)  # The row's next step is a reset.
+        self.is_partial = np.zeros(opened.width, bool)  # Its episode began before a restore.
 
 
 class Shares:
@@ -79,10 +81,9 @@ class Shares:
             episode.is_over, self._episodes.changed[key] = True, episode
             if why or is_partial:
                 episode.details = stored.Details(first_step=None if is_partial else 0)
-                episode.details.cause, episode.details.error = (
-                    why and why.cause,
-                    why and values.printable(why.message),
-                )
+                if why:
+                    episode.details.cause = why.cause
+                    episode.details.error = values.printable(why.message)
         share.begun[rows] += 1
         share.started[rows], share.lengths[rows], share.totals[rows] = now, 0, 0
         share.is_partial[rows] = False

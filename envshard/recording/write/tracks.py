@@ -1,5 +1,6 @@
 """Follows one owner's slots from batch to batch, and turns what happened to them into episodes."""
 
+from copy import copy
 from typing import Any, cast
 
 import msgspec
@@ -22,7 +23,7 @@ class Track(msgspec.Struct):
     begun: int = 0
     place: tuple[str, str] = "", ""  # The shard and the code.
     episode: OpenEpisode | None = None  # The latest, which may be over.
-    earlier: list[Reset | Call] | None = []  # Its calls. None once they are too many.
+    earlier: list[Reset | Call] | None = []  # Lasting calls, or None once they are too many.
     reset: Reset | None = None  # Of the latest episode.
 
     def remember(self, reset: Reset | None, calls: list[Call]) -> None:
@@ -39,18 +40,14 @@ class Tracks:
         self._episodes, self._tools = episodes, tools
 
     def read(self, batch: Batch) -> None:
-        unread, changed, finals = (
-            batch.buffer.notes[::-1],
-            self._episodes.changed,
-            batch.buffer.finals,
-        )
-        resets = batch.buffer.rounds.resets
+        unread, changed = batch.buffer.notes[::-1], self._episodes.changed
+        finals, resets = batch.buffer.finals, batch.buffer.rounds.resets
         for stretch in batch.stretches():
             index, start, stop, first, last, is_reset, ending, total, began, now = stretch
             while unread and unread[-1][0] <= first:
                 self._on_note(*unread.pop()[1:])
             if (track := self.tracks.get(index)) is None:
-                continue  # It was closed while its step was in flight.
+                continue  # The slot was closed while its step was in flight.
             if is_reset:
                 self._begin(track, batch, first, resets.get(first, PLAIN_RESET), began)
                 start += 1
@@ -59,11 +56,8 @@ class Tracks:
                     episode.details.was_stopped = False
                 episode.length += stop - start
                 episode.total_reward += total
-                episode.seconds, episode.ending, episode.is_over = (
-                    now - episode.started,
-                    ending,
-                    ending > 0,
-                )
+                episode.seconds = now - episode.started
+                episode.ending, episode.is_over = ending, ending > 0
                 changed[episode.key] = episode
                 if episode.has_steps:
                     episode.add(batch.steps(start, stop))
@@ -80,7 +74,8 @@ class Tracks:
         episode = self._new_episode(track, reset, now)
         track.begun += 1
         if episode.has_steps:
-            episode.add(batch.start(position, reset, track.earlier and [*track.earlier]))
+            # A copy, since the episode's own calls may join `earlier` before this is written.
+            episode.add(batch.start(position, reset, copy(track.earlier)))
 
     def _new_episode(
         self, track: Track, reset: Reset, now: float, like: OpenEpisode | None = None
@@ -109,14 +104,14 @@ class Tracks:
         return episode
 
     def _score(self, episode: OpenEpisode) -> None:
-        """As far as it went. A tool class has no score but that of its `get_reward`."""
+        """Counts the return so far as the score. A tool class is scored only by `get_reward`."""
         if not self._tools:
             episode.details = episode.details or stored.Details()
             episode.details.was_stopped, episode.ending = True, stored.ABANDONED
             self._episodes.changed[episode.key] = episode
 
     def _give_up(self, episode: OpenEpisode) -> None:
-        """One that has been scored keeps its ending."""
+        """Ends the episode as abandoned, unless it was scored and so has an ending."""
         episode.ending, episode.is_over = episode.ending or stored.ABANDONED, True
         self._episodes.changed[episode.key] = episode
 
@@ -145,7 +140,7 @@ class Tracks:
         elif episode and not isinstance(note.order, Reset):
             self._fail(episode, now, note)
         elif not track.episode and isinstance(note.order, Reset):
-            # Its first reset failed. If a later one succeeds, that takes over the id.
+            # The slot's first reset failed. A later reset that succeeds takes over the id.
             self._fail(self._new_episode(track, note.order, now), now, note)
 
     def _on_call(
@@ -161,15 +156,13 @@ class Tracks:
         if call.name in self._tools:
             episode.length, episode.ending = episode.length + 1, stored.RUNNING
         elif self._tools and call.name == "get_reward" and note.value not in (b"", values.NONE):
-            episode.total_reward, episode.ending = (
-                as_number(values.decode(note.value)),
-                stored.TERMINATED,
-            )
+            episode.total_reward = as_number(values.decode(note.value))
+            episode.ending = stored.TERMINATED
 
     def _continue(self, track: Track, now: float, note: notes.Continued) -> None:
         earlier = [entry for entry in note.prologue.entries if not isinstance(entry, Actions)]
         prologue = None if earlier_calls.are_too_many(earlier) else earlier
-        track.earlier = prologue and [*prologue]
+        track.earlier = copy(prologue)
         if note.run:
             calls = [each for each in note.run.entries if isinstance(each, Call)]
             track.remember(cast(Reset, note.run.entries[0]), [*filter(self._outlasts, calls)])

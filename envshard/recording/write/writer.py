@@ -15,7 +15,7 @@ _COLUMNS = OpenEpisode.__struct_fields__.index("details")
 
 
 class Writer:
-    """It keeps SQLite's rollback journal. A write-ahead log would not be safe on NFS."""
+    """Uses SQLite's rollback journal, since a write-ahead log is not safe on NFS."""
 
     def __init__(self, folder: Path, header: stored.Header) -> None:
         path = folder / f"{header.pool}{stored.SUFFIX}"
@@ -54,11 +54,12 @@ class Writer:
         self._file.close()
 
     def _insert(self, statement: str, rows: list[tuple[Any, ...]]) -> None:
-        """Many at once, since each statement gives up the GIL and must wait to get it back."""
+        """Many rows a statement, since each statement gives up the GIL and must wait for it."""
         for at in range(0, len(rows), 1024):
             some = rows[at : at + 1024]
             while some:
-                count = 2 ** (len(some).bit_length() - 1)  # So few statements are compiled.
+                # A power of two, so that SQLite compiles few different statements.
+                count = 2 ** (len(some).bit_length() - 1)
                 marks = ",".join([f"({','.join('?' * len(some[0]))})"] * count)
                 fields = [field for row in some[:count] for field in row]
                 self._file.execute(f"{statement} VALUES {marks}", fields)

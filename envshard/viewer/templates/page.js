@@ -20,7 +20,7 @@ function isInUse() {
 function update(old, fresh) {
   const isAlike = old.nodeName === fresh.nodeName && old.id === fresh.id;
   if (!isAlike || old.nodeType !== Node.ELEMENT_NODE || old.matches("svg, form, pre, a, span, img")) {
-    old.classList?.contains("large") && fresh.classList?.add("large");
+    if (old.classList?.contains("large")) fresh.classList?.add("large");
     if (!old.isEqualNode(fresh)) old.replaceWith(fresh);
   } else if (old.id === "player") {
     old.querySelector("input").max = fresh.querySelector("input").max;
@@ -94,9 +94,9 @@ for (const name of ["pointerover", "focusin"]) {
 }
 
 reopen();
-// The best and the worst of a live group change, and the two that are being read must not.
+// Pin the two episodes in the URL, since a live group's best and worst change while one reads.
 if (one(".heads")) history.replaceState(null, "", one(".heads").dataset.query + location.hash);
 if (performance.getEntriesByType("navigation")[0].type === "navigate") one(".chosen")?.scrollIntoView();
-for (const output of all(".tests")) output.scrollTop = output.scrollHeight; // Tests sum up last.
+for (const output of all(".tests")) output.scrollTop = output.scrollHeight; // The summary is last.
 if (one("#player")) showFrame();
 setTimeout(follow, 2000);
