@@ -23,9 +23,7 @@ from envshard.adapters.content import (
     to_content,
     with_images,
 )
-from envshard.adapters.content import to_text as to_text
-from envshard.adapters.libraries.base import Info
-from envshard.adapters.libraries.base import Message as Message
+from envshard.adapters.libraries.base import Info, Message
 from envshard.adapters.rules import Rules, lowest_return, note_return
 from envshard.errors import EpisodeError
 
@@ -50,9 +48,11 @@ class Chat:
         columns: Mapping[str, Any] | None = None,
         group: object = None,
     ) -> None:
-        """`row` must be the same for each member of a group. An env that takes a whole row gets
-        the `columns`, if a trainer's row is not as its dataset has it. `group` tells its
-        group from all others, if the trainer shows that."""
+        """`row` must be the same for each member of a group.
+
+        `columns` is the row as the dataset has it, if the trainer has changed the row's form.
+        `group` identifies the episode's group, if the trainer reveals it.
+        """
         self._env, self._prompt = env, [dict(each) for each in _as_list(row.get("prompt"))]
         self._library, self._rules = libraries.for_an_episode(env), rules
         self.seed = rules.seed_for(row, group)
@@ -72,7 +72,7 @@ class Chat:
 
     @property
     def action_format(self) -> str | None:
-        """What the model must write, unless any text will do."""
+        """Tells the model how to write an action. None if any text will do."""
         if (schema := self._action_schema()) and not _lone_text_field(schema):
             return f"Act with a JSON object of this schema: {json.dumps(schema)}"
         if self._env.is_parallel:
@@ -116,7 +116,7 @@ class Chat:
         return [{"tool": call["name"], "arguments": call.get("arguments") or {}} for call in calls]
 
     def action(self, text: str) -> Any:
-        """For an env without tools."""
+        """The action in a model's output, for an env without tools."""
         if field := _lone_text_field(self._action_schema()):
             return {field: text}
         if not self.action_format:
@@ -145,7 +145,7 @@ class Chat:
         return self._as_reply(to_content({"error": error.reason}))
 
     def score_fault(self, error: EpisodeError) -> None:
-        """Makes `fault_reward` the whole episode's reward. Raises the error if it gets none."""
+        """Makes `fault_reward` the episode's whole reward, or raises if it does not apply."""
         reward = self._rules.reward_for_a_fault([lowest_return(self._env.id), self.total_reward])
         if reward is None or not self._rules.scores(error):
             raise error

@@ -17,7 +17,7 @@ Block = dict[str, Any]
 Content = str | list[Block]
 
 _ADDRESS = re.compile(r" at 0x[0-9a-f]+")
-_SMALLEST_PICTURE = 32  # A smaller array of that shape is a grid of symbols, as MiniGrid's is.
+_SMALLEST_PICTURE = 32  # Pixels a side. A smaller array is a grid of symbols, as in MiniGrid.
 _BLOCK_TYPES = "text", "image", "image_url"
 
 
@@ -40,13 +40,13 @@ def to_content(observation: Any) -> Content:
 
 
 def to_text(observation: Any) -> str:
-    """Without its images."""
+    """The observation's text, without its images."""
     content = to_content(observation)
     return content if isinstance(content, str) else "\n".join(b.get("text", "") for b in content)
 
 
 def join(parts: Iterable[Content], separator: str = "\n\n") -> Content:
-    """It is text unless a part has an image."""
+    """Returns text, or a list of blocks if any part has an image."""
     joined: list[Block] = []
     for part in filter(None, parts):
         for at, block in enumerate([_text_block(part)] if isinstance(part, str) else part):
@@ -55,9 +55,9 @@ def join(parts: Iterable[Content], separator: str = "\n\n") -> Content:
                 joined[-1] = _text_block(joined[-1]["text"] + between + block["text"])
             else:
                 joined.append(block)
-    return (
-        joined if any(b["type"] != "text" for b in joined) else "".join(b["text"] for b in joined)
-    )
+    if any(block["type"] != "text" for block in joined):
+        return joined
+    return "".join(block["text"] for block in joined)
 
 
 def images_in(content: Content) -> list[Any]:
@@ -65,12 +65,12 @@ def images_in(content: Content) -> list[Any]:
 
 
 def with_images(blocks: list[Block]) -> list[Block]:
-    """The same blocks, with a picture in place of each array that it has travelled as."""
+    """Images travel as arrays. This turns each such block's array back into a PIL image."""
     return [block | _image_block(block["image"]) if "image" in block else block for block in blocks]
 
 
 def with_urls(content: Content) -> Content:
-    """In OpenAI's form, which has each image in a URL."""
+    """The content in OpenAI's form, which has each image in a URL."""
     if isinstance(content, str):
         return content
     return [_url_block(block["image"]) if "image" in block else block for block in content]
@@ -122,7 +122,7 @@ def _tool_result(result: Any, error: Any) -> Content:
 
 
 def _from_block(block: Mapping[str, Any]) -> Content:
-    """MCP has an image in Base64, and OpenAI in a URL. One that is elsewhere is not fetched."""
+    """MCP has an image in Base64, and OpenAI in a URL. Only a `data:` URL is opened."""
     if block["type"] == "text":
         return str(block.get("text", ""))
     if "image" in block:

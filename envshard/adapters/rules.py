@@ -51,7 +51,7 @@ class Rules:
         return isinstance(error, EpisodeLost) or self.scores(error)
 
     def reward_for_a_fault(self, returns: Iterable[float]) -> float | None:
-        """`returns` are those that it must not beat."""
+        """With "lowest", the reward is at most 0, and at most each of `returns`."""
         if isinstance(self.fault_reward, str):
             return min([0.0, *returns])
         return None if self.fault_reward is None else float(self.fault_reward)
@@ -91,6 +91,6 @@ def target_or_default(target: str | None) -> str:
 
 
 def count_losses(causes: Iterable[Cause | None]) -> dict[str, int]:
-    """As metrics. It has every cause, since trainers expect the same keys from each rollout."""
+    """A metric for every cause, even at 0: trainers expect the same keys from each rollout."""
     found = [*causes]
     return {f"envshard_lost_{cause}": found.count(cause) for cause in get_args(Cause)}

@@ -72,6 +72,6 @@ class ShardVecEnv(VecEnv):  # type: ignore[misc,unused-ignore]
         return list(self._envs.call_on(envs, method_name, *method_args, **method_kwargs))
 
     def env_is_wrapped(self, wrapper_class: type, indices: Any = None) -> list[bool]:
-        """By the class's name, since the class itself may not exist on the shard."""
+        """Compares class names, since the class itself may not exist on the shard."""
         wrapped = wrapper_class.__name__ in self._envs.wrapper_names
         return [wrapped for _ in self._get_indices(indices)]

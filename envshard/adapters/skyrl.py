@@ -1,6 +1,6 @@
 """A set of shards as a SkyRL env.
 
-SkyRL's config has no room for its settings, so they are the `kwargs` of `skyrl_gym.register`.
+SkyRL's config has no room for our settings, so they are the `kwargs` of `skyrl_gym.register`.
 """
 
 import os
@@ -14,8 +14,9 @@ from skyrl_gym.envs.base_text_env import BaseTextEnv
 
 import envshard
 from envshard.adapters import hydra
-from envshard.adapters.chat import Chat, Message
+from envshard.adapters.chat import Chat
 from envshard.adapters.content import with_urls
+from envshard.adapters.libraries.base import Message
 from envshard.adapters.rules import Rules, count_losses, target_or_default
 from envshard.errors import Cause, EpisodeError
 
@@ -79,7 +80,8 @@ class ShardTextEnv(BaseTextEnv):  # type: ignore[misc,unused-ignore]
             self._score_fault(error)
             messages, info, done = [], {}, True
         # SkyRL's own envs count their turns themselves.
-        if done := done or (self.turns == self.max_turns and not self._is_skyrls_own):
+        done = done or (self.turns == self.max_turns and not self._is_skyrls_own)
+        if done:
             self._finish()
         reward: Any = self._chat.total_reward - before
         if self._chat.is_scored_at_the_end and not done:
@@ -90,9 +92,9 @@ class ShardTextEnv(BaseTextEnv):  # type: ignore[misc,unused-ignore]
         return result | {"done": done, "metadata": info}
 
     def get_metrics(self) -> dict[str, Any]:
-        """SkyRL calls it when an episode is over, even at its length limit, where no step says so.
+        """SkyRL calls this after each episode, even one cut off at its limit with no `done`.
 
-        It has not yet read the steps' rewards then, so the last one can still take the score.
+        SkyRL reads the steps' rewards only afterwards, so the score is added to the last in place.
         """
         if self._env is not None and self._last_reward is not None:
             before = self._chat.total_reward
@@ -108,7 +110,9 @@ class ShardTextEnv(BaseTextEnv):  # type: ignore[misc,unused-ignore]
             env.close()
 
     def _act(self, env: envshard.RemoteEnv, text: str) -> tuple[list[Message], Any, bool]:
-        chat, messages, info, done = self._chat, list[Message](), dict[str, Any](), False
+        chat, done = self._chat, False
+        messages: list[Message] = []
+        info: dict[str, Any] = {}
         try:
             done = not (actions := chat.actions(text))
             for each in actions:

@@ -43,7 +43,7 @@ class ShardVectorEnv:
         self.waiting_id: list[int] = []
         self.action_space = [copy.deepcopy(envs.single_action_space) for _ in range(n)]
         self.observation_space = [envs.single_observation_space] * n
-        self._no_reward: Any = None  # For a game of several agents, a zero for each.
+        self._no_reward: Any = None  # In a game of several agents, a zero for each agent.
         if pool.env_info.library == "tianshou":
             self.observation_space = self.get_env_attr("observation_space")
             self._no_reward = [0] * len(self.get_env_attr("agents", 0)[0])

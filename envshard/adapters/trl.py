@@ -25,7 +25,7 @@ from envshard.adapters.rules import (
 )
 from envshard.errors import Cause, EpisodeError
 
-_threads = ThreadPoolExecutor(4096, "envshard-trl")  # It starts them as they are needed.
+_threads = ThreadPoolExecutor(4096, "envshard-trl")  # Threads start only as they are needed.
 
 
 @dataclass(frozen=True)
@@ -36,14 +36,14 @@ class _Setup:
 
 
 class _Batch:
-    """`GRPOTrainer` resets an instance for each rollout of a batch, and later the same again."""
+    """The instances that `GRPOTrainer` plays together. A member's next reset starts a new batch."""
 
     def __init__(self, number: int = 0) -> None:
         self.number, self.members = number, WeakSet["ShardEnvironment"]()
 
 
 class _Factory(type):
-    """The class of the classes that `environment_factory` makes, which lets them pickle."""
+    """The metaclass of what `environment_factory` returns, so that those classes can pickle."""
 
 
 class ShardEnvironment(metaclass=_Factory):
@@ -53,18 +53,18 @@ class ShardEnvironment(metaclass=_Factory):
     """
 
     _setup: ClassVar[_Setup]
-    _latest: ClassVar[list[_Batch]]  # It holds one, which subclasses share.
+    _latest: ClassVar[list[_Batch]]  # One item, in a list so that subclasses share it.
 
     def __init__(self) -> None:
         self.lost_cause: Cause | None = None
         self._info = self._setup.pool.env_info
-        self._env: RemoteEnv | None = None  # It frees its slot if this object is dropped.
+        self._env: RemoteEnv | None = None  # Dropping this object frees the env's slot.
         self._is_over = True
         self._failure: EnvShardError | None = None
-        self._turn = asyncio.Lock()
-        self._maker = threading.get_ident()
+        self._lock = asyncio.Lock()
+        self._creating_thread = threading.get_ident()
         self._batch: _Batch | None = None
-        self._scored: list[float | None] = []  # It holds what `get_reward` gave, until a step.
+        self._scored: list[float | None] = []  # The reward once known. A step empties the list.
 
     @property
     def lost(self) -> bool:
@@ -113,8 +113,8 @@ class ShardEnvironment(metaclass=_Factory):
         return self._env.get_wrapper_attr(name)
 
     def _join_batch(self) -> _Batch | None:
-        """`AsyncGRPOTrainer` has no batches. Its resets, unlike the other's, run on threads."""
-        if threading.get_ident() != self._maker:
+        """None under `AsyncGRPOTrainer`, which has no batches and resets on other threads."""
+        if threading.get_ident() != self._creating_thread:
             return None
         if self in self._latest[0].members:
             self._latest[0] = _Batch(self._latest[0].number + 1)
@@ -122,9 +122,9 @@ class ShardEnvironment(metaclass=_Factory):
         return self._latest[0]
 
     def _score_together(self) -> None:
-        """TRL asks for one reward after another, and each may take a run of tests."""
+        """Scores the batch in parallel: TRL asks for rewards one by one, and each may run tests."""
         due = [each for each in self._members() if each._env and each._chat.is_scored_at_the_end]
-        [*_threads.map(ShardEnvironment._own_reward, due)]
+        list(_threads.map(ShardEnvironment._own_reward, due))
 
     def _members(self) -> list["ShardEnvironment"]:
         joined = [*self._batch.members] if self._batch else []
@@ -153,7 +153,7 @@ class ShardEnvironment(metaclass=_Factory):
             yield from (each._own_reward() or 0.0 for each in self._members())
 
     async def _use(self, action: Callable[[], Any]) -> Any:
-        async with self._turn:  # TRL runs the tool calls of one message concurrently.
+        async with self._lock:  # TRL runs the tool calls of one message concurrently.
             return await asyncio.get_running_loop().run_in_executor(_threads, self._step, action)
 
     def _step(self, action: Callable[[], Any]) -> Any:
@@ -230,7 +230,7 @@ def _make_class(setup: _Setup) -> type[ShardEnvironment]:
 
 
 def _reduce(kind: Any) -> Any:
-    """A user's subclass has a module in which to be found."""
+    """A factory's class is made again from its setup. A user's subclass pickles by name."""
     return (_make_class, (kind._setup,)) if "_setup" in vars(kind) else kind.__qualname__
 
 

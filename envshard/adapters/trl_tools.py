@@ -1,4 +1,4 @@
-"""TRL reads a tool's schema from its signature and docstring, so this writes those."""
+"""Gives a function the signature and docstring from which TRL reads a tool's schema."""
 
 import importlib
 import inspect
@@ -14,9 +14,10 @@ _FOREIGN = {"image": ("PIL.Image", "Image"), "tensor": ("torch", "Tensor")}
 
 
 def describe(function: Any, schema: dict[str, Any], written: Any, returns: Any) -> Any:
-    """`written` is the tool as its class has it, if the shard says and TRL would accept that.
+    """`written` has the method's own docstring and type hints, if the shard sent them.
 
-    Otherwise, it is made up from the JSON schemas of its arguments and of what it `returns`.
+    They are used if the docstring describes every argument, as TRL demands. Otherwise, both are
+    made from the JSON schemas of the arguments and of what the tool `returns`.
     """
     properties = schema["parameters"].get("properties", {})
     if written and all(re.search(rf"^\s*{name}:", written["doc"], re.M) for name in properties):
@@ -24,7 +25,8 @@ def describe(function: Any, schema: dict[str, Any], written: Any, returns: Any) 
         function.__doc__ = written["doc"]
     else:
         hints = {name: _from_schema(each) for name, each in properties.items()}
-        hints |= {"return": _from_schema(returns)} if returns else {}
+        if returns:
+            hints["return"] = _from_schema(returns)
         function.__doc__ = _docstring(schema, properties, returns)
     parameters = [inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY)]
     required, kind = schema["parameters"].get("required", ()), inspect.Parameter.KEYWORD_ONLY
@@ -47,7 +49,7 @@ def _from_written(hint: list[Any]) -> Any:
         return _GENERICS[kind][inner] if inner else getattr(typing, kind.title())
     if kind in _FOREIGN:
         return getattr(importlib.import_module(_FOREIGN[kind][0]), _FOREIGN[kind][1])
-    # A class for each, since a union of two has two members.
+    # Each unknown type gets a class of its own, so that a union of two keeps both members.
     return Any if kind == "any" else _TYPES.get(kind) or type("Object", (), {})
 
 

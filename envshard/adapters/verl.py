@@ -10,7 +10,8 @@ from verl.experimental.agent_loop.agent_loop import AgentLoopBase, AgentLoopOutp
 
 from envshard import EpisodeLost, InvalidAction, aio
 from envshard.adapters import hydra
-from envshard.adapters.chat import Chat, Message
+from envshard.adapters.chat import Chat
+from envshard.adapters.libraries.base import Message
 from envshard.adapters.rules import FaultReward, Rules, Seeds, count_losses, target_or_default
 from envshard.adapters.verl_tokens import Rollout
 from envshard.errors import Cause, EpisodeError

@@ -6,8 +6,8 @@ from typing import Any
 
 from verl.experimental.agent_loop.agent_loop import AgentLoopOutput
 
-from envshard.adapters.chat import Message
 from envshard.adapters.content import images_in
+from envshard.adapters.libraries.base import Message
 
 
 class Rollout:
@@ -28,13 +28,13 @@ class Rollout:
 
     async def begin(self, messages: list[Message]) -> None:
         self._messages = messages
-        if self._has_images(messages):  # verl's own way of reading them also scales them.
+        if self._has_images(messages):  # verl reads the images, since it also scales them.
             self._images = (await self._loop.process_multi_modal_info(messages))["images"]
         given = {"images": self._images} if self._images else {}
         self._tokens = await self._loop.ct_build_initial_tokens(messages, **given)
 
     async def generate(self) -> str | None:
-        """The model's next reply. None if that will be cut off, and so must not reach the env."""
+        """The model's next reply. None if it passes the limit, and so must not reach the env."""
         began, given = time.monotonic(), {"image_data": [*self._images]} if self._images else {}
         if self._images:
             given["mm_processor_kwargs"] = self._loop.mm_processor_kwargs
@@ -46,9 +46,10 @@ class Rollout:
         )
         self._metrics["generate_sequences"] += time.monotonic() - began
         self._note_generation(output)
-        own = output.log_probs or None
+        new_log_probs = output.log_probs or None
+        log_probs = self._log_probs or ([] if new_log_probs else None)
         merged, self._mask, self._log_probs = await self._loop.ct_merge_assistant_token(
-            self._tokens, output.token_ids, self._mask, self._log_probs or (own and []), own
+            self._tokens, output.token_ids, self._mask, log_probs, new_log_probs
         )
         self._tokens, self.turns = merged.token_ids, self.turns + 1
         text: str = self._loop.tokenizer.decode(output.token_ids, skip_special_tokens=True)
@@ -60,7 +61,7 @@ class Rollout:
         self._rewards.append(reward)
 
     async def add(self, replies: list[Message]) -> bool:
-        """Returns whether they leave the model room to answer. If not, they are left out."""
+        """Returns False, and adds nothing, if the replies leave the model no room to answer."""
         has_images, messages = self._has_images(replies), self._messages + replies
         merged, mask, log_probs = await self._loop.ct_merge_context_msg(
             self._messages, messages, self._tokens, self._mask, self._log_probs
@@ -98,7 +99,7 @@ class Rollout:
         return found
 
     def _note_generation(self, output: Any) -> None:
-        """The first turn's fields stay, but for the newest weights' step and for counts."""
+        """An extra field keeps its first value, except for counts and `max_global_steps`."""
         if output.routed_experts is not None:
             self._routed_experts = output.routed_experts
         if output.num_preempted is not None:

@@ -46,7 +46,7 @@ def env_sampler(
     as_json: list[str] | None,
     seed: int,
 ) -> Callable[[Any], Any]:
-    """For one env. What it returns takes the last step's result, which says who may do what."""
+    """A sampler for one env. It takes the last step's result, for the players and their masks."""
     if choices or as_json:
         options, rng = _read_all(space, choices, as_json), random.Random(seed)
         return lambda _: rng.choice(options)
@@ -61,8 +61,8 @@ def env_sampler(
             return space.sample()
         if not env.is_parallel:
             return _legal(by_agent[info["player"]], seen, info)
-        flags = (each.items() for each in (terminated, truncated) if isinstance(each, dict))
-        gone = {agent for items in flags for agent, has_left in items if has_left}
+        endings = (each for each in (terminated, truncated) if isinstance(each, dict))
+        gone = {agent for flags in endings for agent, has_left in flags.items() if has_left}
         playing = (agent for agent in seen if agent in by_agent and agent not in gone)
         return {agent: _legal(by_agent[agent], seen[agent], info.get(agent)) for agent in playing}
 

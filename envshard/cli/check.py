@@ -77,7 +77,7 @@ def check(
 
 
 def _find_how_to_run(start: Start, inputs: Inputs) -> tuple[Start, str | None, trials.Findings]:
-    """With `vectorized` or `isolation` if the env needs one, and then why it needs isolation."""
+    """Returns `start` with any needed setting, why isolation is needed, and the findings."""
     try:
         pool = start()
     except WrongSetting as error:
@@ -99,7 +99,7 @@ def _find_how_to_run(start: Start, inputs: Inputs) -> tuple[Start, str | None, t
 
 
 def _try_snapshots(start: Start, inputs: Inputs, problem: trials.Problem | None) -> Report:
-    """`snapshots` is the mode that the env needs, if the default does not serve it."""
+    """The report's `snapshots` is the mode that the env needs, or None if the default works."""
     is_deterministic = not problem or problem.is_deterministic
     try:
         with start(snapshots="step") as pool:
@@ -147,7 +147,8 @@ def _in_words(report: Report, problem: trials.Problem | None) -> str:
     if report["snapshot_problem"]:
         lines.append(f"Snapshots do not work: {report['snapshot_problem']}.")
     else:
-        lines += ['It needs snapshots="step".'] if report["snapshots"] else []
+        if report["snapshots"]:
+            lines.append('It needs snapshots="step".')
         lines.append(
             "A snapshot takes {snapshot_kib:.3g} KiB and {snapshot_ms:.3g} ms.".format(**report)
         )

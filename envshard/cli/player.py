@@ -26,7 +26,7 @@ class Inputs:
 
 
 class Player:
-    """Its results are encoded, so that they can be compared. They leave out the infos."""
+    """Returns results as bytes, without their infos, so that they can be compared."""
 
     def __init__(self, pool: envshard.Pool, inputs: Inputs, seed: int = 0) -> None:
         self._pool, self._inputs, self._about = pool, inputs, pool.env_info
@@ -67,7 +67,7 @@ class Player:
         return values.encode(self._last[:4])
 
     def go_on(self, steps: int | None = None) -> tuple[list[Any], list[bytes]]:
-        """Actions and results, for that many steps or for a while, unless the episode ends."""
+        """Plays `steps` steps, or a few seconds, or to the end. Returns the actions and results."""
         actions: list[Any] = []
         results = []
         deadline = time.monotonic() + _MAX_SECONDS if steps is None else math.inf
@@ -79,7 +79,7 @@ class Player:
         return actions, results
 
     def follow(self, actions: Sequence[Any]) -> list[bytes]:
-        """The results of another's actions, which may be illegal where this env has gone."""
+        """Plays another player's actions. One may be illegal, if the two envs have diverged."""
         results = []
         try:
             for action in actions:
@@ -97,7 +97,7 @@ class Player:
         return values.encode(reward)
 
     def save(self) -> Callable[[], "Player"]:
-        """What makes copies of it as it is now."""
+        """Returns a function that makes copies of this player as it is now."""
         data, fields = self.env.save(), dict(vars(self))
 
         def copy() -> Player:

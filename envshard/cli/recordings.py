@@ -69,11 +69,8 @@ def replay(
     with _replayer(recording, env_or_target) as replayer:
         assert replayer is not None
         for each in _with_progress(_sound(recording, chosen), len(chosen), "Replaying"):
-            if (
-                why := each.why_not_replayable()
-                if replayer.is_for(each)
-                else "it is of another env"
-            ):
+            why = each.why_not_replayable() if replayer.is_for(each) else "it is of another env"
+            if why:
                 skipped[why] += 1
                 continue
             played += 1
@@ -81,9 +78,8 @@ def replay(
                 differing += 1
                 if differing <= _MOST_SHOWN:
                     print(f"{each.id} differs at step {found.step}, in {one_line(found.what)}")
-                    print(
-                        f"  recorded: {one_line(found.recorded)}\n  now:      {one_line(found.now)}"
-                    )
+                    print(f"  recorded: {one_line(found.recorded)}")
+                    print(f"  now:      {one_line(found.now)}")
     _print_left_out(skipped)
     if not played:
         raise ValueError(f"{folder} has no episode that can be played again")
@@ -110,7 +106,8 @@ def export(
         raise ValueError(f"--ending must be one of {', '.join(endings)}")
     if out.exists():
         raise ValueError(f"{out} exists already")
-    total, skipped = len(recording := _open(folder)), Counter[str]()
+    recording = _open(folder)
+    total, skipped = len(recording), Counter[str]()
 
     def chosen(replayer: Replayer | None) -> Iterator[RecordedEpisode]:
         for each in _with_progress(_sound(recording, recording), total, "Exporting"):
@@ -127,7 +124,7 @@ def export(
 
     parent = out.absolute().parent  # Minari fails on a relative path.
     parent.mkdir(parents=True, exist_ok=True)
-    # So that a failure leaves nothing that looks whole.
+    # The export is moved into place at the end, so that a failure leaves no partial one.
     with _replayer(recording, env) as replayer, tempfile.TemporaryDirectory(dir=parent) as scratch:
         count = _FORMATS[format](chosen(replayer), Path(scratch, out.name), replayer)
         _print_left_out(skipped)
@@ -140,6 +137,7 @@ def export(
 
 
 def _open(folder: Path) -> Recording:
+    # The commands print these problems themselves.
     warnings.filterwarnings("ignore", ".*; (it is left out|only what is sound in it is read)")
     recording = envshard.recording.open(folder)
     for problem in recording.problems.values():
@@ -154,7 +152,7 @@ def _open(folder: Path) -> Recording:
 
 
 def _sound(recording: Recording, episodes: Iterable[RecordedEpisode]) -> Iterator[RecordedEpisode]:
-    """Those that can be read whole. It then says what was damaged."""
+    """Yields the episodes that can be read whole, and then prints what was damaged."""
     told = {*recording.problems}
     for each in episodes:
         with recording.noting(each.file):
@@ -180,8 +178,8 @@ def _address_of(folder: Path) -> tuple[int, str]:
 
 
 def _listen(port: int, own_port: int) -> socket.socket:
-    with suppress(OSError):
-        if not port:
+    if not port:
+        with suppress(OSError):  # If the folder's own port is taken, any free one will do.
             return socket.create_server(("127.0.0.1", own_port))
     return socket.create_server(("127.0.0.1", port))
 

@@ -20,7 +20,8 @@ from envshard.cli.actions import AsJson, Choices, JsonChoices, Options, check_ha
 from envshard.cli.player import Inputs, Player
 from envshard.env_settings import EnvSettings, parse_object
 
-_ODD_REWARDS = "openenv", "pettingzoo", "tools"  # They may be None or dicts, which no vector takes.
+# These libraries' rewards may be None or dicts, which no vector takes.
+_ODD_REWARDS = "openenv", "pettingzoo", "tools"
 
 
 @flags.with_settings("kwargs", "vectorized", "concurrency", "isolation", "instance_memory")
@@ -72,8 +73,9 @@ def run(
             mode = pool.env_info.native_autoreset_mode or ("Disabled" if row else "SameStep")
             vector = pool.vector(envs, kwargs=arguments, autoreset_mode=mode)
             returns, seconds = _play(vector, sampler(vector, action, action_json), steps, row)
+        used = len(pool.shards)
         report = {
-            "shards": (used := len(pool.shards)),
+            "shards": used,
             "envs": envs,
             "steps": envs * steps,
             "steps_per_second": envs * steps / seconds,
@@ -88,11 +90,9 @@ def run(
         f"{_count(envs * steps, 'step')} of {_count(envs, 'env')} on {_count(used, 'shard')}: "
         f"{report['steps_per_second']:,.0f} steps a second"
     )
-    spread = (
-        f", returns {min(returns):g} to {max(returns):g}, mean {np.mean(returns):.4g}"
-        if returns
-        else ""
-    )
+    spread = ""
+    if returns:
+        spread = f", returns {min(returns):g} to {max(returns):g}, mean {np.mean(returns):.4g}"
     print(f"{_count(len(returns), 'episode')} ended{spread}")
 
 
@@ -122,7 +122,7 @@ def _play(
 
 
 def _play_apart(players: list[Player], steps: int) -> tuple[list[float], float]:
-    """Each on a thread. An episode of a tool class has no end, so it is scored after the steps."""
+    """A thread for each env. A tool class's episode never ends, so it is scored after the steps."""
 
     def play(seed: int, player: Player) -> list[float]:
         returns = []

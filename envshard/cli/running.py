@@ -38,5 +38,5 @@ def one_line(text: str) -> str:
 
 
 def as_text(line: str) -> str:
-    """With escapes for what a terminal would act on."""
+    """Escapes the control characters, which a terminal would act on."""
     return "".join(c if c.isprintable() or c == "\t" else repr(c)[1:-1] for c in line)

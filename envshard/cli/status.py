@@ -58,7 +58,10 @@ def status(
         reports = _reports(source)
         if not watch:
             rows = next(reports)
-            print(json.dumps(rows)) if as_json else console().print(_tables(rows))
+            if as_json:
+                print(json.dumps(rows))
+            else:
+                console().print(_tables(rows))
             if source.is_autoscaled and not rows:
                 print("The set has no ready shard. A client wakes it.", file=sys.stderr)
             elif all(row["state"] == "unreachable" for row in rows):
@@ -96,7 +99,7 @@ def _reports(source: Source) -> Iterator[list[Row]]:
 
 
 def read_metrics(route: Route) -> dict[str, float]:
-    """A sign or a cause becomes part of its metric's name."""
+    """Values by name. A `sign` or `cause` label joins the name: `episodes_lost_total:shard`."""
     families = text_string_to_metric_families(route.get("/metrics").decode())
     found = {}
     for sample in (sample for family in families for sample in family.samples):
@@ -115,7 +118,7 @@ def _read(source: Source, endpoint: Endpoint) -> Row:
     except (OSError, ValueError, EnvShardError) as error:
         return {"error": f"{endpoint.name}: {error}"}
     read: Row = {**found, "health": health, "time": time.monotonic(), "clients": None}
-    with suppress(OSError, msgspec.DecodeError):  # It takes the token.
+    with suppress(OSError, msgspec.DecodeError):  # The list of clients needs the token.
         read["clients"] = [
             {"name": each.name, "slots": each.slots, "free_in": each.free_in}
             for each in source.usages(endpoint)
@@ -132,7 +135,8 @@ def _row(endpoint: Endpoint, before: Row, now: Row) -> Row:
         for name in now
         if name not in ("health", "clients")
     }
-    calls = gained if gained["env_call_seconds_count"] > 0 else now  # When idle, the whole life's.
+    # An idle shard shows its mean step time since it started.
+    calls = gained if gained["env_call_seconds_count"] > 0 else now
     state = "ready" if now["health"].serving else "starting"
     return {
         **row,
@@ -143,8 +147,8 @@ def _row(endpoint: Endpoint, before: Row, now: Row) -> Row:
         "step_ms": 1000 * calls["env_call_seconds_sum"] / (calls["env_call_seconds_count"] or 1),
         "busy": now["busy_ratio"],
         "limit": _limit(now),
-        "calls_running": int(now.get("calls_running", 0)),
-        "concurrency": int(now.get("concurrency", 1)),
+        "calls_running": int(now["calls_running"]),
+        "concurrency": int(now["concurrency"]),
         "code": now["health"].code or "unknown",
         "release": now["health"].release,
         "restarts": int(now["worker_restarts_total"]),
@@ -153,10 +157,8 @@ def _row(endpoint: Endpoint, before: Row, now: Row) -> Row:
     }
 
 
-def _episodes(metrics: Row) -> Row | None:
-    """Sums since the shard started. Releases before 0.4.0 have none."""
-    if "episodes_total" not in metrics:
-        return None
+def _episodes(metrics: Row) -> Row:
+    """Sums since the shard started."""
     returns = [metrics[f"episode_returns_total:{sign}"] for sign in ("positive", "negative")]
     return {
         "count": int(metrics["episodes_total"]),

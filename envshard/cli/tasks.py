@@ -3,7 +3,6 @@
 import asyncio
 import os
 import sys
-import textwrap
 from enum import StrEnum, auto
 from pathlib import Path
 from typing import Annotated, Any
@@ -15,6 +14,7 @@ import envshard.aio
 from envshard.cli.running import new_app, one_line
 
 _TERMINAL = "envshard.sandbox:Terminal"
+_SHOWN_LINES = 15
 
 app = new_app("Prepare tasks in Harbor's format for sandboxes.")
 
@@ -33,7 +33,7 @@ def build(
     builder: Annotated[Program | None, typer.Option(help="Default: the first found.")] = None,
 ) -> None:
     """Build and push each task's image, unless the registry has it."""
-    # Sandboxes are Linux's, and the other commands run anywhere.
+    # Late, since sandboxes need Linux, and the other commands must run without it.
     from envshard.adapters.harbor import building, tasks
 
     paths, maker, failures = tasks.find(folder), building.Builder(builder, registry), 0
@@ -41,7 +41,9 @@ def build(
         try:
             outcomes = []
             for context in tasks.Task(path).to_build():
-                if not (exists := maker.exists(image := tasks.built_image(context, registry))):
+                image = tasks.built_image(context, registry)
+                exists = maker.exists(image)
+                if not exists:
                     maker.build(context, image)
                 outcomes.append(f"{'has' if exists else 'built'} {image}")
             outcome = ", ".join(outcomes) or "names its own image"
@@ -74,13 +76,25 @@ def check(
     failed = [each for each in verdicts if not each.is_sound]
     if as_json:
         print(msgspec.json.encode(verdicts).decode())
-    for each in [] if as_json else failed:
-        print(one_line(f"{each.name}: {_summary(each)}"))
-        for play, wanted in ((each.solution, 1), (each.nothing, 0)):
-            lines = play.output.splitlines()[-15:] if play.reward != wanted else []
-            print(textwrap.indent("".join(f"{one_line(line)}\n" for line in lines), "  "), end="")
+    else:
+        for each in failed:
+            _print_failure(each)
     if failed:
         sys.exit(f"envshard: {len(failed)} of {len(verdicts)} tasks do not score 1 and 0")
+
+
+def _print_failure(verdict: Any) -> None:
+    print(one_line(f"{verdict.name}: {_summary(verdict)}"))
+    if verdict.solution.reward != 1:
+        _print_end("  solve.sh: ", verdict.solution.solve_output)
+        _print_end("  ", verdict.solution.output)
+    if verdict.nothing.reward != 0:
+        _print_end("  ", verdict.nothing.output)
+
+
+def _print_end(prefix: str, output: str) -> None:
+    for line in output.splitlines()[-_SHOWN_LINES:]:
+        print(f"{prefix}{one_line(line)}".rstrip())
 
 
 async def _check_all(
@@ -104,7 +118,7 @@ async def _check_all(
 
 
 def _own_shard() -> Any:
-    """It grants a task the sizes that it asks for."""
+    """A local shard whose limits are so high that each task gets the sizes that it asks for."""
     sizes: dict[str, Any] = dict.fromkeys(["sandbox_memory", "sandbox_disk"], "1024Gi")
     usual = {"memory": "2Gi", "disk": "1Gi"}
     return envshard.aio.local(_TERMINAL, shards=1, snapshots="never", kwargs=usual, **sizes)

@@ -20,7 +20,7 @@ from envshard.net.http import Route
 
 _EPISODES = 6
 _INSTANCES = 4
-_FORKED_AT = 0, 1, 25, 3  # Steps into an episode. The last fork has a kill too.
+_FORKED_AT = 0, 1, 25, 3  # Steps into an episode. At the last fork, the worker is killed too.
 _COPIES = 32  # Of an env that is not deterministic, to tell chance from a bad snapshot.
 
 
@@ -40,7 +40,7 @@ class Findings(NamedTuple):
 
 
 def examine(pool: envshard.Pool, inputs: Inputs) -> Findings:
-    """It closes the pool."""
+    """Measures the env, tests its replay, and closes the pool."""
     with pool:
         check_has_row(pool.env_info, inputs.options or {})
         player = Player(pool, inputs)
@@ -76,7 +76,7 @@ def _measure_costs(pool: envshard.Pool, player: Player, inputs: Inputs) -> dict[
 
 
 def _find_problem(pool: envshard.Pool, used: Player, inputs: Inputs) -> Problem | None:
-    """Several episodes, since state such as a reward normaliser's may show in only a few."""
+    """Plays several episodes, since state such as a reward normaliser's shows in only a few."""
     lasting = None
     with (
         closing(used),
@@ -124,7 +124,7 @@ def try_copies(
 
 
 def has_sandbox(pool: envshard.Pool, inputs: Inputs) -> bool:
-    """On a pool with snapshots. It is known by its files, so the env must have made some."""
+    """The pool must take snapshots: a sandbox shows only by the files in a checkpoint."""
     with closing(Player(pool, inputs)) as player:
         player.reset(0)
         player.go_on(3)
@@ -163,7 +163,7 @@ def _follow_and_close(copy: Callable[[], Player], actions: list[Any]) -> list[by
 def _play_again(
     player: Player, seed: int, actions: list[Any], beside: Player | None = None
 ) -> list[bytes]:
-    """The one `beside` it begins another episode meanwhile, which must make no difference."""
+    """Meanwhile, `beside` begins another episode, which must not affect `player`."""
     start = player.reset(seed)
     if beside:
         beside.reset(seed + _EPISODES)
@@ -177,23 +177,23 @@ def _worker() -> psutil.Process:
 
 
 def _cpu_seconds() -> float:
-    """With the env's own child processes, for which a step may be waiting."""
+    """The CPU time of the worker and of its children, for which a step may be waiting."""
     worker = _worker()
     return sum(sum(each.cpu_times()[:4]) for each in (worker, *worker.children(recursive=True)))
 
 
 def _queued_seconds(worker: int) -> float:
-    """Ready to run, but without a CPU. On a busy machine, that would pass for an env that waits."""
+    """Time spent waiting for a CPU. On a busy machine, it would pass for an env's own waiting."""
     paths = (Path(f"/proc/{pid}/schedstat") for pid in ("self", worker))
     return sum(int(path.read_text().split()[1]) / 1e9 for path in paths if path.exists())
 
 
 def _shard_mib() -> float:
-    """An isolated instance shares most of its pages with the worker."""
+    """An isolated instance shares most pages with the worker, so only its own ones count."""
     isolated = _worker().children(recursive=True)
     others = {*psutil.Process().children(recursive=True)} - {*isolated}
     own = 0
     for each in isolated:
-        with suppress(psutil.Error):  # It has just ended, or is a sandbox's other user.
+        with suppress(psutil.Error):  # The process has ended, or runs as a sandbox's user.
             own += each.memory_full_info().uss
     return (own + sum(each.memory_info().rss for each in others)) / 2**20

@@ -26,7 +26,8 @@ def up(
 ) -> None:
     """Serve local shards on consecutive ports until interrupted."""
     variables = settings.variables() | {"ENVSHARD_ENV": env, "ENVSHARD_HOST": host}
-    variables["ENVSHARD_NO_AUTH"], start_timeout = str(no_auth), settings.start_timeout
+    variables["ENVSHARD_NO_AUTH"] = str(no_auth)
+    start_timeout = settings.start_timeout
     token = flags.token_for(host, no_auth)
     ports = range(port, port + shards) if port else [0] * shards
     variables["ENVSHARD_SIBLINGS"] = ",".join(http_url(host, each) for each in ports if each)

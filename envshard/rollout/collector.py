@@ -16,7 +16,7 @@ from envshard.rollout.trees import Inputs, Policy, Tree
 from envshard.rollout.views import History, View, check_views
 
 _ALL = slice(None)
-_count = np.count_nonzero  # It is several times as quick as `any`.
+_count = np.count_nonzero  # Several times faster than `any`.
 
 
 class _Turn(NamedTuple):
@@ -33,7 +33,7 @@ class _Gathered:
     steps: int
     count: int  # Of envs.
     table: dict[str, Tree] = field(default_factory=dict)
-    # Each of these begins with its places in the table, since halves come in turn.
+    # With overlap, items arrive out of order. So each begins with its place in the table.
     ends: list[tuple[Any, Inputs]] = field(default_factory=list)
     episodes: list[tuple[int, float, int]] = field(default_factory=list)
 
@@ -83,13 +83,14 @@ class Collector:
             )
         self._envs: Any = envs
         self._seed = seed
-        # Each half has as many on every shard, whether those hold runs of rows or every nth.
+        # Splitting by the parity of a row's bits halves each shard's envs, whether a shard holds
+        # consecutive rows or every nth.
         is_odd = np.array([row.bit_count() % 2 for row in range(envs.num_envs)], bool)
         self._parts = [np.flatnonzero(~is_odd), np.flatnonzero(is_odd)] if overlap else [_ALL]
         self._mode = AutoresetMode(envs.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
         self._history = History(envs, check_views(views))
         self._needs_reset = True
-        self._resetting = np.zeros(envs.num_envs, bool)  # Their next step is only an autoreset.
+        self._resetting = np.zeros(envs.num_envs, bool)  # True if the next step only resets.
         self._returns = np.zeros(envs.num_envs)
         self._lengths = np.zeros(envs.num_envs, np.int64)
 
@@ -188,7 +189,7 @@ class Collector:
             columns = gathered.places(step, rows)[whole], returns[whole], lengths[whole]
             gathered.episodes += zip(*[each.tolist() for each in columns], strict=True)
             returns[ended], lengths[ended] = 0, 0
-        if rows is not _ALL:  # They are copies.
+        if rows is not _ALL:  # Indexing by an array made copies.
             self._returns[rows], self._lengths[rows] = returns, lengths
 
     def _as_tree(self, observations: Any) -> Tree:

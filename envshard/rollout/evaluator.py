@@ -109,7 +109,7 @@ class _Play:
         self._envs, self._history = envs, history
         self._seed, self._options, self._max_steps = seed, options, max_steps
         self._unplayed = deque(range(episodes))
-        self._playing = np.full(envs.num_envs, -1)  # Each env's episode.
+        self._playing = np.full(envs.num_envs, -1)  # Each env's episode, or -1 if it is idle.
 
     def start_episodes(self) -> bool:
         """Returns whether any episode is under way."""
@@ -133,8 +133,9 @@ class _Play:
         self.lengths[episodes] += 1
         has_ended = terminated | truncated | (self.lengths[episodes] >= self._max_steps)
         self._playing[busy[has_ended]] = -1
-        for episode in episodes[info.get("_envshard_lost", slice(0))].tolist():
-            self._play_again(episode)
+        if "_envshard_lost" in info:
+            for episode in episodes[info["_envshard_lost"]].tolist():
+                self._play_again(episode)
 
     def _play_again(self, episode: int) -> None:
         self.losses[episode] += 1

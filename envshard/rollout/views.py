@@ -82,7 +82,9 @@ class History:
         }
         self._depths: dict[str, int] = {}
         for view in self._views.values():
-            depth = (view.source == "obs") - int(view._shifts.min())
+            depth = -int(view._shifts.min())
+            if view.source == "obs":
+                depth += 1  # For the current observation.
             self._depths[view.source] = max(depth, self._depths.get(view.source, 0))
         self._rings = {
             source: trees.each(lambda leaf, n=depth: np.repeat(leaf[None], n, 0), rows[source])
@@ -120,7 +122,7 @@ class History:
         return part
 
     def rejoin(self, parts: Sequence[tuple[Any, "History"]]) -> None:
-        """One may be a step behind the first."""
+        """Takes the parts back. A later part may be a step behind the first."""
         self._now = parts[0][1]._now
         for envs, part in parts:
             rings = part._rings

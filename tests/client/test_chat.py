@@ -7,7 +7,8 @@ import pytest
 from gymnasium import spaces
 
 from envshard import InvalidAction
-from envshard.adapters.chat import Chat, to_text
+from envshard.adapters.chat import Chat
+from envshard.adapters.content import to_text
 from tests.support.compare import assert_same
 
 

@@ -20,7 +20,8 @@ def rows(
     found, skipped, cautions = [], Counter[str](), []
     for path in tasks.find(Path(folder)):
         try:
-            options = (task := tasks.Task(path)).options(registry)
+            task = tasks.Task(path)
+            options = task.options(registry)
         except Unsupported as error:
             if not skip_unsupported:
                 raise
@@ -32,7 +33,7 @@ def rows(
         if caution := task.caution():
             cautions.append(caution)
     if cautions:
-        others = f" ({len(cautions) - 1} more tasks are alike)" if cautions[1:] else ""
+        others = f" ({len(cautions) - 1} more tasks are alike)" if len(cautions) > 1 else ""
         warnings.warn(cautions[0] + others, stacklevel=2)
     if skipped:
         needs = ", ".join(f"{count} for {need}" for need, count in skipped.most_common())
@@ -43,6 +44,7 @@ def rows(
 def __getattr__(name: str) -> Any:
     if name != "ShardEnvironment":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from envshard.adapters.harbor.environment import ShardEnvironment  # Only it needs Harbor.
+    # Late, so that `rows` works without Harbor installed.
+    from envshard.adapters.harbor.environment import ShardEnvironment
 
     return ShardEnvironment

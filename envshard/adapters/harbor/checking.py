@@ -17,14 +17,15 @@ _SHOWN_CHARACTERS = 1500
 
 class Play(msgspec.Struct):
     reward: float | None = None
-    output: str = ""  # The end of what its tests printed, or why it has no reward.
+    output: str = ""  # The end of what the tests printed, or why there is no reward.
+    solve_output: str = ""  # The end of what solve.sh printed, and its exit code unless that is 0.
 
 
 class Verdict(msgspec.Struct):
     name: str
     solution: Play = msgspec.field(default_factory=Play)
     nothing: Play = msgspec.field(default_factory=Play)
-    problem: str | None = None  # Why it could not be played.
+    problem: str | None = None  # Why the task could not be played.
 
     @property
     def is_sound(self) -> bool:
@@ -36,8 +37,8 @@ async def check(
 ) -> Verdict:
     async with room:
         try:
-            options = (task := tasks.Task(path)).options(registry)
-            solution = task.solution()
+            task = tasks.Task(path)
+            options, solution = task.options(registry), task.solution()
         except ValueError as error:
             return Verdict(path.name, problem=str(error))
         solved = await _play(pool, options, solution)
@@ -47,6 +48,7 @@ async def check(
 async def _play(
     pool: envshard.aio.Pool, options: dict[str, Any], solution: tuple[Any, dict[str, str]] | None
 ) -> Play:
+    solve_output = ""
     try:
         async with pool.episode(options={"task": json.dumps(options)}) as episode:
             if solution:
@@ -54,8 +56,10 @@ async def _play(
                 pairs = {"DEBIAN_FRONTEND": "noninteractive", **variables}.items()
                 exports = shlex.join(["export", *(f"{name}={value}" for name, value in pairs)])
                 await episode.call("upload", files, "/solution")
-                await episode.call("bash", f"{exports}; (/solution/solve.sh)")
+                printed = await episode.call("bash", f"{exports}; (/solution/solve.sh)")
+                solve_output = printed[-_SHOWN_CHARACTERS:]
             reward = await episode.call("get_reward")
-            return Play(reward, (await episode.call("test_output"))[-_SHOWN_CHARACTERS:])
+            test_output = await episode.call("test_output")
+            return Play(reward, test_output[-_SHOWN_CHARACTERS:], solve_output)
     except (EpisodeLost, EnvError) as error:
-        return Play(None, str(error))
+        return Play(None, str(error), solve_output)

@@ -22,14 +22,15 @@ from envshard.adapters.rules import target_or_default
 from envshard.errors import UsageError
 from envshard.sandbox import archives
 
-# Harbor scores with commands, which the agent could reach. `Terminal` does that in their place.
+# Harbor scores by running these commands in the sandbox, where the agent could tamper with them.
+# So `exec` recognises them, and has `Terminal` score instead.
 _TESTS, _REWARDS = "/tests", "/logs/verifier"
 _PREPARING = f"rm -f -- {_REWARDS}/reward.txt {_REWARDS}/reward.json", f"chmod +x {_TESTS}/test.sh"
 _TESTING = f"({_TESTS}/test.sh) > {_REWARDS}/test-stdout.txt 2>&1"
 _UNTIMED = 10**6  # Harbor times the tests itself.
-_TURN_SECONDS, _LONGEST_TURN_SECONDS = 20, 600
-# An episode makes one call at a time, and Harbor runs the tests while a command that it has given
-# up on still runs. So a command runs in the background, and is waited for in turns.
+_POLL_SECONDS, _LONGEST_POLL_SECONDS = 20, 600
+# An episode makes one call at a time, but Harbor starts the tests while a command that it has given
+# up on still runs. So a command runs in the background, and short calls poll for its end.
 _START = """set -m 2>/dev/null
 {{ (eval {command}) >{job}.out 2>{job}.err; echo $? >{job}.code; }} >/dev/null 2>&1 &
 echo $! >{job}.pid; set +m
@@ -50,7 +51,7 @@ class ShardEnvironment(BaseEnvironment):  # type: ignore[misc]
         """Harbor passes `--ek target=...` and `--ek registry=...` on."""
         self._target = target_or_default(target)
         self._registry = registry or os.environ.get("ENVSHARD_REGISTRY")
-        self._opened, self._turn = AsyncExitStack(), asyncio.Lock()
+        self._opened, self._lock = AsyncExitStack(), asyncio.Lock()
         self._episode: envshard.aio.Episode | None = None
         self._tests: dict[str, Any] = {}
         self._verdict: dict[str, Any] | None = None
@@ -110,17 +111,18 @@ class ShardEnvironment(BaseEnvironment):  # type: ignore[misc]
             self._verdict, self._tests = await self._call("verify", options), {}
             return ExecResult(return_code=0)
         lines = [f"export {shlex.quote(f'{name}={value}')}" for name, value in given.items()]
-        lines += [f"cd -- {shlex.quote(cwd)} || exit"] if cwd else []
+        if cwd:
+            lines.append(f"cd -- {shlex.quote(cwd)} || exit")
         job = f"/dev/shm/.harbor-{secrets.token_hex(8)}"
         script = _START.format(job=job, command=shlex.quote("\n".join([*lines, command])))
         deadline = time.monotonic() + (timeout_sec or math.inf)
         while (left := deadline - time.monotonic()) > 0:
-            script += _AWAIT.format(job=job, looks=math.ceil(20 * min(left, _TURN_SECONDS)))
-            done, script = await self._call("execute", script, _LONGEST_TURN_SECONDS, user), ""
+            script += _AWAIT.format(job=job, looks=math.ceil(20 * min(left, _POLL_SECONDS)))
+            done, script = await self._call("execute", script, _LONGEST_POLL_SECONDS, user), ""
             if done["stdout"] != job:
                 outputs = {name: done[name] for name in ("stdout", "stderr")}
                 return ExecResult(return_code=done["exit_code"], **outputs)
-        await self._call("execute", f"kill -9 -$(cat {job}.pid); rm {job}.*", _TURN_SECONDS, user)
+        await self._call("execute", f"kill -9 -$(cat {job}.pid); rm {job}.*", _POLL_SECONDS, user)
         raise RuntimeError(f"the command timed out after {timeout_sec} seconds")
 
     async def upload_file(self, source_path: Path | str, target_path: str) -> None:
@@ -156,7 +158,7 @@ class ShardEnvironment(BaseEnvironment):  # type: ignore[misc]
         await super().download_dir_filtered(source_dir=source_dir, target_dir=target_dir, **rest)
 
     async def _call(self, name: str, *arguments: Any) -> Any:
-        async with self._turn:
+        async with self._lock:
             if self._episode is None:
                 raise UsageError("the environment is not running")
             return await self._episode.call(name, *arguments)

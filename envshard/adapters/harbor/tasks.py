@@ -52,7 +52,7 @@ class Policy(msgspec.Struct):
             return [each.strip().rstrip(".") for each in self.allowed_hosts or []]
         if self.allowed_hosts:
             raise ValueError('allowed_hosts needs network_mode = "allowlist"')
-        return self.network_mode and self.network_mode == "public"
+        return None if self.network_mode is None else self.network_mode == "public"
 
 
 class Environment(Policy):
@@ -121,21 +121,21 @@ def _find(folder: Path) -> Iterator[Path]:
 
 
 def built_image(context: Path, registry: str | None) -> str:
-    """Named after the files that it is built from, so tasks with equal ones share it."""
+    """The image's name. Its tag is a hash of the context, so equal contexts share an image."""
     if not registry:
         raise ValueError(
             "it has a Dockerfile; run `envshard tasks build`, and pass the same registry here"
         )
     files = archives.read_folder(context)
     for each in files.values():
-        each["mode"] = each.get("mode", 0) & 0o100  # The other bits depend on who checked it out.
+        each["mode"] = each.get("mode", 0) & 0o100  # The other bits vary with the user's umask.
     tag = hashlib.sha256(json.dumps(files, sort_keys=True).encode()).hexdigest()[:32]
     is_folder = registry.startswith(names.FOLDER)
     return f"{registry}:{tag}" if is_folder else f"{registry.rstrip('/')}/task:{tag}"
 
 
 def check(name: str, given: Environment, context: Path) -> None:
-    """Raises if a sandbox cannot be that environment."""
+    """Raises Unsupported if the environment needs something that a sandbox lacks."""
     for need, is_needed in (
         ("Docker Compose", any(context.glob("docker-compose.y*ml"))),
         ("a GPU or a TPU", given.gpus or given.tpu),
@@ -148,7 +148,7 @@ def check(name: str, given: Environment, context: Path) -> None:
 def place(
     given: Environment, context: Path, registry: str | None, has_files: bool
 ) -> dict[str, Any]:
-    """The options that make a `Terminal`'s sandbox that environment, for rows and `harbor run`."""
+    """A `Terminal`'s options for a sandbox that is the `given` environment."""
     has_dockerfile = (context / "Dockerfile").is_file()
     if not (given.docker_image or has_dockerfile):
         raise ValueError(f"it has neither a docker_image nor a {context.name}/Dockerfile")
@@ -170,7 +170,7 @@ def place(
 class Task:
     def __init__(self, folder: Path) -> None:
         self.name, self.context, self._folder = folder.name, folder / "environment", folder
-        # Or a downloaded task could put any file of this machine into a prompt or a sandbox.
+        # By a link, a downloaded task could put any local file into a prompt or a sandbox.
         for part in ("instruction.md", "tests", "environment", "solution"):
             if not (folder / part).resolve().is_relative_to(folder.resolve()):
                 raise ValueError(
@@ -188,11 +188,11 @@ class Task:
             check(self.name, given, context)
 
     def to_build(self) -> list[Path]:
-        """The folders whose Dockerfiles it needs built."""
+        """The folders whose Dockerfiles must be built for this task."""
         return [*dict.fromkeys(f for given, f in self._environments() if not given.docker_image)]
 
     def solution(self) -> tuple[dict[str, Any], dict[str, str]]:
-        """Its files, and its variables."""
+        """The solution's files, and its environment variables."""
         if not (folder := self._folder / "solution").joinpath("solve.sh").is_file():
             raise ValueError("it has no solution/solve.sh")
         files = _read_unignored(folder)
@@ -201,8 +201,10 @@ class Task:
         return mended, self._variables(self._config.solution.env)
 
     def caution(self) -> str | None:
-        """Git on Windows converts all text. Scripts of the tests are mended, but data cannot be,
-        since nothing tells whether its line endings are meant."""
+        """A warning, if git on Windows seems to have converted the task's line endings.
+
+        Test scripts are converted back. Data is not, since its CRLF may be intended.
+        """
         tests = self._tests()
         if not _has_crlf(tests.get("test.sh", {})):
             return None
@@ -232,7 +234,7 @@ class Task:
             place(replace(given, env=self._variables(given.env)), at, registry, at == self.context)
             for given, at in self._environments()
         )
-        has_own_tests = self._environments()[-1][1] != self.context  # Its image has them.
+        has_own_tests = self._environments()[-1][1] != self.context  # In the verifier's image.
         if "test.sh" not in tests and not has_own_tests:
             raise ValueError("it has no tests/test.sh")
         artifacts = [
@@ -254,7 +256,7 @@ class Task:
             test_env=self._variables(verifier.env),
             test_user=verifier.user,
             test_network=verifier.network(),
-            keep_processes=True,  # A task may ask for a server, and its tests call that.
+            keep_processes=True,  # A task may ask for a server, which its tests then call.
             verifier=apart[0] if apart else None,
             artifacts=artifacts if apart else None,
             collect=hooks or None,
@@ -264,12 +266,9 @@ class Task:
         return _read_unignored(tests) if (tests := self._folder / "tests").is_dir() else {}
 
     def _environments(self) -> list[tuple[Environment, Path]]:
-        """The agent's, and then that of a separate verifier, each with its folder."""
-        own, verifier, tests = (
-            self._config.environment,
-            self._config.verifier,
-            self._folder / "tests",
-        )
+        """The agent's environment, and then a separate verifier's, each with its folder."""
+        own, verifier = self._config.environment, self._config.verifier
+        tests = self._folder / "tests"
         if not (verifier.environment or verifier.environment_mode == "separate"):
             return [(own, self.context)]
         apart = verifier.environment or replace(own, docker_image=None)

@@ -1,4 +1,4 @@
-"""For an env whose observations are all that its model sees."""
+"""The default: the model sees the env's observations, and nothing else."""
 
 from collections.abc import Mapping
 from typing import Any, ClassVar
@@ -10,17 +10,19 @@ Info = Mapping[str, Any]
 
 
 class Library:
-    """One serves one episode, so it may remember what it has shown."""
+    """An instance serves one episode, so it may remember what it has shown."""
 
-    draws_its_own_start: ClassVar[bool] = False  # A seed that no row has would reach its `reset`.
-    replaces_the_prompt: ClassVar[bool] = False  # If its first observation is a conversation.
+    # With `seeds="fresh"`, no seed is made up for such an env, since its `reset` would get it.
+    draws_its_own_start: ClassVar[bool] = False
+    # Whether a first observation that is a conversation takes the place of the row's prompt.
+    replaces_the_prompt: ClassVar[bool] = False
 
     def options(self, options: Any) -> Any:
-        """For the reset, from the row's."""
+        """The reset's options, given the row's."""
         return options
 
     def opening(self, observation: Any, info: Info, prompt: list[Message]) -> Content:
-        """What follows the row's prompt. An env that speaks in messages may give that back."""
+        """What follows the row's prompt. Messages that repeat the prompt are left out."""
         if is_conversation(observation):
             return to_content([each for each in observation if each not in prompt])
         return self.reply(observation, info)

@@ -16,7 +16,7 @@ class Gem(Library):
         return join([self._if_new("prefix", info), text, self._if_new("suffix", info)], "\n")
 
     def _unwrapped(self, text: str, info: Info) -> str:
-        """With GEM's ObservationWrapper, an observation has both parts and the history too."""
+        """Strips the prefix, the suffix and the history that GEM's ObservationWrapper adds."""
         text = text.removeprefix(info.get("prefix", "")).removesuffix(info.get("suffix", ""))
         before, self._shown["text"] = self._shown.get("text", ""), text
         return text.removeprefix(before) if before.endswith("\n") and text != before else text

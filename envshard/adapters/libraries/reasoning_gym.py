@@ -14,5 +14,5 @@ class ReasoningGym(Library):
         return given | {ANY_QUESTION: True}
 
     def opening(self, observation: Any, info: Info, prompt: list[Message]) -> Content:
-        """A dataset that was made from it has the question in its prompt already."""
+        """A dataset that was made with reasoning-gym has the question in its prompt already."""
         return "" if observation.strip() in to_text(prompt) else str(observation)

@@ -1,4 +1,4 @@
-"""A class in TRL's style."""
+"""An env that is a class in TRL's style, whose methods are its tools."""
 
 from typing import Any
 
