@@ -20,7 +20,7 @@ from envshard.cli.running import as_text, console, one_line
 from envshard.deploy import changes, manifests, packing
 from envshard.deploy.logs import PodLogs
 from envshard.deploy.manifests import DeployFlags
-from envshard.deploy.pods import read_shards
+from envshard.deploy.pods import read_release
 from envshard.deploy.rollout import Rollout
 from envshard.env_settings import EnvSettings
 from envshard.kube.api import KubernetesApi, ask_for, sets_path
@@ -150,14 +150,14 @@ def list_sets(
 def _row(api: KubernetesApi, shard_set: Any) -> dict[str, Any]:
     metadata, status = shard_set["metadata"], shard_set["status"]
     state: Any = next((c for c in status.get("conditions", []) if c["status"] == "True"), {})
-    shards = read_shards(api, metadata["namespace"], metadata["name"], most=1)
+    release = read_release(api, metadata["namespace"], metadata["name"])
     return {
         "target": f"k8s://{metadata['namespace']}/{metadata['name']}",
         "env": shard_set["spec"]["env"]["id"],
         "ready": status.get("readyShards", 0),
         "wanted": status.get("wantedShards", 0),
         "state": state.get("reason", ""),
-        "release": next((s.health.release for s in shards if s), status.get("release", "")),
+        "release": release or status.get("release", ""),
         "deployed_by": metadata.get("annotations", {}).get(changes.DEPLOYED_BY, ""),
     }
 

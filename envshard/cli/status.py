@@ -117,6 +117,8 @@ def _read(source: Source, endpoint: Endpoint) -> Row:
         return {"error": f"{endpoint.url} {NOT_A_SHARD}"}
     except (OSError, ValueError, EnvShardError) as error:
         return {"error": f"{endpoint.name}: {error}"}
+    if "episodes_total" not in found:
+        return {"error": f"{endpoint.name} runs release {health.release}, which is too old to read"}
     read: Row = {**found, "health": health, "time": time.monotonic(), "clients": None}
     with suppress(OSError, msgspec.DecodeError):  # The list of clients needs the token.
         read["clients"] = [

@@ -8,6 +8,7 @@ import msgspec
 from prometheus_client.parser import text_string_to_metric_families
 
 from envshard.kube.api import KubernetesApi, ask_for
+from envshard.net.http import Route
 from envshard.protocol.messages import Health
 from envshard.targets.kube_watch import PORT
 
@@ -17,25 +18,39 @@ class Shard(NamedTuple):
     used: float
 
 
-def read_shards(
-    api: KubernetesApi, namespace: str, name: str, most: int | None = None
-) -> list[Shard | None]:
+def read_shards(api: KubernetesApi, namespace: str, name: str) -> list[Shard | None]:
     """Reads each ready pod of the set. None stands for a pod that did not answer."""
+    with ThreadPoolExecutor(16) as threads:
+        return [*threads.map(_read_shard, _routes(api, namespace, name))]
+
+
+def read_release(api: KubernetesApi, namespace: str, name: str) -> str | None:
+    """The release of the set's first ready pod. None if there is none, or it did not answer."""
+    if routes := _routes(api, namespace, name):
+        with suppress(OSError, ValueError, msgspec.DecodeError):
+            return _read_health(routes[0]).release
+    return None
+
+
+def _routes(api: KubernetesApi, namespace: str, name: str) -> list[Route]:
     pods = f"/api/v1/namespaces/{namespace}/pods"
     path = f"{pods}?labelSelector=envshard.dev%2Fset%3D{name}"
     listed = api.call("GET", path, f"list pods in {namespace}", ask_for("researcher"))["items"]
+    names = (pod["metadata"]["name"] for pod in listed if _is_ready(pod))
+    return [api.route(f"{pods}/{each}:{PORT}/proxy") for each in names]
 
-    def read(pod: Any) -> Shard | None:
-        route = api.route(f"{pods}/{pod['metadata']['name']}:{PORT}/proxy")
-        with suppress(OSError, ValueError, msgspec.DecodeError):
-            families = text_string_to_metric_families(route.get("/metrics").decode())
-            samples = (sample for family in families for sample in family.samples)
-            used = sum(each.value for each in samples if each.name == "envshard_slots_used")
-            return Shard(msgspec.json.decode(route.get("/healthz"), type=Health), used)
-        return None
 
-    with ThreadPoolExecutor(16) as threads:
-        return [*threads.map(read, [*filter(_is_ready, listed)][:most])]
+def _read_shard(route: Route) -> Shard | None:
+    with suppress(OSError, ValueError, msgspec.DecodeError):
+        families = text_string_to_metric_families(route.get("/metrics").decode())
+        samples = (sample for family in families for sample in family.samples)
+        used = sum(each.value for each in samples if each.name == "envshard_slots_used")
+        return Shard(_read_health(route), used)
+    return None
+
+
+def _read_health(route: Route) -> Health:
+    return msgspec.json.decode(route.get("/healthz"), type=Health)
 
 
 def _is_ready(pod: Any) -> bool:

@@ -21,12 +21,12 @@ from envshard.adapters.harbor import tasks
 from envshard.adapters.rules import target_or_default
 from envshard.errors import UsageError
 from envshard.sandbox import archives
+from envshard.sandbox.inside.messages import REWARDS, SCRIPT, TESTS
 
 # Harbor scores by running these commands in the sandbox, where the agent could tamper with them.
 # So `exec` recognises them, and has `Terminal` score instead.
-_TESTS, _REWARDS = "/tests", "/logs/verifier"
-_PREPARING = f"rm -f -- {_REWARDS}/reward.txt {_REWARDS}/reward.json", f"chmod +x {_TESTS}/test.sh"
-_TESTING = f"({_TESTS}/test.sh) > {_REWARDS}/test-stdout.txt 2>&1"
+_PREPARING = f"rm -f -- {REWARDS}/reward.txt {REWARDS}/reward.json", f"chmod +x {SCRIPT}"
+_TESTING = f"({SCRIPT}) > {REWARDS}/test-stdout.txt 2>&1"
 _UNTIMED = 10**6  # Harbor times the tests itself.
 _POLL_SECONDS, _LONGEST_POLL_SECONDS = 20, 600
 # An episode makes one call at a time, but Harbor starts the tests while a command that it has given
@@ -132,7 +132,7 @@ class ShardEnvironment(BaseEnvironment):  # type: ignore[misc]
 
     async def upload_dir(self, source_dir: Path | str, target_dir: str) -> None:
         files = archives.read_folder(Path(source_dir))
-        if str(target_dir) == _TESTS:
+        if str(target_dir) == TESTS:
             self._tests |= files
         else:
             await self._call("upload", files, str(target_dir))
@@ -144,7 +144,7 @@ class ShardEnvironment(BaseEnvironment):  # type: ignore[misc]
 
     async def download_dir(self, source_dir: str, target_dir: Path | str) -> None:
         (target := Path(target_dir)).mkdir(parents=True, exist_ok=True)
-        if str(source_dir) != _REWARDS or not (verdict := self._verdict):
+        if str(source_dir) != REWARDS or not (verdict := self._verdict):
             return _unpack(await self._call("download", str(source_dir), True), target)
         if verdict["logs"]:
             _unpack(verdict["logs"], target)
@@ -153,7 +153,7 @@ class ShardEnvironment(BaseEnvironment):  # type: ignore[misc]
         (target / "test-stdout.txt").write_text(verdict["output"], "utf-8")
 
     async def download_dir_filtered(self, *, source_dir: str, target_dir: Any, **rest: Any) -> None:
-        if str(source_dir) == _REWARDS:  # Harbor would filter with the sandbox's own programs.
+        if str(source_dir) == REWARDS:  # Harbor would filter with the sandbox's own programs.
             return await self.download_dir(source_dir, target_dir)
         await super().download_dir_filtered(source_dir=source_dir, target_dir=target_dir, **rest)
 
