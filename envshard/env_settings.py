@@ -72,9 +72,7 @@ class EnvSettings(msgspec.Struct, frozen=True, kw_only=True):
     )
     concurrency: Annotated[
         int | None,
-        _optional(
-            "env.concurrency", "Env calls at once (default: 1; for an async env, all slots)."
-        ),
+        _optional("env.concurrency", "Env calls at once (default: 1; if async or Terminal, all)."),
     ] = None
     snapshots: Annotated[
         str,

@@ -1,6 +1,8 @@
 """GRPO-style rollouts: groups of episodes that start alike, scored against each other.
 
 python examples/grpo.py [--target k8s://NAMESPACE/NAME] [--endpoint URL --model NAME]
+
+It needs `pip install textarena`.
 """
 
 import argparse

@@ -83,7 +83,7 @@ def test_a_credential_that_is_refused_is_read_again(api, tmp_path, kind):
 
 @pytest.mark.parametrize(
     ("command", "cause"),
-    [(["absent-plugin"], "No such file"), ([sys.executable, "-c", "exit('log in')"], "log in")],
+    [(["/absent-plugin"], "No such file"), ([sys.executable, "-c", "exit('log in')"], "log in")],
 )
 def test_an_exec_plugin_that_fails_is_named_as_the_cause(api, tmp_path, command, cause):
     plugin = {"apiVersion": "client.authentication.k8s.io/v1", "installHint": "get it here"}

@@ -113,6 +113,31 @@ def test_a_constant_of_the_envs_module_stays_itself_unless_it_has_changed():
     assert pickle.loads(data).under.name == "grass"
 
 
+ROOMS = {"den": {"exits": ["hall"]}, "keys": {1}, "mixed": [np.zeros(1)]}
+
+
+@pytest.mark.parametrize("beside", [None, np.arange(4)[1:]], ids=["quick", "with care"])
+def test_a_container_of_the_envs_module_stays_itself_unless_it_has_changed(beside):
+    pickling.note_own_modules({__name__})
+    den, mixed = ROOMS["den"], ROOMS["mixed"]
+    env = [den, den["exits"], ROOMS["keys"], dict(den), mixed, mixed[0], beside]
+    copy = pickle.loads(data := pickling.dumps(env).data)
+    assert copy[0] is den and copy[1] is den["exits"] and copy[2] is ROOMS["keys"]
+    assert copy[3] == den and copy[3] is not den and copy[4][0] is copy[5]
+    den["exits"].append("yard")
+    copy = pickle.loads(data)
+    den["exits"].pop()
+    assert copy[0] == den and copy[0] is not den and copy[0]["exits"] is copy[1]
+
+
+def test_a_pickle_with_an_address_is_in_doubt_and_one_with_its_own_objects_id_has_a_gap():
+    for address in id(NOTHING), id(Tile), 0x71AB_0000_1230, 0xFFFF_8000_1230:
+        made = pickling.dumps({address: 7})
+        assert made.is_doubtful and not made.gap
+    assert not pickling.dumps({2**40: 7}).is_doubtful
+    assert "Tile" in pickling.dumps([tile := Tile("own"), {id(tile): 7}]).gap
+
+
 def test_a_part_of_a_constant_stays_its_part():
     pickling.note_own_modules({__name__})
     (sand,) = TILES["more"]

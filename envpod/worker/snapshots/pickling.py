@@ -24,13 +24,15 @@ import numpy as np
 from gymnasium.utils import EzPickle
 
 from envpod.worker.snapshots import quick, unpickling
-from envpod.worker.snapshots.reducers import arrays, atari, constants, files
+from envpod.worker.snapshots.reducers import arrays, atari, constants, containers, files
 from envshard.fingerprint.sources import SCRIPT
 from envshard.sandbox import Sandbox
 
 _MAX_PATH = 16
-_ADDRESS = re.compile(rb"\x8a\x06.{5}[\x55\x56\x7f]", re.DOTALL)  # As `id` gives, when pickled.
+# What `id` gives, when pickled: an address in the heap or a mapping, on x86-64 or else on Arm.
+_ADDRESS = re.compile(rb"\x8a(\x06.{5}[\x55-\x7f]|\x07.{5}[\xaa-\xff]\x00)", re.DOTALL)
 _SEARCHED_BYTES = 2**16
+_NO_PREFIX = containers.Prefix(b"", {})
 
 _VARYING = np.void, TemporaryDirectory  # Only some of their instances need a reducer.
 _HOOKS = "__reduce_ex__", "__reduce__", "__getstate__"
@@ -224,25 +226,31 @@ class _ChangePickler(_Pickler):
 
 def dumps(value: Any, hands_over: bool = False, links: Links | None = None) -> Pickled:
     """With `hands_over`, the copy is to take the place of the original."""
-    made = Pickled()
-    try:
-        pickler: Any = quick.Pickler(file := io.BytesIO(), pickle.HIGHEST_PROTOCOL)
-        pickler.dump(value)
-    except quick.NeedsCare:
-        pickler = _dump_with_care(value, made, hands_over)
-        file = pickler.file
-    made.data = file.getvalue()
-    made.is_doubtful = bool(_ADDRESS.search(made.data, 0, _SEARCHED_BYTES))
-    if links or made.functions or pickle.EMPTY_SET in made.data:
+    pickler = _dump(value, made := Pickled(), hands_over, _NO_PREFIX)
+    if constants.containers and (prefix := containers.prefix_for(pickler.memo.copy())):
+        pickler = _dump(value, made := Pickled(), hands_over, prefix)
+    addresses = _ADDRESS.findall(made.data, 0, _SEARCHED_BYTES)
+    made.is_doubtful = bool(addresses)
+    if links or addresses or made.functions or pickle.EMPTY_SET in made.data:
         memo = pickler.memo.copy()
         sets = (each for _, each in memo.values() if type(each) is set)
         made.is_doubtful |= any([*{*[*each]}] != [*each] for each in sets)
         made.gap = _variables_apart(made.functions, memo)
+        if not (made.gap or made.hooked):  # An object's own hooks may mend the ids that it keeps.
+            made.gap = _kept_id(addresses, memo)
     if links:  # The value's objects are in the memo, but the objects in the links' keys may be new.
         linker = _Pickler(made, hands_over)
         linker.memo = memo
         made.data += linker.dumps(links(memo))
     return made
+
+
+def _kept_id(addresses: list[bytes], memo: dict[int, tuple[int, Any]]) -> str | None:
+    """Names an object whose id the env keeps. The object's copy would have another id."""
+    for each in addresses:
+        if found := memo.get(int.from_bytes(each[1:], "little")):
+            return f"the id of one of its {type(found[1]).__name__} objects"
+    return None
 
 
 def _variables_apart(functions: list[Any], pickled: Container[int]) -> str | None:
@@ -263,16 +271,34 @@ def _assigned(code: Any) -> set[str]:
     return {each.argval for each in dis.get_instructions(code) if each.opname == "STORE_DEREF"}
 
 
-def _dump_with_care(value: Any, made: Pickled, hands_over: bool) -> _Pickler:
-    (last := _Pickler(made, hands_over)).dump(value)
+def _dump(value: Any, made: Pickled, hands_over: bool, prefix: containers.Prefix) -> Any:
+    """Sets `made.data`, and returns the pickler that wrote it."""
+    try:
+        pickler: Any = quick.Pickler(file := io.BytesIO(), pickle.HIGHEST_PROTOCOL)
+        if prefix.memo:
+            pickler.memo = prefix.memo
+        pickler.dump(value)
+    except quick.NeedsCare:
+        pickler = _dump_with_care(value, made, hands_over, prefix)
+        file = pickler.file
+    made.data = prefix.data + file.getvalue()
+    return pickler
+
+
+def _dump_with_care(
+    value: Any, made: Pickled, hands_over: bool, prefix: containers.Prefix
+) -> _Pickler:
+    def dump(copied: Container[int] = (), sharing: arrays.Sharing | None = None) -> _Pickler:
+        pickler = _Pickler(made, hands_over)
+        pickler.memo, pickler.copied, pickler.sharing = prefix.memo, copied, sharing
+        pickler.dump(value)
+        return pickler
+
+    last = dump()
     if entangled := last.entangled_constants():
-        last = _Pickler(made, hands_over)
-        last.copied = entangled
-        last.dump(value)
+        last = dump(entangled)
     if sharing := arrays.Sharing(last.arrays, last.objects):
-        last = _Pickler(made, hands_over)
-        last.sharing, last.copied = sharing, entangled
-        last.dump(value)
+        last = dump(entangled, sharing)
     return last
 
 

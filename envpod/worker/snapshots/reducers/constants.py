@@ -16,11 +16,15 @@ from envshard.fingerprint import objects
 
 MAX_BYTES = 2**12  # A larger object is data, and is copied.
 
+_CONTAINERS = list, dict, set
 _MAX_SEARCHED = 2**14  # Of the objects that one module or class holds, the nearest first.
 _HEAP_TYPE = 1 << 9  # The flag of a class that Python code has defined.
 
 _constants: dict[str, Any] = {}
 _names: dict[int, str] = {}  # By the constant's id.
+
+containers: dict[int, tuple[str, Any]] = {}
+"""By their ids: the lists, dicts and sets that were found, each with its name."""
 
 
 def note(namespaces: dict[str, Any]) -> Iterable[int]:
@@ -28,8 +32,15 @@ def note(namespaces: dict[str, Any]) -> Iterable[int]:
     for prefix, space in namespaces.items():
         for name, value in _search(prefix, space if type(space) is dict else dict(vars(space))):
             _constants[name] = value
-            _names.setdefault(id(value), name)
+            if type(value) in _CONTAINERS:
+                containers.setdefault(id(value), (name, value))
+            else:
+                _names.setdefault(id(value), name)
     return _names.keys()
+
+
+def named(name: str) -> Any:
+    return _constants.get(name)
 
 
 def name_of(value: Any) -> str | None:
@@ -42,7 +53,7 @@ def forget(value: Any) -> None:
 
 def restore(name: str, pickled: bytes) -> Any:
     """Returns this shard's constant, or the pickled one if `name` holds something else here."""
-    saved, here = unpickling.load_all(pickled)[0], _constants.get(name)
+    saved, here = unpickling.load_all(pickled)[0], named(name)
     return here if objects.of(saved) == objects.of(here) else saved
 
 
@@ -53,7 +64,9 @@ def _search(prefix: str, space: dict[str, Any]) -> Iterator[tuple[str, Any]]:
             return
         name, value = waiting.popleft()
         parts = value
-        if _may_be_constant(type(value)):
+        if type(value) in _CONTAINERS:
+            yield name, value
+        elif _may_be_constant(type(value)):
             yield name, value
             parts = fields_of(value)
         if type(parts) in (list, tuple, dict) and len(waiting) + len(parts) < _MAX_SEARCHED:
