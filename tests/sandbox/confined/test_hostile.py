@@ -107,7 +107,8 @@ def test_a_server_that_is_left_behind_ends_with_its_episode(shard):
 def test_the_tests_the_token_and_a_siblings_files_are_nowhere(shard):
     places = "/tmp /workspace /root /etc /dev/shm /tests /run /home /var"
     of_processes = "/proc/*/environ /proc/*/cmdline /proc/*/root/tmp /proc/*/cwd/mine"
-    search = f"env; grep -rasohE 'decoy-[a-z]+-471[1]' {places} {of_processes}; echo searched"
+    grep = "grep -rasohE --exclude-dir=site-packages"  # The clone may lie in one of these places.
+    search = f"env; {grep} 'decoy-[a-z]+-471[1]' {places} {of_processes}; echo searched"
     write = "touch /usr/x $(dirname $(which python))/x; grep CapEff /proc/self/status"
     found, written = beside_a_sibling(shard, search, write)
     assert "searched" in found and "decoy" not in found and "ENVSHARD" not in found
