@@ -96,7 +96,7 @@ class Echo(gymnasium.Env):
         return np.full(2, action, np.float32), 0.5, action == 2, False, {}
 
 
-def frames(data):
+def websocket(data):
     reader = framing.FrameReader(masked=len(data) % 2 == 0)
     with suppress(ProtocolError):
         while data:
@@ -259,7 +259,12 @@ def model_outputs(data):
         (None, [{}]),
     ):
         env = SimpleNamespace(
-            action_space=space, tools=offered, details={}, takes_rows=False, is_parallel=False
+            action_space=space,
+            tools=offered,
+            library="",
+            details={},
+            takes_rows=False,
+            is_parallel=False,
         )
         with suppress(InvalidAction):
             chat.Chat(env, {"seed": 0}).actions(data.decode(errors="replace"))
@@ -299,7 +304,7 @@ def seeds():
     return {
         request_frames: asked,
         reply_frames: answers,
-        frames: [framing.header(2, size, True) + bytes(size) for size in (2, 200)],
+        websocket: [framing.header(2, size, True) + bytes(size) for size in (2, 200)],
         compressed: [b"\xc2\x01\0\0\0\x02\0\0\0\x10a"],
         messages: [m.encode([item])[0] for item in items],
         values: [*map(value_format.encode_info, [*EVERY_TAG["a"], *EVERY_TAG["b"], np.eye(2)])],
@@ -340,7 +345,7 @@ if __name__ == "__main__":
                 for number, example in enumerate(examples):
                     Path(corpus, str(number)).write_bytes(example)
                 search(parser, corpus)
-                if parser in (frames, request_frames, reply_frames, messages, records):
+                if parser in (websocket, request_frames, reply_frames, messages, records):
                     sanitized = {"LD_PRELOAD": os.environ["SANITIZER"], compiled.VARIABLE: ""}
                     # Python's own allocator would hide small overruns.
                     search(parser, corpus, **sanitized, PYTHONMALLOC="malloc")

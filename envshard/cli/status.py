@@ -71,6 +71,9 @@ def status(
         elif as_json:
             for rows in reports:
                 print(json.dumps(rows), flush=True)
+        elif not console().is_terminal:  # `Live` would print nothing until the end.
+            for rows in reports:
+                console().print(_tables(rows))
         else:
             with Live(auto_refresh=False) as live:
                 for rows in reports:

@@ -7,17 +7,19 @@ It holds a column for each of the layout's leaves, as a vector hands them out.
 import mmap
 import os
 import secrets
+import sys
 from contextlib import suppress
 from itertools import accumulate
 from typing import Any
 
+from envshard import syscalls
 from envshard.errors import ProtocolError
 from envshard.formats import layouts
 from envshard.formats.layouts import Layout
 from envshard.net.stream import IS_UNIX
 from envshard.protocol.messages import SharedMemory
 
-if IS_AVAILABLE := IS_UNIX and hasattr(os, "memfd_create"):
+if IS_AVAILABLE := IS_UNIX and sys.platform == "linux":
     import fcntl
     import resource
 
@@ -85,14 +87,13 @@ class Columns:
 def create(columns: Columns) -> tuple[Any, SharedMemory]:
     """In a client. Returns the file, which must stay open, and how a shard finds it."""
     secret = secrets.token_hex(16)
-    file = os.fdopen(
-        os.memfd_create(_name(secret), os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING), "r+b", 0
-    )
+    flags = syscalls.CLOSE_ON_EXEC | syscalls.ALLOW_SEALING
+    file = os.fdopen(syscalls.memfd_create(_name(secret), flags), "r+b", 0)
     try:
         if file.fileno() > resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2 > 0:
             raise OSError("the rest of the descriptors are the trainer's")
         file.truncate(columns.size)
-        fcntl.fcntl(file, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
+        fcntl.fcntl(file, syscalls.ADD_SEALS, syscalls.SEAL_SHRINK)
         columns.memory = mmap.mmap(file.fileno(), columns.size, access=mmap.ACCESS_READ)
     except OSError:
         file.close()
@@ -129,7 +130,7 @@ def _open(memory: SharedMemory) -> Columns | None:
         if IS_AVAILABLE and _is_open(memory):
             with open(_path(memory), "r+b", 0) as file:
                 is_same = _is_at(f"/proc/self/fd/{file.fileno()}", memory)
-                if is_same and fcntl.fcntl(file, fcntl.F_GET_SEALS) & fcntl.F_SEAL_SHRINK:
+                if is_same and fcntl.fcntl(file, syscalls.GET_SEALS) & syscalls.SEAL_SHRINK:
                     columns = Columns(layouts.named(memory.layout), memory.count)
                     if not 0 < columns.size <= os.fstat(file.fileno()).st_size:
                         raise ProtocolError("malformed message: shared memory is too small")

@@ -222,3 +222,25 @@ def test_the_example_scores_each_member_of_a_group_apart(home):
     printed = run(home, sys.executable, ROOT / "examples/fix_bugs.py")
     groups = [json.loads(each) for each in re.findall(r"rewards (\[.*?])", printed)]
     assert [(len(each), set(each)) for each in groups] == [(8, {0, 1})] * 3
+
+
+def test_condas_python_makes_sandboxes_and_shares_memory():
+    """It is built for an old glibc, so its `os` lacks memfds and pidfds."""
+    source = """
+import gymnasium, numpy, envshard
+from envshard.sandbox import Sandbox
+
+class Camera:
+    observation_space = gymnasium.spaces.Box(0, 255, (256, 256), numpy.uint8)
+    def reset(self, seed=None):
+        return self.observation_space.sample(), {}
+    step = reset
+
+with Sandbox() as box, envshard.local(Camera, shards=1) as pool:
+    box.run("sleep 99 &")
+    box.end_processes()
+    with pool.vector(2) as envs:
+        held = envs.reset()
+        print(box.run("echo 42").stdout.strip(), "memfd:envshard" in open("/proc/self/maps").read())
+"""
+    assert run(ENVIRON, ROOT / ".venv-harbor/bin/python", "-c", source) == "42 True\n"

@@ -16,14 +16,14 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NoReturn
 
-from envshard import user_ids
+from envshard import syscalls, user_ids
 from envshard.sandbox.inside import files, layers, linux, messages, namespaces, runsc, users
 from envshard.sandbox.inside.first import First
 from envshard.sandbox.inside.messages import Layout, WithFds
 
 
 def main(has_own_pids: bool) -> None:
-    control, holder = socket.socket(fileno=os.dup(0)), os.pidfd_open(os.getppid())
+    control, holder = socket.socket(fileno=os.dup(0)), syscalls.pidfd_open(os.getppid())
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     reset_signals()
     os.umask(0o022)
@@ -51,7 +51,7 @@ def main(has_own_pids: bool) -> None:
                 if job:
                     folder = job[1] if job[0] in ("first", "runsc") else ""
                     pid = _fork(job, fds, own if job[0] == "first" else None)
-                    folders[ended := os.pidfd_open(pid)] = pid, folder
+                    folders[ended := syscalls.pidfd_open(pid)] = pid, folder
                     events.register(ended, select.POLLIN)
             for each in fds:
                 os.close(each)
@@ -69,7 +69,7 @@ def _enter(has_own_pids: bool) -> str:
     if has_own_pids:
         linux.call("unshare", linux.NEW_PIDS)
         if os.fork():
-            os.closerange(0, 2**31 - 1)
+            syscalls.close_range(0, 2**31 - 1)
             os.wait()
             os._exit(0)
     linux.set_name(b"envshard-forker")
@@ -92,7 +92,7 @@ def work(job: tuple[Any, ...], fds: list[int], first: type[First] = First) -> No
     """Does a job in a fork. The first descriptor is the socket for the answer."""
     try:
         for low, high in zip([2, *sorted(fds)], [*sorted(fds), 2**31 - 1], strict=True):
-            os.closerange(low + 1, high)
+            syscalls.close_range(low + 1, high)
         name, *arguments = job
         if name == "first":
             linux.set_name(b"init")

@@ -6,6 +6,7 @@ import resource
 import signal
 from typing import NoReturn
 
+from envshard import syscalls
 from envshard.sandbox.inside import linux, users
 from envshard.sandbox.inside.messages import SCRIPT, SHELLS, Order
 from envshard.sandbox.inside.namespaces import Namespaces
@@ -44,7 +45,7 @@ def become(
         # Close our descriptors before any path is followed, since a link could reach them in /proc.
         if of_tests[1:]:
             os.dup2(of_tests[1], _OWN, inheritable=False)
-        os.closerange(_OWN + len(of_tests[1:]), 2**31 - 1)
+        syscalls.close_range(_OWN + len(of_tests[1:]), 2**31 - 1)
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         linux.confine(is_test=bool(of_tests))
         signal.pthread_sigmask(signal.SIG_SETMASK, [])
@@ -78,7 +79,7 @@ def _run(order: Order, has_own_proc: bool, has_range: bool, has_program: bool) -
             os.execve(_OWN, command, variables)
         _find_and_run(command, variables)
     if len(encoded := os.fsencode(command)) > _LONGEST_ARGUMENT:
-        os.write(fd := os.memfd_create("command", 0), encoded)
+        os.write(fd := syscalls.memfd_create("command", 0), encoded)
         command = f". /dev/fd/{fd}"
     elif not has_own_proc:  # Other sandboxes could read its arguments in the shared /proc.
         variables["ENVSHARD_COMMAND"] = command

@@ -7,9 +7,8 @@ import signal
 import stat
 import struct
 import sys
-from typing import Any
 
-from envshard import procfs
+from envshard import procfs, syscalls
 from envshard.user_ids import NEW_USERS
 
 IS_GUEST = sys.argv[1:] == ["guest"]  # The kernel is gVisor's.
@@ -44,15 +43,8 @@ _MKNOD, _SET_SIGNAL = {0xC000003E: 133}, 10
 _IO_URING, _CLONE3, _X32 = 425, 435, 0x40000000
 _PIVOT_ROOT = {"x86_64": 155, "aarch64": 41}.get(os.uname().machine, -1)
 
-_libc = ctypes.CDLL(None, use_errno=True)
+_libc, call = syscalls.libc(), syscalls.call
 _stack = ctypes.create_string_buffer(2**14)
-
-
-def call(name: str, *arguments: Any) -> int:
-    if (result := int(getattr(_libc, name)(*arguments))) < 0:
-        number = ctypes.get_errno()
-        raise OSError(number, f"{name}: {os.strerror(number)}")
-    return result
 
 
 def mount(source: str, target: str, kind: str = "", flags: int = 0, options: str = "") -> None:

@@ -8,7 +8,7 @@ import signal
 import stat
 from contextlib import suppress
 
-from envshard import procfs
+from envshard import procfs, syscalls
 from envshard.procfs import Process
 from envshard.sandbox.inside import linux
 
@@ -102,7 +102,7 @@ class ProcessTree:
             with suppress(OSError):
                 fd = os.open(f"/proc/{pid}", os.O_RDONLY)
                 try:
-                    signal.pidfd_send_signal(fd, number)
+                    syscalls.pidfd_send_signal(fd, number)
                 finally:
                     os.close(fd)
 

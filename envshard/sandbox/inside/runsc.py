@@ -4,6 +4,7 @@ import os
 import socket
 from typing import Any, NoReturn
 
+from envshard import syscalls
 from envshard.sandbox.inside import linux, messages, namespaces
 from envshard.sandbox.inside.messages import GUEST_CODE, GUEST_IMAGE, Layout
 
@@ -39,7 +40,7 @@ def run(
     fds = [
         os.open("/proc/self/ns/mnt", os.O_RDONLY),
         namespaces.new_users(),
-        os.pidfd_open(os.getpid()),
+        syscalls.pidfd_open(os.getpid()),
     ]
     with open("/proc/self/oom_score_adj", "wb") as file:
         file.write(b"1000")

@@ -8,6 +8,7 @@ from collections.abc import Container, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+from envshard import syscalls
 from envshard.errors import SandboxError
 from envshard.sandbox.inside.messages import GUEST_CODE, GUEST_FOLDER, GUEST_IMAGE, Layout, Owners
 from envshard.sandbox.runtime import Listener
@@ -164,4 +165,4 @@ class Gvisor(Jail):
 
 def _kill(process: int) -> None:
     with suppress(ProcessLookupError):
-        signal.pidfd_send_signal(process, signal.SIGKILL)
+        syscalls.pidfd_send_signal(process, signal.SIGKILL)
