@@ -51,7 +51,7 @@ def extract(packed: bytes, folder: Path) -> None:
                     with path.open("wb") as file:
                         shutil.copyfileobj(content, file)
                     path.chmod(0o755 if member.mode & 0o100 else 0o644)
-    except (tarfile.TarError, EOFError, zlib.error) as error:
+    except (tarfile.TarError, EOFError, OverflowError, MemoryError, zlib.error) as error:
         raise ValueError(f"the code is no whole .tar.gz file: {error}") from None
 
 

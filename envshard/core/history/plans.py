@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from envshard.core.history import blobs, earlier_calls
+from envshard.core.history.blobs import Blob
 from envshard.core.history.journal import Journal, Mark, Run
 from envshard.formats import values
 from envshard.formats.entries import Call, Reset
@@ -23,7 +24,7 @@ class SnapshotPiece(NamedTuple):
     """One `LoadSnapshot`, whose blobs are not read until it is sent."""
 
     snapshot: bytes
-    blobs: list[blobs.Blob]
+    blobs: list[Blob]
 
 
 class Way(Enum):

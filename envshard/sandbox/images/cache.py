@@ -22,6 +22,7 @@ from envshard import user_ids
 from envshard.errors import SandboxError
 from envshard.sandbox import site
 from envshard.sandbox.images import config, layers, names, skopeo
+from envshard.sandbox.images.config import Config
 from envshard.sandbox.inside.messages import CANNOT_STAND_ALONE, Owners
 from envshard.sandbox.runtimes import fork_server
 
@@ -32,7 +33,7 @@ MAX_CACHE_BYTES = 20 * 2**30
 class _Record(msgspec.Struct):
     folders: list[str]  # Each is named after the layers up to it.
     archives: list[str]  # Kept, so that an image with the same base need not download them.
-    config: config.Config
+    config: Config
 
 
 class Image:

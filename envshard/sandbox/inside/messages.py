@@ -3,6 +3,7 @@
 It is the only module of `inside` that the holder imports, since the others load only on Linux.
 """
 
+import array  # noqa: F401 (`socket` may import it late, when Python's files are out of reach)
 import errno
 import marshal
 import os
