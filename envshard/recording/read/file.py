@@ -124,7 +124,7 @@ class File:
             raise Unreadable(f"{self.path} is damaged: {error}") from None
 
     def _connect(self) -> sqlite3.Connection:
-        file = sqlite3.connect(self._address, _BUSY_SECONDS, uri=True)
+        file = sqlite3.connect(self._address, timeout=_BUSY_SECONDS, uri=True)
         file.executescript("PRAGMA query_only = ON; PRAGMA trusted_schema = OFF")
         return file
 

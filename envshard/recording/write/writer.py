@@ -28,7 +28,7 @@ class Writer:
             first.commit()
         finally:
             first.close()
-        self._file = sqlite3.connect(unfinished.rename(path), _BUSY_SECONDS)
+        self._file = sqlite3.connect(unfinished.rename(path), timeout=_BUSY_SECONDS)
         self._file.executescript("PRAGMA synchronous = NORMAL; PRAGMA cache_size = -16384")
 
     def write(
