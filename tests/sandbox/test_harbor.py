@@ -234,13 +234,15 @@ class Camera:
     observation_space = gymnasium.spaces.Box(0, 255, (256, 256), numpy.uint8)
     def reset(self, seed=None):
         return self.observation_space.sample(), {}
-    step = reset
+    def step(self, action):
+        return self.reset()[0], 0.0, False, False, {}
 
 with Sandbox() as box, envshard.local(Camera, shards=1) as pool:
     box.run("sleep 99 &")
     box.end_processes()
-    with pool.vector(2) as envs:
-        held = envs.reset()
-        print(box.run("echo 42").stdout.strip(), "memfd:envshard" in open("/proc/self/maps").read())
+    envs = pool.vector(8)
+    envs.reset()
+    envs.step([0] * 8)
+    print(box.run("echo 42").stdout.strip(), "memfd:envshard" in open("/proc/self/maps").read())
 """
     assert run(ENVIRON, ROOT / ".venv-harbor/bin/python", "-c", source) == "42 True\n"
