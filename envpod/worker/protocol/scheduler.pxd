@@ -17,7 +17,7 @@ cdef Layout NO_LAYOUT
 cdef class Scheduler:
     cdef object _on_items, _capacity
     cdef Host _host
-    cdef Counts _counts
+    cdef readonly Counts counts
     cdef list _waiting
 
     @cython.locals(client=Client, request=Frame, job=Job)

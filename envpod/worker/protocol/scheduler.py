@@ -25,7 +25,7 @@ class Scheduler:
         self, host: Host, capacity: Capacity, counts: Counts, on_items: Callable[[Peer, Any], None]
     ) -> None:
         """`on_items` gets the requests of each message that is no frame."""
-        self._host, self._capacity, self._counts, self._on_items = host, capacity, counts, on_items
+        self._host, self._capacity, self.counts, self._on_items = host, capacity, counts, on_items
         self._waiting: list[Client] = []
 
     def receive(self, peer: Peer, data: Buffer, at: int, stop: int) -> None:
@@ -63,7 +63,7 @@ class Scheduler:
             if client.is_waiting:
                 self._waiting.append(client)
         is_untidy = self._host.tidy()
-        self._counts.flush()
+        self.counts.flush()
         if self._capacity.has_changed:
             self._capacity.tell_changes()
         return is_untidy or self._next_turn() >= 0

@@ -40,6 +40,8 @@ class Connection(Peer):
         server.connections[self._fd] = self
 
     def send(self, messages: list[Message]) -> None:
+        # First, so that what a client has seen stays counted if the worker is killed.
+        self._server.scheduler.counts.flush()
         self.stream.send(messages)
         if self.stream.unsent or self._events != READ:
             self._watch()
