@@ -22,6 +22,7 @@ MODULES = (
     "envpod.worker.calls.start",
     "envpod.worker.calls.stepper",
     "envpod.worker.hosts.serial",
+    "envpod.worker.lasting.attributes",
     "envpod.worker.protocol.scheduler",
     "envpod.worker.protocol.server",
     "envshard.client.driver",

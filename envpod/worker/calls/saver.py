@@ -15,7 +15,7 @@ from envpod.worker.calls.instance import Instance
 from envpod.worker.calls.served import Served
 from envpod.worker.envs import adapting
 from envpod.worker.failures import ENV_ERRORS
-from envpod.worker.lasting import gaps, notes
+from envpod.worker.lasting import attributes, gaps, notes
 from envpod.worker.snapshots.snapshots import Blobs, Incomplete, Progress, Snapshots
 from envshard.formats import foreign, spaces, values
 from envshard.formats.entries import Reset
@@ -50,8 +50,6 @@ class Saver:
 
     def meet(self, env: Any) -> None:
         """Call once the slot has its env."""
-        if self.instance.first and not self._is_episode:
-            self.instance.first.keep_quick()
         if self._is_auto:
             is_numeric = spaces.is_numeric(foreign.from_gym(adapting.spaces_of(env)[1]))
             self.is_eager = not is_numeric or bool(self.instance.sandboxes)
@@ -74,6 +72,7 @@ class Saver:
         except ENV_ERRORS as error:
             taken = m.Snapshot(b"", state.count, values.printable(str(error))[:2000])
             self._gap = taken.problem if isinstance(error, Incomplete) else self._gap
+        self._tidy()
         self._has_snapshot, seconds = not taken.problem, monotonic() - began
         self._snapshots.note_cost(seconds)
         self.snapshot_budget.renew(seconds)
@@ -107,6 +106,7 @@ class Saver:
     def finish_note(self) -> bytes | None:
         first, began, note, self._note = self.instance.first, monotonic(), self._note, None
         body = _unless_it_fails(lambda: notes.finish(note, first)) if note and first else None
+        self._tidy()
         seconds = self._note_seconds + monotonic() - began
         if not (self.is_eager and seconds <= _QUICK_SECONDS):
             self.note_budget.renew(seconds * (_RARER_NOTES if self._has_snapshot else 1))
@@ -152,6 +152,11 @@ class Saver:
         if self._is_auto and (is_apart or modules.changes_of_numbers != changes_of_numbers):
             taken.is_doubtful = True
         return taken
+
+    def _tidy(self) -> None:
+        """Call after reading the env. An eager slot's would be read again at its next step."""
+        if not self.is_eager:
+            attributes.make_quick(self.instance.env)
 
     def _find_gap(self, hooked: list[Any]) -> str | None:
         assert self.instance.first

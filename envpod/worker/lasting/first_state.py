@@ -4,17 +4,14 @@ Each object of that time is known by its path, which is the same in every instan
 of one instance can be made in another, and an instance can be put back.
 """
 
-import operator
 import os
 import socket
 import subprocess
-import sys
 import threading
 from asyncio import AbstractEventLoop
 from collections import deque
 from collections.abc import Container, Iterable, Iterator
 from enum import Enum
-from functools import partial
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from pathlib import Path
@@ -140,16 +137,6 @@ class FirstState:
 
     def _name(self, thing: Any, path: str) -> None:
         self.things[path], self.paths[id(thing)] = thing, path
-
-    def keep_quick(self) -> None:
-        """Before Python 3.13, reading an object's dict slows its attributes, which costs CartPole
-        11%. Filling the dict anew wins most of that back."""
-        if sys.version_info < (3, 13):
-            for thing in self.things.values():
-                if not is_from_python(type(thing)) and type(fields := fields_of(thing)) is dict:
-                    # Both calls are made from C, so no other thread can run between them.
-                    refill: Any = fields.clear, partial(fields.update, dict(fields))
-                    list(map(operator.call, refill))
 
     def _shows_all(self) -> bool:
         if not self._is_whole:

@@ -1,0 +1,1 @@
+cpdef make_quick(object env)
