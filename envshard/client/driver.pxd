@@ -1,6 +1,6 @@
 cimport cython
 
-from envshard.core.steps.blocks cimport Block, Owner, LinkState
+from envshard.core.steps.blocks cimport LinkState
 from envshard.core.steps.flights cimport Flights, take_messages
 from envshard.net.calls cimport Waiter, await_readable, current_cpu, monotonic
 from envshard.net.stream cimport Stream
@@ -20,17 +20,11 @@ cdef class Driver:
     cdef object _startup, _dialer, _recorder, _woken, _waker
     cdef dict _streams, _by_fd
     cdef set _writing
-    cdef public list _unread
 
     cpdef check_open(self)
-    @cython.locals(stream=Stream)
     cpdef flush(self)
     @cython.locals(last=int)
     cdef flush_steps(self, double patience)
-    @cython.locals(block=Block, link=LinkState, stream=Stream)
-    cdef bint can_step_fast(self, Owner owner, list indices) except -1
-    @cython.locals(block=Block, stream=Stream, reader=FrameReader, deadline=double, has_message=bint)
-    cdef step_fast(self, Owner owner, double patience)
     @cython.locals(at=int, found=tuple)
     cpdef handle(self, int count)
     cpdef show_warnings(self)

@@ -20,7 +20,6 @@ from envshard.client.options import PoolOptions
 from envshard.client.startup import Startup
 from envshard.core.pool import Core
 from envshard.core.shards.link import Endpoint, Link, Order
-from envshard.core.steps.blocks import Owner
 from envshard.core.steps.flights import take_messages
 from envshard.errors import ProtocolError, UsageError
 from envshard.net.calls import Waiter, await_readable, current_cpu, monotonic
@@ -57,7 +56,6 @@ class Driver:
         self.poller = new_poller()
         self.waiter = Waiter(self.poller)
         self.flights, self._warnings = core.flights, core.slots.warnings
-        self._unread: list[Link] = []  # Links with input that `step_fast` read but did not handle.
         self.wake_at = 0.0  # When `flush` is due, at the latest.
         self.source, self.options = source, options
         self._startup = startup = Startup(source, core.fleet, options)
@@ -107,9 +105,6 @@ class Driver:
 
     def flush(self) -> None:
         core = self.core
-        while self._unread:
-            if stream := self._streams.get(link := self._unread.pop()):
-                self._transfer(link, stream, READ)
         core.plan()
         while core.fleet.orders:
             order, link = core.fleet.orders.pop(0)
@@ -126,38 +121,10 @@ class Driver:
         A wake-up costs as much as a cheap step, and the last shard asked is the last to answer. So
         after sending, this waits for that shard alone, for up to `patience` seconds.
         """
-        if self.flights.needs_plan or self._unread or monotonic() >= self.wake_at:
+        if self.flights.needs_plan or monotonic() >= self.wake_at:
             self.flush()
         elif (last := self._send()) >= 0 and patience and not self._writing:
             await_readable(last, patience)
-
-    def can_step_fast(self, owner: Owner, indices: list[int]) -> bool:
-        """Whether this step needs only the data plane, and sockets that C code can use."""
-        if self.closed or self._opener != _pid or self._unread:
-            return False
-        if owner.blocks is None or not self.flights.is_steady(owner, indices):
-            return False
-        for block in owner.blocks:
-            link, stream = block.link, self._streams.get(block.link)
-            if stream is None or stream.fd < 0 or stream.unsent or link.outbox:
-                return False
-        return True
-
-    def step_fast(self, owner: Owner, patience: float) -> None:
-        """Sends the owner's frames, and takes the plain replies that come in time."""
-        deadline = monotonic() + patience
-        await_readable(self._send(), patience)
-        for block in owner.blocks or ():
-            stream = self._streams[block.link]
-            reader, has_message = stream.reader, stream.peek()
-            if not (has_message or reader.has_unread()):
-                await_readable(stream.fd, deadline - monotonic())
-                has_message = stream.peek()
-            if has_message and self.flights.take_plain(block, reader.data, reader.at, reader.stop):
-                reader.skip()
-                block.link.heard_at = monotonic()
-            elif reader.has_unread():
-                self._unread.append(block.link)
 
     def handle(self, count: int) -> None:
         """Handles the `count` descriptors that the `waiter` has found ready."""

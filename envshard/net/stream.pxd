@@ -23,5 +23,4 @@ cdef class Stream:
     @cython.locals(count=Py_ssize_t)
     cpdef bint fill(self) except -1
     cpdef bint next(self) except -1
-    cdef bint peek(self) except -1
     cdef _expand(self, FrameReader reader)

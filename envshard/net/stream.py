@@ -155,14 +155,6 @@ class Stream:
             self._on_control()
         return False
 
-    def peek(self) -> bool:
-        """Reads, and returns whether the `reader` has exactly one message, without taking it."""
-        self.reader.make_space()
-        try:
-            return receive(self.socket, self.fd, self.reader.input) > 0 and self.reader.peek()
-        except OSError:  # The next read finds the stream ended.
-            return False
-
     def close(self) -> None:
         self.fd = -1  # Another socket may get the number.
         self.socket.close()

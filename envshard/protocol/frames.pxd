@@ -24,8 +24,6 @@ cdef class Frame:
     cpdef read_request(self, Buffer data, int64_t at, int64_t stop)
     @cython.locals(start=int64_t, other=tuple)
     cpdef read_reply(self, Buffer data, int64_t at, int64_t stop)
-    @cython.locals(names_at=int64_t, mark=int, size=int64_t, info_size=int64_t, is_alike=bint)
-    cdef bint knows_layouts(self, Buffer data, int64_t at, int64_t stop) except -1
     cpdef bytes numbers(self)
     @cython.locals(seq=uint64_t, size=int64_t, info_size=int64_t)
     cdef _read_head(self, Buffer data, int64_t at, int64_t stop)

@@ -208,17 +208,6 @@ class Frame:
         if (self.layout is NO_LAYOUT and self.loose is None) != (self.flags == SHARED):
             raise ProtocolError("malformed message: a reply has no observations, or has them twice")
 
-    def knows_layouts(self, data: Buffer, at: int, stop: int) -> bool:
-        """Whether these bytes are a frame with the layouts of the last one that was read."""
-        name, info_name, names_at = self.layout.name, self.info_layout.name, at + _HEADER_BYTES
-        if names_at + len(name) + len(info_name) > stop:
-            return False
-        mark, _, _, _, size, info_size, _ = read_head(data, at)
-        is_alike = mark == _MARK and size == len(name) and info_size == len(info_name)
-        return (
-            is_alike and data.matches(names_at, name) and data.matches(names_at + size, info_name)
-        )
-
     def numbers(self) -> bytes:
         return self.data.take(self.numbers_at, self.count * _NUMBER_BYTES)
 

@@ -16,10 +16,6 @@ cdef class FrameReader:
 
     cpdef int make_space(self) except -1
     cpdef bint next(self) except -1
-    @cython.locals(start=Py_ssize_t)
-    cdef bint peek(self) except -1
-    cdef skip(self)
-    cdef bint has_unread(self) except -1
     @cython.locals(
         input=Buffer, at=Py_ssize_t, first=Py_ssize_t, second=Py_ssize_t, width=Py_ssize_t,
         length=cython.ulonglong,

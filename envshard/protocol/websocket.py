@@ -65,24 +65,6 @@ class FrameReader:
                 return True
         return False
 
-    def peek(self) -> bool:
-        """Like `next`, if the input is exactly one message, which stays there until `skip`."""
-        start = self._start
-        if self._fragments is not None or self.input.read(start, 1) != 0x80 | _BINARY:
-            return False
-        try:
-            return self._next_frame() and self.stop == self.input.size
-        except ProtocolError:
-            return False
-        finally:
-            self._start = start
-
-    def skip(self) -> None:
-        self._start = self.stop
-
-    def has_unread(self) -> bool:
-        return self._start < self.input.size
-
     def _next_frame(self) -> bool:
         input, at = self.input, self._start + 2
         if input.size < at:

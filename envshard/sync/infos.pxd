@@ -31,8 +31,6 @@ cdef class Infos:
 
     @cython.locals(layout=Layout, group=Group, other=tuple)
     cpdef put(self, Rows rows, Frame reply)
-    @cython.locals(group=Group, other=tuple)
-    cpdef bint knows(self, Frame reply) except -1
     @cython.locals(found=list, places=dict, own=list, at=Py_ssize_t, kind=int, layout=Layout, source=Buffer, data=Buffer)
     cpdef list decoded(self, list indices, object on_repr)
     @cython.locals(listed=bytes, order=bytes, keys=list, is_one_kind=bint)

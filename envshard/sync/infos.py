@@ -71,16 +71,6 @@ class Infos:
         for other in reply.other_infos or ():
             self.put_record(rows.indices[other[0]], other[1], other[2])
 
-    def knows(self, reply: Frame) -> bool:
-        """Whether `put` would only copy."""
-        if reply.info_layout is not NO_LAYOUT and reply.info_layout.name not in self._groups:
-            return False
-        for other in reply.other_infos or ():
-            group = self._groups.get(other[1])
-            if group is None or len(other[2]) != group.layout.width:
-                return False
-        return True
-
     def put_encoded(self, index: int, value: bytes) -> None:
         self._loose[index] = value
         self._kinds.write(index, 1, _EMPTY if value == values.EMPTY_DICT else _LOOSE)

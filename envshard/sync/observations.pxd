@@ -21,7 +21,6 @@ cdef class Observations:
 
     @cython.locals(layout=Layout)
     cdef put(self, Rows rows, Frame reply)
-    cdef bint has_layout(self, Layout layout) except -1
     cdef object free_batch(self, list indices)
     @cython.locals(batches=list)
     cpdef object whole(self)

@@ -31,9 +31,6 @@ class Observations:
     def has(self, index: int) -> bool:
         return self._loose.get(index) != b""
 
-    def has_layout(self, layout: Layout) -> bool:
-        return layout is self._layout and layout is not NO_LAYOUT
-
     def put(self, rows: Rows, reply: Frame) -> None:
         layout, loose = reply.layout, reply.loose
         if self._batches:

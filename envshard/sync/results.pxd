@@ -24,7 +24,6 @@ cdef class Results(Inbox):
 
     cpdef expect(self, list indices)
     cpdef put(self, Rows rows, Frame reply)
-    cdef bint takes_in_place(self, Frame reply) except -1
     cpdef object free_batch(self, list indices)
     cpdef put_ending(self, Rows rows, Frame reply)
     cpdef put_restart(self, Rows rows, Frame reply)

@@ -52,12 +52,6 @@ class Results(Inbox):
             self._put_events(rows, reply)
         self.ready += rows.indices
 
-    def takes_in_place(self, reply: Frame) -> bool:
-        for event in reply.events or ():
-            if event.final and not (event.final[0] and event.final[2]):
-                return False
-        return self.observations.has_layout(reply.layout) and self.infos.knows(reply)
-
     def free_batch(self, indices: list[int]) -> Any:
         return self.observations.free_batch(indices)
 

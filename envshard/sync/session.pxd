@@ -8,7 +8,6 @@ from envshard.net.calls cimport monotonic
 
 cdef Deferral deferral
 cdef object get_ident
-cdef bint _IS_COMPILED
 cdef double _FOREVER, _BRIEF_SECONDS
 
 @cython.final
@@ -18,16 +17,14 @@ cdef class BlockingSession:
     cdef readonly Py_ssize_t uses
     cdef readonly bint is_polling
     cdef public double waited_seconds
-    cdef object _lock, _acquire, _release, _progress, _main_thread, _idle_thread, _fast_thread
+    cdef object _lock, _acquire, _release, _progress, _main_thread, _idle_thread
     cdef set _inside
     cdef Py_ssize_t _followers
     cdef bint _has_flushed, _was_brief
 
     cdef object _enter(self)
-    @cython.locals(driver=Driver, results=Results)
-    cdef bint _step_fast(self, Owner owner, list indices, object actions) except -1
     cdef _leave(self, object thread)
-    @cython.locals(results=Results, driver=Driver, began=double, may_step_fast=bint, is_sent=bint, is_alone=bint)
+    @cython.locals(results=Results, driver=Driver, began=double, is_alone=bint)
     cpdef tuple step(self, Owner owner, list indices, object actions, object load, list receipts)
     @cython.locals(
         driver=Driver, began=double, now=double, deadline=double, left=double, expired=bint,

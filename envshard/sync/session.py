@@ -9,11 +9,9 @@ from collections.abc import Callable
 from threading import get_ident
 from typing import Any
 
-from envshard import compiled
 from envshard.client.driver import Driver
 from envshard.client.signals import deferral
 from envshard.core.steps.blocks import Owner
-from envshard.errors import UsageError
 from envshard.net.calls import monotonic
 from envshard.net.stream import IS_UNIX
 from envshard.sync.idle import IdleThread
@@ -21,7 +19,6 @@ from envshard.sync.results import Batch, Receipt, Results
 
 _FOREVER = math.inf
 _BRIEF_SECONDS = 0.002
-_IS_COMPILED = compiled.STATE == "compiled"
 
 
 class BlockingSession:
@@ -38,7 +35,6 @@ class BlockingSession:
         self._has_flushed = False
         self.waited_seconds = 0.0
         self._was_brief = False  # Whether the last step of a whole vector was brief.
-        self._fast_thread: int | None = None  # The thread that is in `_step_fast`.
         self._main_thread = threading.main_thread().ident
         self._idle_thread = IdleThread(self)
         self._idle_thread.start()
@@ -52,8 +48,7 @@ class BlockingSession:
     @property
     def is_interrupted(self) -> bool:
         """Whether the caller is a finalizer, run while its own thread was using the core."""
-        is_inside = get_ident() in self._inside or get_ident() == self._fast_thread
-        return is_inside or threading.current_thread() is self._idle_thread
+        return get_ident() in self._inside or threading.current_thread() is self._idle_thread
 
     def wait(
         self, done: Callable[[], object], timeout: float | None = None, is_last: bool = True
@@ -81,17 +76,11 @@ class BlockingSession:
         """
         results: Results = owner.inbox
         driver, began = self.driver, monotonic()
-        may_step_fast = _IS_COMPILED and self._was_brief and began < driver.wake_at
-        is_sent = may_step_fast and self._step_fast(owner, indices, actions)
-        if is_sent and results.are_all_ready():
-            self.waited_seconds += monotonic() - began
-            return results.take_whole(indices, receipts)
         thread = self._enter()
         try:
-            if not is_sent:
-                load(indices, actions)
-                driver.flights.step(owner, indices)
-                results.expect(indices)
+            load(indices, actions)
+            driver.flights.step(owner, indices)
+            results.expect(indices)
             is_alone = len(self._inside) == 1  # Or the wait would hold up another thread.
             driver.flush_steps(_BRIEF_SECONDS if self._was_brief and is_alone else 0)
             self.waited_seconds += monotonic() - began
@@ -124,8 +113,6 @@ class BlockingSession:
 
     def _enter(self) -> int:
         self.driver.check_open()
-        if self._fast_thread is not None and self._fast_thread == get_ident():
-            raise UsageError("a finalizer may not use a pool in the middle of its step")
         if (thread := get_ident()) == self._main_thread:
             deferral.begin()
         self._inside.add(thread)
@@ -143,31 +130,6 @@ class BlockingSession:
             self._inside.discard(thread)
             if thread == self._main_thread:
                 deferral.end()
-
-    def _step_fast(self, owner: Owner, indices: list[int], actions: Any) -> bool:
-        """Sends a brief step, and takes the replies that need only the data plane.
-
-        Deferring signal handlers costs a tenth of such a step. Python runs handlers only between
-        bytecodes, so this method does not defer them: it runs only when compiled, and calls only
-        compiled code. Returns False if it has done nothing. `_wait` takes the remaining replies.
-        """
-        driver, results = self.driver, owner.inbox
-        if self._inside or results.owed or not owner.actions.load_alike(actions):
-            return False
-        if results.observations.shared is not None:  # Finding a shared batch is not compiled.
-            return False
-        if not (driver.can_step_fast(owner, indices) and self._acquire(False)):
-            return False
-        self._fast_thread = get_ident()
-        try:
-            self.uses += 1
-            driver.flights.step(owner, indices)
-            results.expect(indices)
-            driver.step_fast(owner, _BRIEF_SECONDS)
-        finally:
-            self._fast_thread = None
-            self._release()
-        return True
 
     def _wait(self, done: Any, results: Results | None, timeout: float) -> bool:
         """Until `done()`, or else until all of the `results` are ready."""

@@ -17,7 +17,6 @@ cdef class LinkState:
 
 cdef class Inbox:
     cpdef put(self, Rows rows, Frame reply)
-    cdef bint takes_in_place(self, Frame reply) except -1
     cpdef object free_batch(self, list indices)
 
 @cython.final

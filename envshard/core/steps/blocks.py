@@ -68,10 +68,6 @@ class Inbox:
     def put(self, rows: "Rows", reply: Frame) -> None:
         raise NotImplementedError
 
-    def takes_in_place(self, reply: Frame) -> bool:
-        """Whether `put` would only copy columns."""
-        return False
-
     def free_batch(self, indices: list[int]) -> Any:
         """The shared memory, if any, into which shards may write these slots' next observations."""
         return None

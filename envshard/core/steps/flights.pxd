@@ -22,10 +22,6 @@ cdef class Flights:
     cpdef send(self, Block block, object request, bint announce)
     @cython.locals(block=Block, reply=Frame, rows=Rows, places=Places, owner=Owner)
     cpdef receive(self, LinkState link, Buffer data, Py_ssize_t at, Py_ssize_t stop)
-    @cython.locals(is_free=bint, fits=bint)
-    cdef bint is_steady(self, Owner owner, list indices) except -1
-    @cython.locals(reply=Frame)
-    cdef bint take_plain(self, Block block, Buffer data, Py_ssize_t at, Py_ssize_t stop) except -1
     @cython.locals(block=Block)
     cpdef Block find(self, LinkState link, object seq)
     cpdef object take(self, Block block, Py_ssize_t row)

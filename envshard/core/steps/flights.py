@@ -121,33 +121,6 @@ class Flights:
         if owner.log.is_full():
             owner.log.make_room()
 
-    def is_steady(self, owner: Owner, indices: list[int]) -> bool:
-        """Whether a step of the owner's blocks would leave the control plane out."""
-        is_free = not (
-            self.needs_plan or owner.stopped or owner.is_unsettled or owner.log.is_full()
-        )
-        fits = owner.actions.count == len(indices) and not owner.actions.is_too_large()
-        return is_free and fits and owner.indices is indices
-
-    def take_plain(self, block: Block, data: Buffer, at: int, stop: int) -> bool:
-        """Like `receive`, for a block's whole reply that needs only copying. For any other message,
-        returns False and changes nothing."""
-        reply = block.link.reply
-        if not reply.knows_layouts(data, at, stop):
-            return False
-        try:
-            reply.read_reply(data, at, stop)
-        except ProtocolError:
-            return False
-        if not (reply.seq == block.seq and _is_whole(block, reply) and _is_plain(block, reply)):
-            return False
-        if not block.owner.inbox.takes_in_place(reply):
-            return False
-        self._land(block)
-        _note(block, block, block.all_places, block.all_rows, reply)
-        block.owner.inbox.put(block, reply)
-        return True
-
     def find(self, link: LinkState, seq: int) -> Block | None:
         block = self._blocks.get(seq)
         return block if block is not None and block.link is link else None
