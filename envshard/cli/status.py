@@ -13,7 +13,6 @@ from typing import Annotated, Any, get_args
 
 import msgspec
 import typer
-from prometheus_client.parser import text_string_to_metric_families
 from rich.console import Group
 from rich.live import Live
 from rich.table import Table
@@ -24,7 +23,7 @@ from envshard.cli.actions import AsJson
 from envshard.cli.running import console, one_line
 from envshard.core.shards.link import Endpoint
 from envshard.errors import Cause, EnvShardError, Unavailable
-from envshard.net.http import Route
+from envshard.net.metrics import read_metrics
 from envshard.targets.parsing import parse_target
 from envshard.targets.source import NOT_A_SHARD, Source
 
@@ -99,17 +98,6 @@ def _reports(source: Source) -> Iterator[list[Row]]:
                 yield [_row(each, before.get(each, {}), now[each]) for each in listed]
             before = now
             time.sleep(1)
-
-
-def read_metrics(route: Route) -> dict[str, float]:
-    """Values by name. A `sign` or `cause` label joins the name: `episodes_lost_total:shard`."""
-    families = text_string_to_metric_families(route.get("/metrics").decode())
-    found = {}
-    for sample in (sample for family in families for sample in family.samples):
-        name, kind = sample.name.removeprefix("envshard_"), sample.labels.get("sign")
-        kind = kind or sample.labels.get("cause")
-        found[f"{name}:{kind}" if kind else name] = sample.value
-    return found
 
 
 def _read(source: Source, endpoint: Endpoint) -> Row:

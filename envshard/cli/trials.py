@@ -13,10 +13,10 @@ import psutil
 import envshard
 from envshard.cli.actions import check_has_row
 from envshard.cli.player import Inputs, Player
-from envshard.cli.status import read_metrics
 from envshard.errors import NotSaved
 from envshard.formats import checkpoints
 from envshard.net.http import Route
+from envshard.net.metrics import read_metrics
 
 _EPISODES = 6
 _INSTANCES = 4

@@ -5,10 +5,10 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 import msgspec
-from prometheus_client.parser import text_string_to_metric_families
 
 from envshard.kube.api import KubernetesApi, ask_for
 from envshard.net.http import Route
+from envshard.net.metrics import read_metrics
 from envshard.protocol.messages import Health
 from envshard.targets.kube_watch import PORT
 
@@ -42,9 +42,7 @@ def _routes(api: KubernetesApi, namespace: str, name: str) -> list[Route]:
 
 def _read_shard(route: Route) -> Shard | None:
     with suppress(OSError, ValueError, msgspec.DecodeError):
-        families = text_string_to_metric_families(route.get("/metrics").decode())
-        samples = (sample for family in families for sample in family.samples)
-        used = sum(each.value for each in samples if each.name == "envshard_slots_used")
+        used = read_metrics(route).get("slots_used", 0)
         return Shard(_read_health(route), used)
     return None
 

@@ -24,8 +24,8 @@ from envpod import vitals
 from envpod.settings import Settings
 from envpod.worker.hosts.timing import Call, Timer
 from envshard import aio
-from envshard.cli.status import read_metrics
 from envshard.net.http import Route
+from envshard.net.metrics import read_metrics
 from tests.support.shards import ENVIRON, is_gone, kill_worker, local_shard, until, wait_until
 
 pytestmark = pytest.mark.slow
