@@ -227,12 +227,13 @@ class _ChangePickler(_Pickler):
 def dumps(value: Any, hands_over: bool = False, links: Links | None = None) -> Pickled:
     """With `hands_over`, the copy is to take the place of the original."""
     pickler = _dump(value, made := Pickled(), hands_over, _NO_PREFIX)
-    if constants.containers and (prefix := containers.prefix_for(pickler.memo.copy())):
-        pickler = _dump(value, made := Pickled(), hands_over, prefix)
+    memo = pickler.memo.copy() if constants.containers else {}  # A copy is slow.
+    if memo and (prefix := containers.prefix_for(memo)):
+        memo = _dump(value, made := Pickled(), hands_over, prefix).memo.copy()
     addresses = _ADDRESS.findall(made.data, 0, _SEARCHED_BYTES)
     made.is_doubtful = bool(addresses)
     if links or addresses or made.functions or pickle.EMPTY_SET in made.data:
-        memo = pickler.memo.copy()
+        memo = memo or pickler.memo.copy()
         sets = (each for _, each in memo.values() if type(each) is set)
         made.is_doubtful |= any([*{*[*each]}] != [*each] for each in sets)
         made.gap = _variables_apart(made.functions, memo)

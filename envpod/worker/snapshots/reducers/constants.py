@@ -52,8 +52,11 @@ def forget(value: Any) -> None:
 
 
 def restore(name: str, pickled: bytes) -> Any:
-    """Returns this shard's constant, or the pickled one if `name` holds something else here."""
-    saved, here = unpickling.load_all(pickled)[0], named(name)
+    return choose(named(name), unpickling.load_all(pickled)[0])
+
+
+def choose(here: Any, saved: Any) -> Any:
+    """This shard's constant, or the saved one if its name holds something else here."""
     return here if objects.of(saved) == objects.of(here) else saved
 
 

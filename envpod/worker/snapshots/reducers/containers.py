@@ -11,7 +11,6 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from envpod.worker.snapshots.reducers import constants
-from envshard.fingerprint import objects
 
 _MAX_KEPT = 255  # An env that holds more has a table of data, which is copied.
 
@@ -65,8 +64,7 @@ def _call(module: str, name: str, arguments: bytes) -> bytes:
 
 
 # Snapshots refer to this function by name, so a move needs a row in unpickling.py.
-def _restore(pickled: bytes) -> list[Any]:
-    """This shard's own containers, or the pickled ones if any of them differs here."""
+def _restore(pickled: bytes) -> Any:
+    """The containers are chosen together, since one may hold another."""
     names, saved = pickle.loads(pickled)
-    here = [*map(constants.named, names)]
-    return here if objects.of(here) == objects.of(saved) else list(saved)
+    return constants.choose([*map(constants.named, names)], saved)
