@@ -9,7 +9,7 @@ import os
 import signal
 from contextlib import suppress
 
-from envshard import procfs
+from envshard import procfs, syscalls
 from envshard.procfs import Process
 from envshard.sandbox.guest.freezing import Freezer
 from envshard.sandbox.inside import first, linux, messages, namespaces, process_tree
@@ -39,7 +39,7 @@ class First(first.First):
         self, layout: Layout
     ) -> tuple[namespaces.Namespaces, process_tree.ProcessTree, None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, signal.valid_signals() - {signal.SIGCHLD})
-        linux.call("unshare", linux.NEW_MOUNTS)
+        syscalls.call("unshare", linux.NEW_MOUNTS)
         linux.mount("proc", "/proc", "proc")
         size = layout.disk + max(_SPARE_DISK, layout.disk // 8)
         linux.mount("tmpfs", layout.folder, "tmpfs", 0, f"size={size}")
@@ -112,7 +112,7 @@ def _mounts_with_root(folder: str) -> int:
     """A new mount namespace with `folder` as its root. This process stays in the old one."""
     own_folder = os.open("/proc/self/ns", os.O_RDONLY)
     own = os.open("mnt", os.O_RDONLY, dir_fd=own_folder)
-    linux.call("unshare", linux.NEW_MOUNTS)
+    syscalls.call("unshare", linux.NEW_MOUNTS)
     made = os.open("mnt", os.O_RDONLY, dir_fd=own_folder)
     linux.make_root(folder)
     linux.enter(own)

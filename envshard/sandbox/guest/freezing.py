@@ -12,8 +12,7 @@ import signal
 import time
 from contextlib import suppress
 
-from envshard import procfs
-from envshard.sandbox.inside import linux
+from envshard import procfs, syscalls
 
 _CONTINUE, _ATTACH, _DETACH, _GET_REGISTERS, _SET_REGISTERS = 7, 16, 17, 0x4204, 0x4205
 _ANY_THREAD = 0x40000000
@@ -98,4 +97,4 @@ def _repeat_its_call(thread: int, was_asleep: bool) -> None:
 
 
 def _trace(request: int, thread: int, address: int = 0, data: int = 0) -> None:
-    linux.call("ptrace", *map(ctypes.c_long, (request, thread, address, data)))
+    syscalls.call("ptrace", *map(ctypes.c_long, (request, thread, address, data)))

@@ -15,6 +15,7 @@ import sys
 from contextlib import suppress
 from typing import Any
 
+from envshard import syscalls
 from envshard.sandbox.guest.first import First
 from envshard.sandbox.inside import fork_server, linux, messages
 from envshard.sandbox.inside.messages import GUEST_FOLDER, GUEST_IMAGE, Owners
@@ -85,7 +86,7 @@ class Relay:
             for number in (0, 1):
                 os.dup2(os.open(os.devnull, os.O_RDWR), number)
             if job[0] == "first":
-                linux.call("unshare", linux.NEW_PIDS)
+                syscalls.call("unshare", linux.NEW_PIDS)
                 if os.fork():
                     os._exit(0)
             fork_server.work(job, fds, First)

@@ -67,7 +67,7 @@ def _enter(has_own_pids: bool) -> str:
     """Returns why there is no range of ids, if so."""
     problem = user_ids.enter()
     if has_own_pids:
-        linux.call("unshare", linux.NEW_PIDS)
+        syscalls.call("unshare", linux.NEW_PIDS)
         if os.fork():
             syscalls.close_range(0, 2**31 - 1)
             os.wait()
@@ -78,7 +78,7 @@ def _enter(has_own_pids: bool) -> str:
 
 def _fork(job: tuple[Any, ...], fds: list[int], own_pids: int | None) -> int:
     if own_pids is not None:
-        linux.call("unshare", linux.NEW_PIDS)
+        syscalls.call("unshare", linux.NEW_PIDS)
     try:
         if not (pid := os.fork()):
             work(job, fds)

@@ -43,14 +43,14 @@ _MKNOD, _SET_SIGNAL = {0xC000003E: 133}, 10
 _IO_URING, _CLONE3, _X32 = 425, 435, 0x40000000
 _PIVOT_ROOT = {"x86_64": 155, "aarch64": 41}.get(os.uname().machine, -1)
 
-_libc, call = syscalls.libc(), syscalls.call
+_libc = syscalls.libc()
 _stack = ctypes.create_string_buffer(2**14)
 
 
 def mount(source: str, target: str, kind: str = "", flags: int = 0, options: str = "") -> None:
     texts = map(os.fsencode, (source, target, kind))
     try:
-        call("mount", *texts, ctypes.c_ulong(flags), options.encode())
+        syscalls.call("mount", *texts, ctypes.c_ulong(flags), options.encode())
     except OSError as error:
         raise OSError(error.errno, f"mounting {kind or source}: {error.strerror}", target) from None
 
@@ -63,23 +63,25 @@ def bind_read_only(source: str, target: str) -> None:
 
 def make_root(folder: str) -> None:
     os.chdir(folder)
-    call("syscall", _PIVOT_ROOT, b".", b".")
+    syscalls.call("syscall", _PIVOT_ROOT, b".", b".")
     unmount(".")
     os.chdir("/")
 
 
 def unmount(target: str) -> None:
-    call("umount2", target.encode(), _DETACH | _NO_LINK)
+    syscalls.call("umount2", target.encode(), _DETACH | _NO_LINK)
 
 
 def enter(namespace: int) -> None:
-    call("setns", namespace, 0)
+    syscalls.call("setns", namespace, 0)
 
 
 def clone(function: str, flags: int = 0) -> int:
     """Starts a child that only calls this libc function. It shares our memory, so it is cheap."""
     top = ctypes.c_void_p(ctypes.addressof(_stack) + len(_stack))
-    return call("clone", getattr(_libc, function), top, flags | _SHARED_MEMORY | signal.SIGCHLD, 0)
+    return syscalls.call(
+        "clone", getattr(_libc, function), top, flags | _SHARED_MEMORY | signal.SIGCHLD, 0
+    )
 
 
 def open_to_its_user() -> None:
@@ -89,7 +91,7 @@ def open_to_its_user() -> None:
 
 def set_name(name: bytes) -> None:
     """Sets the name that `ps` shows, so that a command's `pgrep python` does not find us."""
-    call("prctl", _SET_NAME, name)
+    syscalls.call("prctl", _SET_NAME, name)
     start = ctypes.c_void_p.in_dll(_libc, "program_invocation_name")
     size = len(procfs.read("self/cmdline"))
     ctypes.memmove(start, name.ljust(size, b"\0"), size)
@@ -112,11 +114,13 @@ def confine(is_test: bool) -> None:
 
 def keep_only_a_containers_capabilities(*spared: int) -> None:
     kept = sum(1 << each for each in (*_CAPABILITIES, *spared))
-    call("capset", struct.pack("Ii", _CAPABILITY_VERSION, 0), struct.pack("2I16x", kept, kept))
+    syscalls.call(
+        "capset", struct.pack("Ii", _CAPABILITY_VERSION, 0), struct.pack("2I16x", kept, kept)
+    )
 
 
 def _prctl(option: int, first: int, second: int = 0) -> None:
-    call("prctl", option, ctypes.c_ulong(first), ctypes.c_ulong(second), None, None)
+    syscalls.call("prctl", option, ctypes.c_ulong(first), ctypes.c_ulong(second), None, None)
 
 
 _Line = tuple[int, int, int, int]

@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
+from envshard import syscalls
 from envshard.sandbox.inside import files, linux
 from envshard.sandbox.inside.messages import OPAQUE
 
@@ -124,7 +125,7 @@ class Listing:
     def _scan(self) -> None:
         if self._events is None and self._may_watch and len(self._stamps) >= _WATCHED_FROM:
             with suppress(OSError):
-                self._events = linux.call("inotify_init1", os.O_NONBLOCK | os.O_CLOEXEC)
+                self._events = syscalls.call("inotify_init1", os.O_NONBLOCK | os.O_CLOEXEC)
         old, doubted = self._stamps, self._unsettled
         self._stamps, self._unsettled = stamps, unsettled = {}, set()
         settled_before, is_too_deep = time.time_ns() - _TICK_NS, False
@@ -164,7 +165,7 @@ class Listing:
             return
         try:
             where, kinds = b"/proc/self/fd/%d" % fd, _WRITTEN | _CREATED | _MOVED_OR_GONE
-            self._watched[linux.call("inotify_add_watch", self._events, where, kinds)] = path
+            self._watched[syscalls.call("inotify_add_watch", self._events, where, kinds)] = path
         except OSError:
             os.close(self._events)
             self._events, self._may_watch = None, False

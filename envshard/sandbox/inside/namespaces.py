@@ -17,7 +17,7 @@ import struct
 from contextlib import suppress
 from typing import NamedTuple
 
-from envshard import procfs, user_ids
+from envshard import procfs, syscalls, user_ids
 from envshard.sandbox.inside import files, linux, messages
 from envshard.sandbox.inside.messages import DEVICES, FIXED_TIME, REWARDS, TESTS, Layout
 
@@ -95,7 +95,7 @@ def prepare(layout: Layout) -> None:
 def enter_untouched(layout: Layout) -> None:
     """Enters a read-only view of the sandbox as it was before any command."""
     if linux.IS_GUEST:
-        linux.call("unshare", linux.NEW_MOUNTS)
+        syscalls.call("unshare", linux.NEW_MOUNTS)
         linux.mount(image := layout.layers[0], image, "", linux.BIND)
         linux.make_root(image)
     else:
@@ -119,7 +119,7 @@ def enter_for_tests(size: int) -> None:
         linux.mount(folder, folder, "", linux.BIND | linux.RECURSIVE)
         if not _is_held(folder):
             raise OSError(f"a process keeps replacing {folder}")
-    linux.call("unshare", linux.NEW_MOUNTS)
+    syscalls.call("unshare", linux.NEW_MOUNTS)
     for folder in (TESTS, REWARDS):
         _mount_memory(folder, 0o777, size)
 
@@ -176,7 +176,7 @@ def become_root(users: int) -> None:
 
 def mount_layers(layout: Layout, options: str) -> None:
     """Mounts the overlay at `root` in the sandbox's folder, which becomes the working folder."""
-    linux.call("unshare", linux.NEW_MOUNTS)
+    syscalls.call("unshare", linux.NEW_MOUNTS)
     linux.mount("", "/", "", linux.RECURSIVE | linux.PRIVATE)
     os.chdir(layout.folder)
     # The options must fit one page, however many layers there are.
