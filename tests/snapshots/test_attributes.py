@@ -66,3 +66,13 @@ def test_any_use_of_an_object_gives_what_a_plain_dict_would(base, names):
             assert [*vars(thing).items()] == [*expected.items()]
     del pairs, thing, expected
     assert sys.getrefcount(value) == before
+
+
+def test_none_of_the_envs_code_runs():
+    class Touchy(type):
+        def __eq__(cls, other):
+            compared.append(other)
+
+    compared = []
+    make_quick([Touchy("Card", (), {"__slots__": ()})()])
+    assert not compared

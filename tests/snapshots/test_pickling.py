@@ -160,3 +160,29 @@ def test_a_modules_object_that_hides_its_dict_is_no_obstacle():
             raise AttributeError(name)
 
     assert id(hidden := Hiding()) in constants.note({"hiding": {"it": hidden}})
+
+
+class Fields:
+    pass
+
+
+class Forwarding:
+    def __getattr__(self, name):
+        return getattr(self.inner, name)
+
+
+class AttrDict(dict):
+    def __init__(self):
+        self.__dict__ = self
+
+
+@pytest.mark.parametrize("kind", [Fields, Forwarding, AttrDict])
+@pytest.mark.parametrize("order", [1, -1])
+def test_an_objects_dict_stays_shared_with_whatever_held_it(kind, order):
+    copied(Fields())  # The quick pickler then knows the class.
+    one, other = kind(), Fields()
+    one.score, other.__dict__ = 0, vars(one)
+    one, other, view = copied((one, other, vars(one))[::order])[::order]
+    one.score += 1
+    assert other.score == view["score"] == 1
+    assert (view is one) == (kind is AttrDict)

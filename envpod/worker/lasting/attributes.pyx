@@ -9,7 +9,7 @@ from gc import get_referents
 
 cdef extern from *:
     """
-    #if PY_VERSION_HEX < 0x030D0000 && !defined(Py_DEBUG)
+    #if PY_VERSION_HEX < 0x030D0000 && defined(NDEBUG)
     static int has_array(PyObject *thing) {
         PyTypeObject *kind = Py_TYPE(thing);
         return kind->tp_flags & Py_TPFLAGS_MANAGED_DICT && kind->tp_new == PyBaseObject_Type.tp_new;
@@ -39,6 +39,7 @@ cdef extern from *:
     void drop_dict(object thing)
 
 cdef Py_ssize_t _MAX_VISITED = 2000  # Only the objects nearest to the env.
+cdef Py_ssize_t _MAX_ENTERED = 256  # The objects in a larger container are taken to be data.
 
 
 cpdef make_quick(object env):
@@ -47,7 +48,9 @@ cpdef make_quick(object env):
     while level:
         entered = []
         for thing in level:
-            is_entered = has_array(thing) or type(thing) in (list, tuple, dict) and len(thing) < 256
+            kind = type(thing)  # Compared with `is`, so that none of the env's code runs.
+            is_container = kind is list or kind is tuple or kind is dict
+            is_entered = len(thing) <= _MAX_ENTERED if is_container else has_array(thing)
             if is_entered and len(seen) < _MAX_VISITED and id(thing) not in seen:
                 seen.add(id(thing))
                 entered.append(thing)

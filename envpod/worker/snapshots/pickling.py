@@ -158,7 +158,11 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if _has_own_hooks(kind):
             self._made.hooked.append(obj)
         # Loading asks an empty object for `__setstate__`, and such a wrapper then recurses.
-        if hasattr(kind, "__getattr__") and _is_pickled_by_default(kind):
+        if (
+            hasattr(kind, "__getattr__")
+            and kind.__new__ is object.__new__
+            and _has_only_fields(kind)
+        ):
             return _alike(obj, _reduce_fields)
         return self._reduce_foreign(obj, _name(kind))
 
@@ -191,6 +195,9 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return obj.copy().__reduce_ex__(pickle.HIGHEST_PROTOCOL)
         kind: Any = type(obj)
         is_usual = not (kind in self.dispatch_table or _has_own_hooks(kind) or kind in _VARYING)
+        if is_usual and quick.shares_fields(obj) and _has_only_fields(kind):
+            make, arguments, _, items, pairs = obj.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+            return make, arguments, vars(obj), items, pairs, _adopt
         return _alike(obj, None) if is_usual else NotImplemented
 
     def _reduce_constant(self, obj: Any, name: str) -> Any:
@@ -399,8 +406,9 @@ def _has_own_hooks(kind: type) -> bool:
     return bool(packages - _LIBRARIES - sys.stdlib_module_names)
 
 
-def _is_pickled_by_default(kind: Any) -> bool:
-    if hasattr(kind, "__setstate__") or kind.__new__ is not object.__new__:
+def _has_only_fields(kind: Any) -> bool:
+    """Whether pickle takes an instance's `__dict__` as its whole state."""
+    if hasattr(kind, "__setstate__"):
         return False
     has_slots = any(vars(base).get("__slots__") for base in kind.__mro__)
     return not has_slots and all(getattr(kind, hook) is getattr(object, hook) for hook in _HOOKS)
@@ -418,7 +426,8 @@ def _reduce_ez(obj: Any) -> Any:
 
 
 def _reduce_fields(obj: Any) -> Any:
-    return vars(copyreg)["__newobj__"], (type(obj),), vars(obj), None, None, _fill
+    fill = _adopt if quick.shares_fields(obj) else _fill
+    return vars(copyreg)["__newobj__"], (type(obj),), vars(obj), None, None, fill
 
 
 def _reduce_atari(env: Any) -> Any:
@@ -453,6 +462,10 @@ def _module_generator(path: str) -> Any:
 
 def _fill(obj: Any, fields: dict[str, Any]) -> None:
     vars(obj).update(fields)
+
+
+def _adopt(obj: Any, fields: dict[str, Any]) -> None:
+    object.__setattr__(obj, "__dict__", fields)
 
 
 def _construct(kind: type, args: Any, kwargs: Any) -> Any:

@@ -5,9 +5,12 @@ A text env is pickled with every result, and most text envs need none of the exa
 
 import pickle
 from collections.abc import Callable
+from sys import getrefcount
 from typing import Any
 
 import numpy as np
+
+from envpod.worker.envs.libraries.base import fields_of
 
 by_class: dict[type, Callable[[Any], Any] | None] = {}
 """The classes whose instances are all pickled alike, each with its reducer if it needs one."""
@@ -23,12 +26,20 @@ class NeedsCare(Exception):
     pass
 
 
+def shares_fields(obj: Any) -> bool:
+    """Whether something else may hold the object's `__dict__`, as after `self.__dict__ = self`."""
+    return getrefcount(fields_of(obj)) > 2
+
+
 class Pickler(pickle.Pickler):
     def reducer_override(self, obj: Any) -> Any:
         if (key := id(obj)) in code:
             return code[key][1]
         if (kind := type(obj)) in by_class and key not in singular:
-            return reduce(obj) if (reduce := by_class[kind]) else NotImplemented
+            if reduce := by_class[kind]:
+                return reduce(obj)
+            if not (kind.__dictoffset__ and shares_fields(obj)):
+                return NotImplemented
         if kind is np.ndarray and obj.base is None:  # The array is no view of another.
             return NotImplemented
         raise NeedsCare
