@@ -123,6 +123,7 @@ class Terminal:
         asked = task.as_task(self._options | task.read_options(options))
         with _shard_faults():
             run = scoring.score(self.sandbox, asked, with_logs=True)
+        self._reward, self.test_output = run.reward, run.output
         return {"reward": run.reward, "output": run.output, "logs": run.logs}
 
 

@@ -10,6 +10,7 @@ import sys
 
 import pytest
 
+import envshard.recording
 from tests.sandbox.images import registry
 from tests.sandbox.internet import HOSTS, internet
 from tests.support.shards import ENVIRON, ROOT
@@ -134,9 +135,9 @@ def target(home, module_shards):
 
 @pytest.fixture(scope="module")
 def harbor(home, target, tmp_path_factory):
-    def results(folder, agent):
+    def results(folder, agent, **more):
         jobs, backend = tmp_path_factory.mktemp("jobs"), "envshard.adapters.harbor:ShardEnvironment"
-        variables = home | {"ENVSHARD_TARGET": target, "HARBOR_TELEMETRY": "0"}
+        variables = home | {"ENVSHARD_TARGET": target, "HARBOR_TELEMETRY": "0"} | more
         variables["LITELLM_LOCAL_MODEL_COST_MAP"] = "True"
         run(variables, HARBOR, "run", "-p", folder, "-a", agent, "-e", backend, "-o", jobs)
         return [json.loads(path.read_text()) for path in jobs.glob("*/*/result.json")]
@@ -145,9 +146,14 @@ def harbor(home, target, tmp_path_factory):
 
 
 @pytest.mark.parametrize(("agent", "reward"), [("oracle", 1), ("nop", 0)])
-def test_harbor_scores_its_own_agents(harbor, tasks, agent, reward):
-    found = [(each["exception_info"], each["verifier_result"]) for each in harbor(tasks, agent)]
+def test_harbor_scores_its_own_agents(harbor, tasks, tmp_path, agent, reward):
+    trials = harbor(tasks, agent, ENVSHARD_RECORD=str(tmp_path))
+    found = [(each["exception_info"], each["verifier_result"]) for each in trials]
     assert found == [(None, {"rewards": {"reward": reward}})] * 4
+    scored = [each for each in envshard.recording.open(tmp_path) if each.ending == "terminated"]
+    assert [each.total_reward for each in scored] == [reward] * 4
+    assert len({each.task for each in scored}) == 4
+    print([each.task for each in scored], [e["task_name"] for e in trials])
 
 
 def test_check_finds_them_sound(home, tasks, target):

@@ -83,6 +83,7 @@ class ShardEnvironment(BaseEnvironment):  # type: ignore[misc]
         given = self._as_ours({"env": self._startup_env(), **limits, **policy})
         has_files = self._enable_environment_dir_upload
         options = tasks.place(given, self.environment_dir, self._registry, has_files)
+        options["name"] = self.environment_name
         pool = await self._opened.enter_async_context(envshard.aio.connect(self._target))
         self._episode = await self._opened.enter_async_context(pool.episode(options=options))
 
@@ -109,6 +110,7 @@ class ShardEnvironment(BaseEnvironment):  # type: ignore[misc]
             options = {"tests": self._tests, "test_env": given, "test_user": user}
             options |= {"test_timeout": _UNTIMED, "keep_processes": True}
             self._verdict, self._tests = await self._call("verify", options), {}
+            await self._call("get_reward")  # So that recordings and metrics have that score.
             return ExecResult(return_code=0)
         lines = [f"export {shlex.quote(f'{name}={value}')}" for name, value in given.items()]
         if cwd:
