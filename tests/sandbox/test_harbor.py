@@ -151,9 +151,8 @@ def test_harbor_scores_its_own_agents(harbor, tasks, tmp_path, agent, reward):
     found = [(each["exception_info"], each["verifier_result"]) for each in trials]
     assert found == [(None, {"rewards": {"reward": reward}})] * 4
     scored = [each for each in envshard.recording.open(tmp_path) if each.ending == "terminated"]
-    assert [each.total_reward for each in scored] == [reward] * 4
-    assert len({each.task for each in scored}) == 4
-    print([each.task for each in scored], [e["task_name"] for e in trials])
+    expected = [(name, reward) for name in ("median", "separate", "server", "shared")]
+    assert sorted((each.task, each.total_reward) for each in scored) == expected
 
 
 def test_check_finds_them_sound(home, tasks, target):
